@@ -1,0 +1,138 @@
+// The argument structs of the dense kernels, defined once for the host and the device.
+// Every stride is in bytes.
+#ifndef SGB_KERNELS_ARGS_H
+#define SGB_KERNELS_ARGS_H
+
+#include "common/numbers.h"
+
+#ifdef __cplusplus
+#define SGB_ALIGNED(bytes) alignas(bytes)
+#else
+#define SGB_ALIGNED(bytes) _Alignas(bytes)
+#endif
+
+// How an operand lies in memory. SGB_ONES is an A of ones that is stored nowhere.
+enum { SGB_K_MAJOR, SGB_MN_MAJOR, SGB_ONES };
+
+// Layouts of A and B, in BLAS's letters for row-major matrices. TT runs as a transposed NN.
+typedef enum { SGB_NN, SGB_NT, SGB_TN, SGB_ONES_N, SGB_LAYOUTS } SgbLayouts;
+
+// A batch of matrices with any strides. A base of 0 means that there is none.
+typedef struct {
+    uint64_t base;
+    int64_t row, column, batch;
+    int32_t type;
+} SgbView;
+
+SGB_INLINE uint64_t sgb_address(const SgbView *view, int64_t matrix, int64_t row, int64_t column) {
+    return view->base + (uint64_t)(matrix * view->batch + row * view->row + column * view->column);
+}
+
+// Division of a number below 2^31 by a multiplication and a shift.
+typedef struct {
+    uint32_t value, multiplier, shift;
+} SgbDivisor;
+
+SGB_INLINE uint32_t sgb_divide(uint32_t number, const SgbDivisor *by) {
+    return ((uint32_t)((uint64_t)number * by->multiplier >> 32) + number) >> by->shift;
+}
+
+// Numbers the units of work. A unit is one tile of one output matrix, or two neighbouring tiles
+// for a pair of blocks. Tiles are walked in bands of rows, so blocks that run together share
+// operands in L2.
+typedef struct {
+    SgbDivisor per_matrix, per_band, band, last_band;
+    SgbDivisor splits; // segments that run side by side, each into a matrix of its own
+    uint32_t full_bands, units;
+} SgbTileOrder;
+
+typedef struct {
+    uint32_t row, column; // in units
+    uint32_t matrix;      // of the output
+    uint32_t batch;       // of the operands
+    uint32_t split;
+} SgbUnit;
+
+SGB_INLINE SgbUnit sgb_locate(const SgbTileOrder *order, uint32_t number) {
+    SgbUnit unit;
+    unit.matrix = sgb_divide(number, &order->per_matrix);
+    unit.batch = sgb_divide(unit.matrix, &order->splits);
+    unit.split = unit.matrix - unit.batch * order->splits.value;
+    const uint32_t tile = number - unit.matrix * order->per_matrix.value;
+    const uint32_t band = sgb_divide(tile, &order->per_band), within = tile - band * order->per_band.value;
+    const SgbDivisor height = band < order->full_bands ? order->band : order->last_band;
+    unit.column = sgb_divide(within, &height);
+    unit.row = band * order->band.value + within - unit.column * height.value;
+    return unit;
+}
+
+typedef struct {
+    uint64_t base;
+    int64_t pitch, batch;
+    int32_t alignment; // 2, 4, 8 or 16: what the start of every row is a multiple of
+    uint64_t end;      // of the last row
+} SgbOperandArgs;
+
+typedef struct {
+    SgbView out, c;
+    int64_t m, n;
+    float alpha, beta;
+    int32_t by_fours; // out and c can be accessed four aligned columns at a time
+} SgbEpilogueArgs;
+
+typedef struct {
+    SgbOperandArgs a, b;
+    SgbEpilogueArgs epilogue;
+    SgbTileOrder order;
+    int64_t k, segment;
+    int32_t sequence; // segments that each unit runs, one after another
+    int32_t type;     // of the operands
+} SgbGemmArgs;
+
+typedef struct {
+    SGB_ALIGNED(64) uint64_t opaque[16];
+} SgbTensorMap;
+
+// A K-major operand's last tile, if it is short, has a map of its own whose boxes end at the edge.
+// A map that no tile needs is left unset.
+typedef struct {
+    SgbTensorMap tile, edge;
+} SgbOperandMaps;
+
+// How the wgmma family writes a tile's first segment.
+enum {
+    SGB_STORE_GENERAL, // ordinary loads and stores: any addend, scaling and alignment
+    SGB_STORE_COPY,    // the copy engine stores it, after a bias row and scaling
+    SGB_STORE_ADD      // the copy engine adds it to the output
+};
+
+// Shared memory of the wgmma family, besides its stages: barriers before them, output pieces after.
+enum { SGB_TMA_MAX_STAGES = 32, SGB_TMA_BARRIER_BYTES = 1024, SGB_TMA_PIECE_BYTES = 2048 };
+
+typedef struct {
+    SgbOperandMaps a_maps, b_maps;
+    SgbTensorMap out_map;
+    SgbGemmArgs gemm;
+    int32_t
+        paired; // two blocks in a cluster take a tile and the one below it, and each copies half of their B
+    int32_t layouts, store;
+    int32_t a_rows; // rows of A in a stage: fewer than the tile's when m is small
+    int32_t stages;
+    int32_t output_steps; // the last steps of a tile, over which the output is requested into L2
+} SgbTmaGemmArgs;
+
+// Adds segments that ran side by side. Those of matrix i are matrices i * segments onwards of `partials`.
+typedef struct {
+    SgbEpilogueArgs epilogue;
+    SgbView partials;
+    int64_t batch, segments;
+} SgbSumArgs;
+
+// Copies `batch` matrices of `rows` rows to an address and a pitch that are multiples of 16.
+typedef struct {
+    SgbOperandArgs from;
+    uint64_t to;
+    int64_t to_pitch, row_bytes, rows, batch;
+} SgbAlignArgs;
+
+#endif

@@ -1,0 +1,139 @@
+// Number formats and the contract's formula. The host and the device both compile this file.
+#ifndef SGB_KERNELS_NUMBERS_H
+#define SGB_KERNELS_NUMBERS_H
+
+#ifdef __CUDACC_RTC__
+typedef unsigned short uint16_t;
+typedef unsigned int uint32_t;
+typedef int int32_t;
+typedef unsigned long long uint64_t;
+typedef long long int64_t;
+#define SGB_INLINE static __device__ __forceinline__
+#else
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+#define SGB_INLINE static inline
+#endif
+
+// The values of SGB_F32, SGB_BF16 and SGB_F16; kernels cannot include the public header.
+// A kernel that is compiled for SGB_TYPE_16 takes either 16-bit format, and learns which when it runs.
+enum { SGB_TYPE_F32, SGB_TYPE_BF16, SGB_TYPE_F16, SGB_TYPE_16 };
+
+SGB_INLINE int sgb_type_size(int type) {
+    return type == SGB_TYPE_F32 ? 4 : 2;
+}
+
+#ifdef __CUDACC_RTC__
+
+SGB_INLINE void *sgb_pointer(uint64_t address) {
+    return __cvta_global_to_generic(address);
+}
+
+SGB_INLINE float sgb_from_bits(uint32_t bits) {
+    return __uint_as_float(bits);
+}
+
+// The GPU's arithmetic already returns the contract's NaN.
+SGB_INLINE uint32_t sgb_round_f32(float value) {
+    return __float_as_uint(value);
+}
+
+SGB_INLINE float sgb_widen_f16(uint16_t bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+SGB_INLINE uint16_t sgb_round_bf16(float value) {
+    uint16_t bits;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
+SGB_INLINE uint16_t sgb_round_f16(float value) {
+    uint16_t bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
+#else
+
+SGB_INLINE void *sgb_pointer(uint64_t address) {
+    return (void *)(uintptr_t)address; // NOLINT(performance-no-int-to-ptr): addresses cross as integers
+}
+
+SGB_INLINE float sgb_from_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+SGB_INLINE uint32_t sgb_to_bits(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+SGB_INLINE uint32_t sgb_round_f32(float value) {
+    return isnan(value) ? 0x7FFFFFFFU : sgb_to_bits(value);
+}
+
+SGB_INLINE float sgb_widen_f16(uint16_t bits) {
+    const uint32_t sign = (uint32_t)(bits & 0x8000U) << 16, magnitude = bits & 0x7FFFU;
+    if (magnitude >= 0x7C00U)
+        return sgb_from_bits(sign | 0x7F800000U | magnitude << 13);
+    if (magnitude >= 0x0400U)
+        return sgb_from_bits(sign | ((magnitude << 13) + (112U << 23)));
+    return sgb_from_bits(sign | sgb_to_bits((float)magnitude * 0x1p-24F));
+}
+
+// Drops 1 to 31 low bits, rounding to nearest even.
+SGB_INLINE uint32_t sgb_shift_rounded(uint32_t value, uint32_t shift) {
+    return (value + (1U << (shift - 1)) - 1 + (value >> shift & 1)) >> shift;
+}
+
+SGB_INLINE uint16_t sgb_round_bf16(float value) {
+    return isnan(value) ? 0x7FFF : (uint16_t)sgb_shift_rounded(sgb_to_bits(value), 16);
+}
+
+SGB_INLINE uint16_t sgb_round_f16(float value) {
+    const uint32_t bits = sgb_to_bits(value), sign = bits >> 16 & 0x8000U;
+    const uint32_t magnitude = bits & 0x7FFFFFFFU, exponent = magnitude >> 23;
+    if (isnan(value))
+        return 0x7FFF;
+    if (exponent > 127 + 15)
+        return (uint16_t)(sign | 0x7C00U);
+    if (exponent >= 127 - 14)
+        return (uint16_t)(sign | sgb_shift_rounded(magnitude - (112U << 23), 13));
+    if (exponent < 127 - 25)
+        return (uint16_t)sign;
+    return (uint16_t)(sign | sgb_shift_rounded((magnitude & 0x7FFFFFU) | 0x800000U, 126 - exponent));
+}
+
+#endif
+
+SGB_INLINE float sgb_widen(int type, uint16_t bits) {
+    return type == SGB_TYPE_BF16 ? sgb_from_bits((uint32_t)bits << 16) : sgb_widen_f16(bits);
+}
+
+SGB_INLINE float sgb_load(int type, uint64_t address) {
+    if (type == SGB_TYPE_F32)
+        return sgb_from_bits(*(const uint32_t *)sgb_pointer(address));
+    return sgb_widen(type, *(const uint16_t *)sgb_pointer(address));
+}
+
+SGB_INLINE void sgb_store(int type, uint64_t address, float value) {
+    if (type == SGB_TYPE_F32)
+        *(uint32_t *)sgb_pointer(address) = sgb_round_f32(value);
+    else
+        *(uint16_t *)sgb_pointer(address) =
+            type == SGB_TYPE_BF16 ? sgb_round_bf16(value) : sgb_round_f16(value);
+}
+
+// Adding +0 turns a chain of -0 into +0, so padding a chain with zero terms cannot show.
+SGB_INLINE float sgb_add_segment(float alpha, float chain, float total) {
+    return fmaf(alpha, chain + 0.0F, total);
+}
+
+#endif
