@@ -1,0 +1,13 @@
+/* sgemm-bi: matrix products whose bits never change.
+ *
+ * docs/contract.md states the bits, and docs/c-interface.md shows the calls in use. */
+#ifndef SGEMM_BI_H
+#define SGEMM_BI_H
+
+#include "sgemm_bi/core.h"
+#include "sgemm_bi/dense.h"
+#include "sgemm_bi/engine.h"
+#include "sgemm_bi/kernels.h"
+#include "sgemm_bi/plan.h"
+
+#endif

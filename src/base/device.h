@@ -1,0 +1,36 @@
+// A GPU as the planner and the compiler see it: plain numbers, so tests can describe any GPU.
+#ifndef SGB_BASE_DEVICE_H
+#define SGB_BASE_DEVICE_H
+
+#include <stdbool.h>
+
+enum { SGB_OLDEST_ARCH = 80 };
+
+typedef struct {
+    int arch;           // 90 for compute capability 9.0
+    int target;         // what kernels are compiled for: `arch`, or an older one as PTX
+    bool ptx;           // the driver finishes the compilation
+    bool early_launch;  // a kernel may start while the one before it still runs
+    bool every_variant; // is compiled, and not only those that the planner may choose
+    int multiprocessors;
+    int shared_bytes;       // that one block may have
+    double bytes_per_cycle; // of memory bandwidth, for the whole GPU
+} SgbDevice;
+
+typedef struct {
+    char text[16];
+} SgbArchName;
+
+// A typical GPU of an architecture, for when none is at hand.
+SgbDevice sgb_typical_device(int arch);
+
+bool sgb_has_wgmma(const SgbDevice *device);
+
+// As NVRTC spells it: "sm_90a", or "compute_80" for PTX.
+SgbArchName sgb_target_name(const SgbDevice *device);
+
+// The SGB_ARITHMETIC_ of an architecture's tensor cores, and whether recorded results confirm it.
+int sgb_tensor_arithmetic(int arch);
+bool sgb_arithmetic_is_verified(int arch);
+
+#endif

@@ -1,0 +1,38 @@
+// A dense product that has passed validation: what both the planner and the CPU engine take.
+#ifndef SGB_BASE_PROBLEM_H
+#define SGB_BASE_PROBLEM_H
+
+#include <stdbool.h>
+
+#include "base/sizes.h"
+#include "common/args.h"
+
+typedef struct {
+    // A is m x k and B is k x n, whatever their layouts. A view that is not read has a base of 0.
+    SgbView out, a, b, c;
+    int32_t a_layout, b_layout;
+    int64_t batch, m, n;
+    int64_t k;       // 0 if alpha is 0
+    int64_t segment; // from 1 to k, unless k is 0
+    float alpha, beta;
+    int32_t tier;
+} SgbProblem;
+
+static inline int64_t sgb_segment_count(const SgbProblem *p) {
+    return p->k ? sgb_ceil_div(p->k, p->segment) : 0;
+}
+
+static inline bool sgb_same_view(const SgbView *a, const SgbView *b) {
+    return a->base == b->base && a->type == b->type && a->row == b->row && a->column == b->column &&
+           a->batch == b->batch;
+}
+
+static inline bool sgb_accumulates(const SgbProblem *p) {
+    return p->beta == 1.0F && sgb_same_view(&p->c, &p->out);
+}
+
+static inline bool sgb_writes_nothing(const SgbProblem *p) {
+    return p->m == 0 || p->n == 0 || (p->k == 0 && sgb_accumulates(p));
+}
+
+#endif

@@ -1,0 +1,72 @@
+// Vectors as wide as the instruction set that the including file is compiled for.
+#ifndef SGB_CPU_LANES_H
+#define SGB_CPU_LANES_H
+
+#include <math.h>
+#include <stdint.h>
+
+#if defined(__AVX512F__)
+#include <immintrin.h>
+#define LANES 16
+#elif defined(__AVX2__) && defined(__FMA__)
+#include <immintrin.h>
+#define LANES 8
+#else
+#define LANES 4
+#endif
+
+typedef float Floats __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+typedef int32_t Ints __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+typedef uint32_t Words __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+
+static inline Ints all_ints(int32_t value) {
+    return (Ints){0} + value;
+}
+
+// `mask` is the result of a comparison.
+static inline Ints pick(Ints mask, Ints yes, Ints no) {
+    return (mask & yes) | (~mask & no);
+}
+
+static inline Ints larger(Ints a, Ints b) {
+#if LANES == 16
+    return (Ints)_mm512_max_epi32((__m512i)a, (__m512i)b);
+#elif LANES == 8
+    return (Ints)_mm256_max_epi32((__m256i)a, (__m256i)b);
+#else
+    return pick(a > b, a, b);
+#endif
+}
+
+static inline Floats fused(float a, Floats b, Floats c) {
+#if LANES == 16
+    return _mm512_fmadd_ps(_mm512_set1_ps(a), b, c);
+#elif LANES == 8
+    return _mm256_fmadd_ps(_mm256_set1_ps(a), b, c);
+#else
+    for (int i = 0; i < LANES; i++)
+        c[i] = fmaf(a, b[i], c[i]);
+    return c;
+#endif
+}
+
+static inline Floats to_floats(Ints values) {
+    return __builtin_convertvector(values, Floats);
+}
+
+// Towards zero.
+static inline Ints to_ints(Floats values) {
+    return __builtin_convertvector(values, Ints);
+}
+
+// For exponents from -126 to 127.
+static inline Floats two_to_the(Ints exponents) {
+    return (Floats)((Words)(exponents + 127) << 23);
+}
+
+// -127 for zeros and subnormals, and 128 for infinities and NaN.
+static inline Ints exponents_of(Floats values) {
+    return ((Ints)values >> 23 & 0xFF) - 127;
+}
+
+#endif

@@ -1,0 +1,22 @@
+// The build compiles this file with SGB_STATIC_NVRTC when it links NVRTC's archives in.
+#include "cuda/nvrtc.h"
+
+#ifdef SGB_STATIC_NVRTC
+
+#define DECLARE(name, parameters) int name parameters;
+SGB_NVRTC_FUNCTIONS(DECLARE)
+
+bool sgb_nvrtc_linked(SgbNvrtc *nvrtc) {
+#define ADDRESS(name, parameters) name,
+    *nvrtc = (SgbNvrtc){SGB_NVRTC_FUNCTIONS(ADDRESS) 0, "built in"};
+    return true;
+}
+
+#else
+
+bool sgb_nvrtc_linked(SgbNvrtc *nvrtc) {
+    (void)nvrtc;
+    return false;
+}
+
+#endif

@@ -1,0 +1,194 @@
+#include "jit/compiler.h"
+
+#include <locale.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/parallel.h"
+#include "base/sizes.h"
+#include "jit/cache.h"
+#include "jit/sources.h"
+
+// From this version NVRTC starts CUDA for a cache of its own, unless it is told not to.
+enum { NVRTC_WITH_CACHE = 12090, MOST_ARCHS = 128 };
+
+typedef struct {
+    const SgbCompiler *compiler;
+    bool ptx;
+    SgbKernelSpec *specs;
+    SgbImage *images;
+    int count;
+    char arch_option[32];
+    const char *options[8];
+    int option_count;
+    SgbCache cache;
+    SgbHash common_key; // of all that every kernel's key has
+
+    pthread_mutex_t lock; // for what follows, and for the log
+    _Atomic int32_t status;
+    char message[SGB_MESSAGE_BYTES];
+    int done, stored, unstored;
+} Build;
+
+int32_t sgb_choose_target(const SgbCompiler *compiler, uint32_t flags, SgbDevice *device) {
+    const SgbNvrtc *nvrtc = &compiler->nvrtc;
+    int count = 0, archs[MOST_ARCHS] = {0};
+    SGB_TRY(SGB_NVRTC(nvrtc, nvrtcGetNumSupportedArchs, &count));
+    if (count > MOST_ARCHS)
+        return sgb_fail(SGB_ERR_PANIC, "NVRTC lists %d architectures, and there is room for %d", count,
+                        MOST_ARCHS);
+    SGB_TRY(SGB_NVRTC(nvrtc, nvrtcGetSupportedArchs, archs));
+    device->target = 0;
+    for (int i = 0; i < count; i++)
+        if (archs[i] <= device->arch && archs[i] > device->target)
+            device->target = archs[i];
+    if (device->target < SGB_OLDEST_ARCH)
+        return sgb_fail(SGB_ERR_UNSUPPORTED_ARCH, "%s compiles for nothing from sm_%d to sm_%d", nvrtc->path,
+                        SGB_OLDEST_ARCH, device->arch);
+    device->every_variant = flags & SGB_ENGINE_EVERY_VARIANT;
+    device->ptx = (flags & SGB_ENGINE_PTX) || device->target != device->arch;
+    // A kernel compiled for an older GPU would not wait for the one before it.
+    device->early_launch = device->early_launch && device->target >= 90;
+    return SGB_OK;
+}
+
+// The number that stands before `label` in the assembler's report.
+static int32_t number_before(const char *log, const char *label) {
+    const char *at = strstr(log, label);
+    if (!at)
+        return 0;
+    while (at > log && at[-1] >= '0' && at[-1] <= '9')
+        at--;
+    return (int32_t)strtol(at, NULL, 10);
+}
+
+typedef int GetSize(NvrtcProgram *program, size_t *size);
+typedef int GetBytes(NvrtcProgram *program, char *bytes);
+
+static int32_t fetch(NvrtcProgram *program, const char *what, GetSize *get_size, GetBytes *get, char **bytes,
+                     size_t *size) {
+    SGB_TRY(sgb_nvrtc_status(what, get_size(program, size)));
+    *bytes = sgb_allocate(*size + 1, 1);
+    return *bytes ? sgb_nvrtc_status(what, get(program, *bytes)) : SGB_ERR_NO_MEMORY;
+}
+
+static int32_t compile(Build *build, const SgbKernelSpec *spec, const char *source, SgbImage *image) {
+    const SgbNvrtc *nvrtc = &build->compiler->nvrtc;
+    NvrtcProgram *program = NULL;
+    char *log = NULL;
+    size_t log_size = 0;
+    SGB_TRY(SGB_NVRTC(nvrtc, nvrtcCreateProgram, &program, source, spec->info.name, sgb_source_count,
+                      sgb_source_texts, sgb_source_names));
+    const locale_t locale = uselocale((locale_t)0); // NVRTC before 12.6.2 leaves the thread in another one
+    const int result = nvrtc->nvrtcCompileProgram(program, build->option_count, build->options);
+    uselocale(locale);
+    int32_t status = fetch(program, "nvrtcGetProgramLog", nvrtc->nvrtcGetProgramLogSize,
+                           nvrtc->nvrtcGetProgramLog, &log, &log_size);
+    if (status != SGB_OK)
+        goto done;
+    status = sgb_nvrtc_status("nvrtcCompileProgram", result);
+    if (status != SGB_OK) {
+        sgb_set_error("%s on %s with %s: %s", sgb_last_error(), spec->info.name, build->arch_option, log);
+        goto done;
+    }
+    const char *loss = strstr(log, "Potential Performance Loss");
+    if (loss) {
+        pthread_mutex_lock(&build->lock);
+        sgb_note(&build->compiler->log, "%s: %.*s", spec->info.name, (int)strcspn(loss, "\n"), loss);
+        pthread_mutex_unlock(&build->lock);
+    }
+    image->registers = number_before(log, " registers");
+    image->spill_bytes =
+        (int32_t)sgb_max(number_before(log, " bytes stack frame"), number_before(log, " bytes spill stores"));
+    status = build->ptx ? fetch(program, "nvrtcGetPTX", nvrtc->nvrtcGetPTXSize, nvrtc->nvrtcGetPTX,
+                                &image->code, &image->size)
+                        : fetch(program, "nvrtcGetCUBIN", nvrtc->nvrtcGetCUBINSize, nvrtc->nvrtcGetCUBIN,
+                                &image->code, &image->size);
+done:
+    free(log);
+    nvrtc->nvrtcDestroyProgram(&program);
+    return status;
+}
+
+static void build_one(void *context, int64_t index, int worker) {
+    (void)worker;
+    Build *build = context;
+    SgbKernelSpec *spec = &build->specs[index];
+    SgbImage *image = &build->images[index];
+    if (build->status != SGB_OK)
+        return;
+    char source[sizeof spec->defines + 256];
+    snprintf(source, sizeof source, "#define SGB_KERNEL %s\n%s#include \"%s\"\n", spec->info.name,
+             spec->defines, spec->file);
+    SgbHash hash = build->common_key;
+    sgb_hash_add_text(&hash, source);
+    const SgbDigest key = sgb_hash_finish(hash);
+    const int32_t status =
+        sgb_cache_read(&build->cache, &key, image) ? SGB_OK : compile(build, spec, source, image);
+    const bool fresh = status == SGB_OK && !image->cached;
+    const bool stored = fresh && sgb_cache_write(&build->cache, &key, image);
+    spec->info.registers = image->registers;
+    spec->info.spill_bytes = image->spill_bytes;
+
+    const SgbLog *log = &build->compiler->log;
+    pthread_mutex_lock(&build->lock);
+    build->stored += stored;
+    build->unstored += fresh && !stored;
+    if (status != SGB_OK && build->status == SGB_OK) {
+        build->status = status;
+        snprintf(build->message, sizeof build->message, "%s", sgb_last_error());
+    }
+    if (status == SGB_OK && log->callback)
+        log->callback(log->user, spec->info.name, ++build->done, build->count);
+    pthread_mutex_unlock(&build->lock);
+}
+
+static void prepare(Build *build, const SgbDevice *device) {
+    const int version = build->compiler->nvrtc.version;
+    const SgbArchName target = sgb_target_name(device);
+    snprintf(build->arch_option, sizeof build->arch_option, "-arch=%s", target.text);
+    const char *const always[] = {build->arch_option, "-std=c++17", "--fmad=false", "-default-device",
+                                  "--ptxas-options=-v"};
+    memcpy(build->options, always, sizeof always);
+    build->option_count = SGB_COUNT(always);
+    if (version >= NVRTC_WITH_CACHE)
+        build->options[build->option_count++] = "--no-cache";
+
+    build->common_key = sgb_hash_start();
+    sgb_hash_add(&build->common_key, &version, sizeof version);
+    for (int i = 0; i < build->option_count; i++)
+        sgb_hash_add_text(&build->common_key, build->options[i]);
+    for (int i = 0; i < sgb_source_count; i++) {
+        sgb_hash_add_text(&build->common_key, sgb_source_names[i]);
+        sgb_hash_add_text(&build->common_key, sgb_source_texts[i]);
+    }
+}
+
+int32_t sgb_compile_kernels(const SgbCompiler *compiler, const SgbDevice *device, SgbKernelSpec *specs,
+                            int count, SgbImage *images) {
+    Build build = {.compiler = compiler,
+                   .ptx = device->ptx,
+                   .specs = specs,
+                   .images = images,
+                   .count = count,
+                   .lock = PTHREAD_MUTEX_INITIALIZER};
+    prepare(&build, device);
+    sgb_cache_open(&build.cache, compiler->cache_dir, &compiler->log);
+    sgb_parallel_for(count, compiler->threads, build_one, &build);
+    if (build.stored > 0)
+        sgb_cache_trim(&build.cache, SGB_CACHE_LIMIT_BYTES);
+    if (build.unstored > 0 && build.cache.folder >= 0)
+        sgb_note(&compiler->log, "%d kernels could not be written to %s", build.unstored, build.cache.path);
+    sgb_cache_close(&build.cache);
+    return build.status == SGB_OK ? SGB_OK : sgb_fail(build.status, "%s", build.message);
+}
+
+void sgb_free_images(SgbImage *images, int count) {
+    for (int i = 0; images && i < count; i++)
+        free(images[i].code);
+    free(images);
+}

@@ -1,0 +1,29 @@
+// Turns kernel descriptions into images, from the disk cache or with NVRTC.
+#ifndef SGB_JIT_COMPILER_H
+#define SGB_JIT_COMPILER_H
+
+#include "base/device.h"
+#include "base/kernel.h"
+#include "base/log.h"
+#include "cuda/nvrtc.h"
+#include "jit/image.h"
+
+typedef struct {
+    SgbNvrtc nvrtc;
+    const char *cache_dir; // as in the engine's options
+    int threads;
+    SgbLog log;
+} SgbCompiler;
+
+// Sets the device's target: its own architecture, or PTX for an older one if NVRTC lacks that or
+// the SGB_ENGINE_ flags ask for it.
+int32_t sgb_choose_target(const SgbCompiler *compiler, uint32_t flags, SgbDevice *device);
+
+// Compiles in parallel, and fills in each kernel's registers and spills. Free the images either way.
+int32_t sgb_compile_kernels(const SgbCompiler *compiler, const SgbDevice *device, SgbKernelSpec *specs,
+                            int count, SgbImage *images);
+
+// Accepts NULL.
+void sgb_free_images(SgbImage *images, int count);
+
+#endif

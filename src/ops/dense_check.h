@@ -1,0 +1,21 @@
+// Validation of dense products.
+#ifndef SGB_OPS_DENSE_CHECK_H
+#define SGB_OPS_DENSE_CHECK_H
+
+#include "base/problem.h"
+#include "plan/steps.h"
+#include "sgemm_bi/dense.h"
+
+// A general product, with the names that the caller knows its parts by.
+typedef struct {
+    SgbProduct product;
+    bool ones; // A is all ones, and is stored nowhere
+    const char *out, *a, *b, *c, *ldb;
+} SgbDenseRequest;
+
+int32_t sgb_check_dtype(const char *name, int32_t dtype);
+int32_t sgb_check_not_negative(const char *name, int64_t value);
+
+int32_t sgb_dense_check(const SgbDenseRequest *request, SgbWorkspace workspace, SgbProblem *problem);
+
+#endif

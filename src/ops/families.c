@@ -1,0 +1,25 @@
+#include "ops/families.h"
+
+#include "base/error.h"
+#include "plan/dense_kernels.h"
+
+const SgbFamily *const sgb_families[SGB_FAMILY_COUNT] = {[SGB_DENSE] = &sgb_dense_family};
+
+int32_t sgb_check_families(uint32_t families) {
+    if ((families & ~SGB_FAMILY_NONE) >> SGB_FAMILY_COUNT)
+        return sgb_fail(SGB_ERR_INVALID_ARG,
+                        "families is 0x%" PRIx32 ", which has a bit that is no SGB_FAMILY_", families);
+    return SGB_OK;
+}
+
+int32_t sgb_list_kernels(const SgbFamily *family, const SgbDevice *device, SgbKernelSpec **specs,
+                         int *count) {
+    *count = 0;
+    *specs = sgb_allocate((size_t)family->slots(), sizeof **specs);
+    if (!*specs)
+        return SGB_ERR_NO_MEMORY;
+    // From the end: the slowest kernels to compile come last in the tables, and should start first.
+    for (int slot = family->slots() - 1; slot >= 0; slot--)
+        *count += family->describe(device, slot, &(*specs)[*count]);
+    return SGB_OK;
+}

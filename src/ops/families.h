@@ -1,0 +1,17 @@
+// The operation families. Family i has the public bit 1 << i.
+#ifndef SGB_OPS_FAMILIES_H
+#define SGB_OPS_FAMILIES_H
+
+#include "plan/steps.h"
+
+typedef enum { SGB_DENSE, SGB_FAMILY_COUNT } SgbFamilyIndex;
+
+extern const SgbFamily *const sgb_families[SGB_FAMILY_COUNT];
+
+// Fails if `families` has a bit that this version does not know.
+int32_t sgb_check_families(uint32_t families);
+
+// The kernels that a family has on a device. Free *specs.
+int32_t sgb_list_kernels(const SgbFamily *family, const SgbDevice *device, SgbKernelSpec **specs, int *count);
+
+#endif

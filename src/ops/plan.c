@@ -1,0 +1,34 @@
+#include "ops/plan.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/error.h"
+
+void sgb_plan_guarantee(SgbPlan *plan, int tier, int dtype) {
+    const bool tensor = tier == SGB_TIER_TENSOR;
+    const SgbArchName architecture = sgb_engine_architecture(plan->engine);
+    SgbPlanInfo *info = &plan->info;
+    snprintf(info->architecture, sizeof info->architecture, "%s", architecture.text);
+    info->tier = tier;
+    info->math_dtype = tensor ? dtype : SGB_F32;
+    info->accumulator_dtype = SGB_F32;
+    info->run_to_run = info->batch_invariant = 1;
+    info->arithmetic = tensor ? plan->engine->arithmetic : SGB_ARITHMETIC_SCALAR;
+    info->verified = !tensor || sgb_engine_is_verified(plan->engine);
+}
+
+int32_t sgb_plan_info(const SgbPlan *plan, SgbPlanInfo *info) {
+    SGB_REQUIRE(plan);
+    return sgb_write_struct(info, &plan->info, sizeof *info, SGB_SIZE_THROUGH(SgbPlanInfo, verified),
+                            "SgbPlanInfo");
+}
+
+int32_t sgb_plan_run(const SgbPlan *plan, const SgbLaunch *launch) {
+    SGB_REQUIRE(plan);
+    return plan->run(plan, launch);
+}
+
+void sgb_plan_destroy(SgbPlan *plan) {
+    free(plan);
+}
