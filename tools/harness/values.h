@@ -1,0 +1,35 @@
+// Seeded numbers that are the same on every machine. The digests of `sgb verify` depend on them.
+#ifndef SGB_HARNESS_VALUES_H
+#define SGB_HARNESS_VALUES_H
+
+#include <stdbool.h>
+
+#include "common/numbers.h"
+
+// SplitMix64.
+uint64_t random_bits(uint64_t *state);
+
+// From low to high, both included.
+int64_t random_between(uint64_t *state, int64_t low, int64_t high);
+
+bool random_one_in(uint64_t *state, int odds);
+
+typedef enum {
+    VALUES_ORDINARY, // close to a standard normal distribution
+    VALUES_WIDE,     // over many binades, with zeros
+    VALUES_TINY,     // products and sums are subnormal
+    VALUES_HUGE,     // sums overflow
+    VALUES_SPECIAL,  // signed zeros and ones, and a few infinities and NaNs
+    VALUES_RAW,      // any bit pattern
+    VALUES_KINDS
+} Values;
+
+// Writes the value that belongs to `seed` and `index`. An addend is scaled like a product.
+void store_value(int type, uint64_t address, Values kind, bool addend, uint64_t seed, uint64_t index);
+
+const char *type_name(int type);
+
+// The bits of an element.
+uint32_t element_bits(int type, const void *element);
+
+#endif

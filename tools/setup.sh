@@ -1,0 +1,62 @@
+# shellcheck shell=bash
+# What the scripts in tools/ and .ci/ share. Source it: it sets $root and defines the functions below.
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+# need CHECK=PACKAGE...: installs the Debian package of each command or pkg-config module that is missing.
+need() {
+    local pair missing=()
+    for pair in "$@"; do
+        command -v "${pair%%=*}" >/dev/null || pkg-config --exists "${pair%%=*}" 2>/dev/null ||
+            missing+=("${pair#*=}")
+    done
+    [ ${#missing[@]} = 0 ] || install_packages "${missing[@]}"
+}
+
+install_packages() {
+    local sudo=()
+    if ! command -v apt-get >/dev/null; then
+        echo "Please install your system's equivalents of these Debian packages: $*" >&2
+        return 1
+    fi
+    [ "$(id -u)" = 0 ] || sudo=(sudo)
+    echo "Installing $*" >&2
+    "${sudo[@]}" apt-get update -qq
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@" >/dev/null
+}
+
+need_compiler() {
+    need cc=build-essential meson=meson ninja=ninja-build
+}
+
+# build FOLDER [MESON OPTION]...
+build() {
+    local folder=$1 again=()
+    shift
+    [ ! -f "$folder/build.ninja" ] || again=(--reconfigure)
+    if [ ${#again[@]} = 0 ] || [ $# -gt 0 ]; then
+        meson setup "${again[@]}" "$folder" "$root" "$@" >&2
+    fi
+    ninja -C "$folder" >&2
+}
+
+# fetch_wheel NAME FOLDER: unpacks a wheel from PyPI, unless it is already there.
+fetch_wheel() {
+    [ ! -d "$2" ] || return 0
+    python3 -m pip --version >/dev/null 2>&1 || install_packages python3-pip
+    rm -rf "$2.part"
+    python3 -m pip download --quiet --disable-pip-version-check --no-deps --dest "$2.part" "$1" >&2
+    python3 -m zipfile --extract "$2.part"/*.whl "$2.part"
+    rm "$2.part"/*.whl
+    mv "$2.part" "$2"
+}
+
+# need_nvrtc FOLDER: if that build finds no NVRTC, fetches NVIDIA's wheel into it and sets SGB_NVRTC.
+need_nvrtc() {
+    local report
+    report=$(CUDA_VISIBLE_DEVICES='' "$1/sgb" info) || true
+    if grep -q 'found no usable NVRTC' <<<"$report"; then
+        echo "Using NVRTC from NVIDIA's wheel, in $1/nvrtc" >&2
+        fetch_wheel nvidia-cuda-nvrtc-cu12 "$1/nvrtc"
+        export SGB_NVRTC=$1/nvrtc/nvidia/cuda_nvrtc/lib
+    fi
+}

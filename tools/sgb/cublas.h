@@ -1,0 +1,22 @@
+// cuBLASLt as the benchmark's baseline, opened at run time. The library itself never uses it.
+#ifndef SGB_TOOL_CUBLAS_H
+#define SGB_TOOL_CUBLAS_H
+
+#include "cli.h"
+
+// False if cuBLASLt is not installed.
+bool cublas_open(const SgbEngine *engine);
+void cublas_close(const SgbEngine *engine);
+
+// 130000 for 13.0.0.
+int cublas_version(void);
+
+typedef struct Matmul Matmul;
+
+// The first heuristic choice for a contiguous product whose C is `out` or absent, with f32 accumulation
+// and no TF32. With `unsplit`, the first that does not split the reduction. NULL if there is none.
+Matmul *matmul_create(const SgbProduct *product, bool unsplit);
+void matmul_enqueue(const Matmul *matmul, const SgbProduct *product, CuHandle stream);
+void matmul_destroy(Matmul *matmul);
+
+#endif
