@@ -1,0 +1,37 @@
+project('sgemm-bi', 'c',
+  version: '0.2.0',
+  license: 'Apache-2.0',
+  meson_version: '>= 0.61',
+  default_options: ['c_std=c11', 'buildtype=release', 'warning_level=3'])
+
+cc = meson.get_compiler('c')
+fs = import('fs')
+
+# Every fused operation is an explicit fmaf, and no flag from outside may loosen the arithmetic.
+exact_arithmetic = ['-fno-fast-math', '-ffp-contract=off']
+add_project_arguments(exact_arithmetic, '-D_GNU_SOURCE', '-Wshadow', '-Wno-missing-field-initializers',
+  language: 'c')
+if get_option('fuzz')
+  add_project_arguments('-fsanitize=fuzzer-no-link', language: 'c')
+  add_project_link_arguments('-fsanitize=fuzzer-no-link', language: 'c')
+endif
+
+public_headers = include_directories('include')
+private_headers = include_directories('include', 'src', 'kernels_src')
+system_libraries = [dependency('threads'), cc.find_library('dl', required: false), cc.find_library('m')]
+
+subdir('kernels_src')
+subdir('src')
+
+# As a subproject, only the libraries are built.
+if not meson.is_subproject()
+  subdir('tools')
+  sgb = executable('sgb', sgb_sources, dependencies: [harness_dep, internals_dep], install: true)
+  subdir('docs/examples')
+
+  cmocka = dependency('cmocka', required: get_option('tests'))
+  if cmocka.found()
+    subdir('tests')
+  endif
+  summary('Tests', cmocka.found() ? 'on' : 'off (they need cmocka)')
+endif

@@ -1,0 +1,77 @@
+// Compiles every kernel for the architectures that are named as arguments, or for all
+// from sm_80 that NVRTC lists. It needs NVRTC and no GPU.
+#include <locale.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/device.h"
+#include "cuda/nvrtc.h"
+#include "support/test.h"
+
+typedef struct {
+    const char *architecture;
+    int kernels, faults;
+} Tally;
+
+static void check_kernel(void *user, const SgbKernelInfo *kernel) {
+    Tally *tally = user;
+    const SgbDevice device = sgb_typical_device((int)strtol(tally->architecture + 3, NULL, 10));
+    tally->kernels++;
+    if (kernel->spill_bytes > 0 || kernel->shared_bytes > device.shared_bytes ||
+        kernel->registers * kernel->threads > 65536) {
+        print_error("%s: %d bytes spilled, %d shared, %d registers\n", kernel->name, kernel->spill_bytes,
+                    kernel->shared_bytes, kernel->registers);
+        tally->faults++;
+    }
+}
+
+// The assembler's warning that it had to serialise wgmma arrives as a note.
+static void check_note(void *user, const char *message, int32_t done, int32_t total) {
+    if (done == 0 && total == 0)
+        print_message("%s\n", message);
+    ((Tally *)user)->faults += strstr(message, "Performance Loss") != NULL;
+}
+
+static void every_kernel_compiles_within_its_limits(void **state) {
+    const bool has_locale = setlocale(LC_ALL, "C.UTF-8");
+    for (char **architecture = *state; *architecture; architecture++) {
+        Tally tally = {*architecture, 0, 0};
+        const SgbEngineOptions options = {
+            .size = sizeof options, .log = check_note, .log_user = &tally, .flags = SGB_ENGINE_EVERY_VARIANT};
+        assert_ok(sgb_compile(*architecture, &options, check_kernel, &tally));
+        print_message("%s: %d kernels\n", *architecture, tally.kernels);
+        assert_in_range(tally.kernels, 20, 160);
+        assert_int_equal(tally.faults, 0);
+        assert_string_equal(setlocale(LC_ALL, NULL), has_locale ? "C.UTF-8" : "C");
+        assert_true(uselocale((locale_t)0) == LC_GLOBAL_LOCALE);
+    }
+}
+
+enum { MOST_ARCHS = 128 };
+
+static int32_t list_architectures(char **listed) {
+    static char names[MOST_ARCHS][16];
+    int count = 0, archs[MOST_ARCHS];
+    SgbNvrtc nvrtc;
+    const int32_t status = sgb_nvrtc_open(&nvrtc, NULL, 0);
+    if (status == SGB_OK && (nvrtc.nvrtcGetNumSupportedArchs(&count) || count > MOST_ARCHS ||
+                             nvrtc.nvrtcGetSupportedArchs(archs)))
+        die("NVRTC does not list its architectures");
+    for (int i = 0; i < count; i++) {
+        snprintf(names[i], sizeof *names, "sm_%d", archs[i]);
+        if (archs[i] >= SGB_OLDEST_ARCH)
+            *listed++ = names[i];
+    }
+    return status;
+}
+
+int main(int argc, char **argv) {
+    char *listed[MOST_ARCHS + 1] = {NULL};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_prestate(every_kernel_compiles_within_its_limits, argc > 1 ? argv + 1 : listed)};
+    if (list_architectures(listed) != SGB_OK) {
+        printf("skipped: %s\n", sgb_last_error());
+        return EXIT_SKIPPED;
+    }
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,21 @@
+// What NVRTC declares by itself, so that clang-tidy can read the kernels without a CUDA toolkit.
+#define __device__ __attribute__((device))
+#define __global__ __attribute__((global))
+#define __shared__ __attribute__((shared))
+#define __forceinline__ inline __attribute__((always_inline))
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define __launch_bounds__(...) __attribute__((launch_bounds(__VA_ARGS__)))
+#define __grid_constant__
+#define __CUDACC_RTC__ 1
+
+#include <__clang_cuda_builtin_vars.h>
+
+__device__ float fmaf(float a, float b, float c);
+__device__ float __uint_as_float(unsigned bits);
+__device__ unsigned __float_as_uint(float value);
+__device__ void *__cvta_global_to_generic(unsigned long address);
+__device__ void *__cvta_shared_to_generic(unsigned long address);
+__device__ unsigned long __cvta_generic_to_shared(const void *pointer);
+__device__ void __syncwarp();
+template <class T>
+__device__ T __shfl_sync(unsigned mask, T value, int lane);

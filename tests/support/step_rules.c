@@ -1,0 +1,129 @@
+#include "support/step_rules.h"
+
+#include "sgemm_bi/dense.h"
+
+#define RULE(condition)                                                                                      \
+    do {                                                                                                     \
+        if (!(condition))                                                                                    \
+            return #condition;                                                                               \
+    } while (0)
+
+static bool inside(SgbWorkspace workspace, uint64_t base, int64_t bytes) {
+    return base % 16 == 0 && base >= workspace.base &&
+           base + (uint64_t)bytes <= workspace.base + workspace.bytes;
+}
+
+static const char *check_map(const SgbMapSpec *map) {
+    const uint32_t row_bytes = map->box[0] * (uint32_t)map->element_bytes;
+    RULE(map->offset % 64 == 0 && map->base % 16 == 0);
+    RULE(row_bytes == 32 || row_bytes == 64 || row_bytes == 128);
+    RULE(map->box[1] >= 1 && map->box[1] <= 256);
+    for (int i = 0; i < 3; i++)
+        RULE(map->sizes[i] >= 1 && map->sizes[i] <= INT32_MAX);
+    for (int i = 0; i < 2; i++)
+        RULE(map->strides[i] % 16 == 0 && map->strides[i] >= 16 && map->strides[i] >> 40 == 0);
+    return NULL;
+}
+
+static const char *check_launch(const SgbDevice *device, const SgbStep *step, const SgbKernelInfo *kernel) {
+    RULE(step->grid[0] >= 1 && step->grid[0] <= INT32_MAX && step->grid[0] % step->cluster == 0);
+    RULE(step->grid[1] >= 1 && step->grid[1] <= 65535 && step->grid[2] >= 1 && step->grid[2] <= 65535);
+    RULE(step->block[0] * step->block[1] == (uint32_t)kernel->threads);
+    RULE(step->shared_bytes >= (uint32_t)kernel->shared_bytes &&
+         step->shared_bytes <= (uint32_t)device->shared_bytes);
+    RULE(step->map_count <= SGB_MAX_MAPS &&
+         (sgb_has_wgmma(device) || (step->cluster == 1 && !step->map_count)));
+    const char *broken = NULL;
+    for (int i = 0; i < step->map_count && !broken; i++)
+        broken = check_map(&step->maps[i]);
+    return broken;
+}
+
+// The order must number every tile of every matrix and segment exactly once. It is a bijection if each
+// unit's place leads back to its number.
+static const char *check_order(const SgbTileOrder *order, int64_t down, int64_t across, int64_t batch) {
+    const int64_t splits = order->splits.value, band = order->band.value, units = order->units;
+    RULE(units == down * across * splits * batch);
+    for (int64_t i = 0; i < sgb_min(units, 200); i++) {
+        const int64_t number = units <= 200 ? i : i % 2 ? units - 1 - i : units / 200 * i;
+        const SgbUnit unit = sgb_locate(order, (uint32_t)number);
+        RULE(unit.row < down && unit.column < across && unit.split < splits && unit.batch < batch);
+        const int64_t top = unit.row / band * band, height = sgb_min(band, down - top);
+        RULE(unit.matrix == unit.batch * splits + unit.split);
+        RULE(number == unit.matrix * down * across + top * across + unit.column * height + unit.row - top);
+    }
+    return NULL;
+}
+
+static const char *check_product(const SgbProblem *p, const SgbStep *step, const SgbKernelSpec *spec) {
+    const SgbKernelInfo *kernel = &spec->info;
+    SgbTmaGemmArgs tma = {0};
+    if (step->map_count)
+        memcpy(&tma, step->args, sizeof tma);
+    else
+        memcpy(&tma.gemm, step->args, sizeof tma.gemm);
+    const SgbGemmArgs *args = &tma.gemm;
+    RULE(kernel->tier == p->tier && (kernel->dtypes >> p->b.type & 1) && args->type == p->b.type);
+    RULE(kernel->layouts >> ((p->a_layout == SGB_MN_MAJOR) * SGB_TRANSPOSE_A +
+                             (p->b_layout == SGB_K_MAJOR) * SGB_TRANSPOSE_B) &
+         1);
+    RULE(args->k == p->k && args->segment == p->segment);
+    RULE(args->sequence * (int64_t)args->order.splits.value == sgb_segment_count(p));
+    if (step->map_count) {
+        RULE(tma.layouts == (int32_t)sgb_dense_layouts(p));
+        RULE(tma.a_rows % 8 == 0 && tma.a_rows >= sgb_min(p->m, kernel->tile_m));
+        RULE(tma.store != SGB_STORE_GENERAL || strstr(spec->defines, "ANY_STORE 1"));
+        RULE(tma.stages >= 2 && tma.stages <= SGB_TMA_MAX_STAGES);
+        RULE(tma.stages * (tma.a_rows + kernel->tile_n) <=
+             kernel->stages * (kernel->tile_m + kernel->tile_n));
+        RULE(p->segment == p->k || p->segment % kernel->tile_k == 0);
+    }
+    return check_order(&args->order, sgb_ceil_div(p->m, (int64_t)kernel->tile_m * step->cluster),
+                       sgb_ceil_div(p->n, kernel->tile_n), p->batch);
+}
+
+// Copies and partial results lie in the workspace, one after another.
+static const char *check_support(const SgbProblem *p, const SgbStep *step, SgbWorkspace *left) {
+    uint64_t base = 0;
+    int64_t bytes = 0;
+    if (step->slot == SGB_SLOT_ALIGN_ROWS) {
+        SgbAlignArgs args;
+        memcpy(&args, step->args, sizeof args);
+        RULE(args.to_pitch % 16 == 0 && args.to_pitch >= args.row_bytes);
+        base = args.to;
+        bytes = args.batch * args.rows * args.to_pitch;
+    } else if (p->k > 0) {
+        SgbSumArgs args;
+        memcpy(&args, step->args, sizeof args);
+        RULE(args.segments == sgb_segment_count(p) && args.partials.row >= 4 * sgb_round_up(p->n, 4));
+        base = args.partials.base;
+        bytes = args.batch * args.segments * args.partials.batch;
+    } else {
+        return NULL;
+    }
+    RULE(inside(*left, base, bytes));
+    *left = (SgbWorkspace){base + (uint64_t)bytes, left->base + left->bytes - base - (uint64_t)bytes};
+    return NULL;
+}
+
+const char *broken_rule(const SgbDevice *device, const SgbProblem *problem, const SgbChoice *choice,
+                        SgbWorkspace workspace) {
+    SgbProblem p = *problem;
+    SgbSteps steps;
+    RULE(choice->workspace_bytes <= workspace.bytes);
+    workspace.bytes = choice->workspace_bytes;
+    p.batch = sgb_min(p.batch, sgb_dense_batch_limit(&p, choice));
+    RULE(p.batch >= 1);
+    sgb_dense_steps(device, &p, choice, workspace.base, &steps);
+    RULE(steps.count <= SGB_MAX_STEPS && (steps.count == 0) == sgb_writes_nothing(&p));
+    const char *broken = NULL;
+    for (const SgbStep *step = steps.at; step < steps.at + steps.count && !broken; step++) {
+        SgbKernelSpec spec;
+        RULE(sgb_dense_family.describe(device, step->slot, &spec));
+        broken = check_launch(device, step, &spec.info);
+        if (!broken)
+            broken = spec.info.role == SGB_KERNEL_SUPPORT ? check_support(&p, step, &workspace)
+                                                          : check_product(&p, step, &spec);
+    }
+    return broken;
+}

@@ -1,0 +1,46 @@
+// cmocka, and checks that several tests share.
+#ifndef SGB_TESTS_TEST_H
+#define SGB_TESTS_TEST_H
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "base/sizes.h"
+#include "harness/gpu.h"
+#include "harness/trial.h"
+
+#define TEST(name) static void name(void **state __attribute__((unused)))
+
+// What Meson takes to mean that a whole program was skipped.
+enum { EXIT_SKIPPED = 77 };
+
+// The call must give `expected`, with `text` somewhere in its message.
+#define assert_refused(call, expected, text) check_status(call, expected, text, __FILE__, __LINE__)
+#define assert_ok(call) check_status(call, SGB_OK, "", __FILE__, __LINE__)
+void check_status(int32_t status, int32_t expected, const char *text, const char *file, int line);
+
+// SGB_TEST_SEED, or 1. It is printed.
+uint64_t test_seed(void);
+
+SgbEngine *make_engine(int32_t device, const char *force, int threads);
+
+// A new empty folder, and its removal with all that it holds.
+typedef struct {
+    char text[256];
+} Folder;
+Folder make_folder(void);
+void remove_folder(const Folder *folder);
+
+// Runs `body` in a forked child, which is killed if it hangs. child_status() waits, and gives what
+// the body returned, or 128 plus the signal that ended it.
+int start_child(int (*body)(void *argument), void *argument);
+int child_status(int child);
+
+// Runs body(&index) in `count` threads at once.
+void run_threads(int count, void *(*body)(void *index));
+
+#endif

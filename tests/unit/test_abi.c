@@ -1,0 +1,103 @@
+// Released programs have these offsets, sizes and values compiled in. Entries are only ever added.
+// tests/data/exports.txt does the same for the symbols.
+#include "support/test.h"
+
+#define AT(field, offset, size)                                                                              \
+    assert_int_equal(offsetof(Struct, field), offset), assert_int_equal(sizeof(((Struct *)0)->field), size)
+#define IS(constant, value) assert_int_equal((int64_t)(constant), (int64_t)(value))
+
+// clang-format off
+TEST(gemm_keeps_its_layout) {
+    typedef SgbGemm Struct;
+    AT(out, 0, 8); AT(a, 8, 8); AT(b, 16, 8); AT(bias, 24, 8); AT(m, 32, 8); AT(k, 40, 8); AT(n, 48, 8);
+    AT(dtype, 56, 4); AT(reserved, 60, 4);
+}
+
+TEST(product_keeps_its_layout) {
+    typedef SgbProduct Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(a, 16, 8); AT(b, 24, 8); AT(c, 32, 8); AT(m, 40, 8); AT(n, 48, 8);
+    AT(k, 56, 8); AT(ldout, 64, 8); AT(lda, 72, 8); AT(ldb, 80, 8); AT(ldc, 88, 8); AT(batch, 96, 8);
+    AT(out_stride, 104, 8); AT(a_stride, 112, 8); AT(b_stride, 120, 8); AT(c_stride, 128, 8);
+    AT(segment, 136, 8); AT(dtype, 144, 4); AT(out_dtype, 148, 4); AT(c_dtype, 152, 4); AT(c_shape, 156, 4);
+    AT(tier, 160, 4); AT(flags, 164, 4); AT(alpha, 168, 4); AT(beta, 172, 4); AT(force, 176, 8);
+}
+
+TEST(bias_gradient_keeps_its_layout) {
+    typedef SgbBiasGradient Struct;
+    AT(size, 0, 8); AT(db, 8, 8); AT(dy, 16, 8); AT(m, 24, 8); AT(n, 32, 8); AT(lddy, 40, 8);
+    AT(dtype, 48, 4); AT(reserved, 52, 4); AT(force, 56, 8);
+}
+
+TEST(dense_addresses_keeps_its_layout) {
+    typedef SgbDenseAddresses Struct;
+    AT(out, 0, 8); AT(a, 8, 8); AT(b, 16, 8); AT(c, 24, 8);
+}
+
+TEST(engine_options_keeps_its_layout) {
+    typedef SgbEngineOptions Struct;
+    AT(size, 0, 8); AT(device, 8, 4); AT(families, 12, 4); AT(context, 16, 8); AT(stream, 24, 8);
+    AT(scratch_bytes, 32, 8); AT(cache_dir, 40, 8); AT(nvrtc_path, 48, 8); AT(force, 56, 8); AT(log, 64, 8);
+    AT(log_user, 72, 8); AT(threads, 80, 4); AT(flags, 84, 4);
+}
+
+TEST(engine_info_keeps_its_layout) {
+    typedef SgbEngineInfo Struct;
+    AT(size, 0, 8); AT(name, 8, 96); AT(architecture, 104, 16); AT(nvrtc_path, 120, 512); AT(device, 632, 4);
+    AT(compute_capability, 636, 4); AT(multiprocessors, 640, 4); AT(arithmetic, 644, 4); AT(verified, 648, 4);
+    AT(driver_version, 652, 4); AT(nvrtc_version, 656, 4); AT(families, 660, 4); AT(kernels, 664, 4);
+    AT(cached_kernels, 668, 4); AT(load_seconds, 672, 8);
+}
+
+TEST(launch_keeps_its_layout) {
+    typedef SgbLaunch Struct;
+    AT(size, 0, 8); AT(stream, 8, 8); AT(workspace, 16, 8); AT(workspace_bytes, 24, 8);
+}
+
+TEST(kernel_info_keeps_its_layout) {
+    typedef SgbKernelInfo Struct;
+    AT(size, 0, 8); AT(name, 8, 96); AT(variant, 104, 64); AT(kernel_family, 168, 16); AT(family, 184, 4);
+    AT(role, 188, 4); AT(tier, 192, 4); AT(dtypes, 196, 4); AT(layouts, 200, 4); AT(tile_m, 204, 4);
+    AT(tile_n, 208, 4); AT(tile_k, 212, 4); AT(stages, 216, 4); AT(threads, 220, 4); AT(shared_bytes, 224, 4);
+    AT(registers, 228, 4); AT(spill_bytes, 232, 4);
+}
+
+TEST(cache_info_keeps_its_layout) {
+    typedef SgbCacheInfo Struct;
+    AT(size, 0, 8); AT(path, 8, 1024); AT(usable, 1032, 4); AT(entries, 1036, 4); AT(bytes, 1040, 8);
+    AT(limit_bytes, 1048, 8);
+}
+
+TEST(plan_info_keeps_its_layout) {
+    typedef SgbPlanInfo Struct;
+    AT(size, 0, 8); AT(kernel, 8, 96); AT(architecture, 104, 16); AT(workspace_bytes, 120, 8);
+    AT(launches, 128, 4); AT(tier, 132, 4); AT(math_dtype, 136, 4); AT(accumulator_dtype, 140, 4);
+    AT(run_to_run, 144, 4); AT(batch_invariant, 148, 4); AT(arithmetic, 152, 4); AT(verified, 156, 4);
+}
+
+TEST(constants_keep_their_values) {
+    IS(SGB_OK, 0); IS(SGB_ERR_CUDA, 1); IS(SGB_ERR_UNCOVERED, 2); IS(SGB_ERR_DTYPE, 3);
+    IS(SGB_ERR_UNSUPPORTED_ARCH, 4); IS(SGB_ERR_INVALID_ARG, 5); IS(SGB_ERR_PANIC, 6);
+    IS(SGB_ERR_NO_MEMORY, 7); IS(SGB_ERR_NOT_LOADED, 8); IS(SGB_ERR_IO, 9); IS(SGB_F32, 0); IS(SGB_BF16, 1);
+    IS(SGB_F16, 2); IS(SGB_TIER_SCALAR, 0); IS(SGB_TIER_TENSOR, 1); IS(SGB_ARITHMETIC_SCALAR, 0);
+    IS(SGB_ARITHMETIC_AMPERE, 1); IS(SGB_ARITHMETIC_HOPPER, 2); IS(SGB_FAMILY_DENSE, 1);
+    IS(SGB_FAMILY_NONE, 2147483648); IS(SGB_GRADIENT_SEGMENT, 4096); IS(SGB_TRANSPOSE_A, 1);
+    IS(SGB_TRANSPOSE_B, 2); IS(SGB_SCALED, 4); IS(SGB_ADDEND_MATRIX, 0); IS(SGB_ADDEND_ROW, 1);
+    IS(SGB_ADDEND_COLUMN, 2); IS(SGB_FORWARD, 0); IS(SGB_BACKWARD_DW, 1); IS(SGB_BACKWARD_DX, 2);
+    IS(SGB_DEVICE_CPU, -2); IS(SGB_DEVICE_CPU_AMPERE, -3); IS(SGB_STREAM_LEGACY, 1);
+    IS(SGB_STREAM_PER_THREAD, 2); IS(SGB_NO_SCRATCH, -1); IS(SGB_ENGINE_PTX, 1); IS(SGB_KERNEL_PRODUCT, 0);
+    IS(SGB_KERNEL_BIAS_GRADIENT, 1); IS(SGB_KERNEL_SUPPORT, 2);
+    IS(SGB_ENGINE_EVERY_VARIANT, 2);
+}
+// clang-format on
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(gemm_keeps_its_layout),           cmocka_unit_test(product_keeps_its_layout),
+        cmocka_unit_test(bias_gradient_keeps_its_layout),  cmocka_unit_test(dense_addresses_keeps_its_layout),
+        cmocka_unit_test(engine_options_keeps_its_layout), cmocka_unit_test(engine_info_keeps_its_layout),
+        cmocka_unit_test(launch_keeps_its_layout),         cmocka_unit_test(kernel_info_keeps_its_layout),
+        cmocka_unit_test(cache_info_keeps_its_layout),     cmocka_unit_test(plan_info_keeps_its_layout),
+        cmocka_unit_test(constants_keep_their_values),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,238 @@
+// The plain loops against real hardware and f64, and the vectorised paths against the plain loops.
+#include <fenv.h>
+#include <stdio.h>
+#include <stdlib.h>
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+#include "cpu/cpu.h"
+#include "cpu/plain.h"
+#include "harness/digests.h"
+#include "support/test.h"
+
+static const int32_t DEVICES[] = {SGB_DEVICE_CPU, SGB_DEVICE_CPU_AMPERE};
+
+// See tests/data/README.md.
+typedef struct {
+    uint16_t a[16], b[16];
+    uint32_t c, d;
+} Step;
+
+static uint32_t replay(const Step *step, int type, int arithmetic) {
+    const SgbTensorModel model = sgb_tensor_model(arithmetic);
+    float a[16], b[16], chain = sgb_from_bits(step->c);
+    for (int i = 0; i < 16; i++) {
+        a[i] = sgb_widen(type, step->a[i]);
+        b[i] = sgb_widen(type, step->b[i]);
+    }
+    for (int first = 0; first < 16; first += model.terms)
+        chain = sgb_tensor_block(&model, type, a + first, b + first, model.terms, chain);
+    return sgb_round_f32(chain);
+}
+
+// The other family must fail on some step, or the file would prove nothing.
+static void assert_reproduces(const char *folder, const char *gpu, int arithmetic) {
+    for (int type = SGB_BF16; type <= SGB_F16; type++) {
+        char path[1024];
+        snprintf(path, sizeof path, "%s/%s-%s.bin", folder, gpu, type_name(type));
+        FILE *file = fopen(path, "rb");
+        assert_non_null(file);
+        int steps = 0, telling = 0;
+        for (Step step; fread(&step, sizeof step, 1, file) == 1; steps++) {
+            assert_int_equal(replay(&step, type, arithmetic), step.d);
+            telling +=
+                replay(&step, type, SGB_ARITHMETIC_AMPERE + SGB_ARITHMETIC_HOPPER - arithmetic) != step.d;
+        }
+        fclose(file);
+        print_message("%s-%s: %d steps\n", gpu, type_name(type), steps);
+        assert_true(steps >= 1000 && telling > 0);
+    }
+}
+
+TEST(the_model_reproduces_an_h200) {
+    assert_non_null(getenv("SGB_TEST_DATA"));
+    assert_reproduces(getenv("SGB_TEST_DATA"), "h200", SGB_ARITHMETIC_HOPPER);
+}
+
+TEST(the_model_reproduces_the_published_gpus) {
+    const char *folder = getenv("SGB_PUBLIC_VECTORS");
+    if (!folder)
+        skip();
+    assert_reproduces(folder, "a100", SGB_ARITHMETIC_AMPERE);
+    assert_reproduces(folder, "ada", SGB_ARITHMETIC_AMPERE);
+    assert_reproduces(folder, "h100", SGB_ARITHMETIC_HOPPER);
+    assert_reproduces(folder, "b200", SGB_ARITHMETIC_HOPPER);
+}
+
+static double element(const Staged *staged, int part, int type, int64_t index) {
+    const Buffer *buffer = &staged->parts[part];
+    return sgb_load(type, (uintptr_t)buffer->host + buffer->start + (uint64_t)(index * sgb_type_size(type)));
+}
+
+// The usual bound: k steps, each off by at most one unit in the last place of the sum of magnitudes.
+static void assert_close_to_f64(const Staged *staged) {
+    const SgbProduct *p = &staged->product;
+    double error = 0, norm = 0;
+    for (int64_t i = 0; i < p->m; i++)
+        for (int64_t j = 0; j < p->n; j++) {
+            double exact = p->beta * element(staged, PART_C, SGB_F32, i * p->ldc + j),
+                   magnitude = fabs(exact);
+            for (int64_t t = 0; t < p->k; t++) {
+                const double term = p->alpha * element(staged, PART_A, p->dtype, i * p->lda + t) *
+                                    element(staged, PART_B, p->dtype, t * p->ldb + j);
+                exact += term;
+                magnitude += fabs(term);
+            }
+            const double off = ((const float *)trial_row(staged, 0, i))[j] - exact;
+            assert_true(fabs(off) <= (double)(p->k + 3) * 0x1p-23 * magnitude);
+            error += off * off;
+            norm += exact * exact;
+        }
+    assert_true(sqrt(error / norm) < 1e-5);
+}
+
+TEST(the_plain_loops_are_close_to_f64) {
+    uint64_t random = test_seed();
+    for (int i = 0; i < 4 * KINDS; i++) {
+        SgbEngine *plain = make_engine(DEVICES[i / KINDS % 2], "plain", 0);
+        Trial trial = trial_of_kind(i, 7, 9, random_between(&random, 1, 2000), SGB_SCALED);
+        trial.seed = random_bits(&random);
+        trial.addend = ADDEND_APART;
+        trial.product.out_dtype = SGB_F32;
+        trial.product.segment = i < 2 * KINDS ? 0 : 128;
+        trial.product.alpha = -1.7F;
+        trial.product.beta = 0.3F;
+        Staged staged = trial_stage(&trial, plain, NULL);
+        assert_ok(trial_enqueue(&staged, NULL));
+        trial_fetch(&staged);
+        assert_close_to_f64(&staged);
+        trial_free(&staged);
+        sgb_engine_destroy(plain);
+    }
+}
+
+// Around a vector, a tile, a block and a panel.
+static int64_t edgy_size(uint64_t *random, int64_t most) {
+    static const int64_t EDGES[] = {2, 4, 8, 16, 32, 128, 256};
+    return sgb_min(EDGES[random_between(random, 0, SGB_COUNT(EDGES) - 1)] + random_between(random, -1, 1),
+                   most);
+}
+
+TEST(every_vectorised_path_equals_the_plain_loops) {
+    uint64_t random = test_seed();
+    for (size_t family = 0; family < SGB_COUNT(DEVICES); family++) {
+        SgbEngine *plain = make_engine(DEVICES[family], "plain", 0),
+                  *engine = make_engine(DEVICES[family], NULL, 3);
+        for (int i = 0; i < 150; i++) {
+            const int64_t m = edgy_size(&random, 129), n = edgy_size(&random, m > 40 ? 33 : 257),
+                          k = edgy_size(&random, 300000 / (m * n));
+            Trial trial = trial_of_kind(i % 2 ? i / 2 : 3 + i / 2 % 2, m, n, k,
+                                        (uint32_t)random_between(&random, 0, 3));
+            trial_vary(&trial, &random);
+            trial_scatter(&trial, false, &random);
+            trial.values = (Values)random_between(&random, 0, VALUES_KINDS - 1);
+            trial.bias_gradient = random_one_in(&random, 20);
+            Staged staged = trial_stage(&trial, engine, plain);
+            for (int path = 0; sgb_cpu_path(path)->routines; path++) {
+                staged.product.force = sgb_cpu_path(path)->name;
+                assert_true(trial_passes(&staged, NULL, staged.product.force));
+            }
+            trial_free(&staged);
+        }
+        sgb_engine_destroy(plain);
+        sgb_engine_destroy(engine);
+    }
+}
+
+// Sixteen of the largest products and a large c need 33 bits.
+TEST(the_widest_sum_of_a_block_does_not_wrap) {
+    SgbEngine *engine = make_engine(SGB_DEVICE_CPU, NULL, 1);
+    uint16_t a[32], b[32];
+    for (int sign = 0; sign < 2; sign++) {
+        for (int i = 0; i < 32; i++) {
+            a[i] = i == 0 || i >= 16 ? (uint16_t)(0x3FFF | sign << 15) : 0;
+            b[i] = i == 0 ? 0x3C00 : 0x3FFF;
+        }
+        const double largest = 2 - 0x1p-10, exact = largest + 16 * largest * largest;
+        for (int path = 0; sgb_cpu_path(path); path++) {
+            float out = 0;
+            const SgbProduct p = {sizeof p,
+                                  (uintptr_t)&out,
+                                  (uintptr_t)a,
+                                  (uintptr_t)b,
+                                  .m = 1,
+                                  .n = 1,
+                                  .k = 32,
+                                  .dtype = SGB_F16,
+                                  .tier = SGB_TIER_TENSOR,
+                                  .force = sgb_cpu_path(path)->name};
+            assert_ok(sgb_product(engine, &p, NULL));
+            assert_true(out == (sign ? -exact : exact));
+        }
+    }
+    sgb_engine_destroy(engine);
+}
+
+TEST(the_number_of_threads_changes_nothing) {
+    SgbEngine *one = make_engine(SGB_DEVICE_CPU, NULL, 1), *many = make_engine(SGB_DEVICE_CPU, NULL, 7);
+    for (int kind = 0; kind < KINDS; kind++) {
+        const Trial trial = trial_of_dw(kind, 4200, 70, 75);
+        Staged staged = trial_stage(&trial, many, one);
+        assert_true(trial_passes(&staged, NULL, "seven threads"));
+        trial_free(&staged);
+    }
+    sgb_engine_destroy(one);
+    sgb_engine_destroy(many);
+}
+
+TEST(the_callers_floating_point_mode_is_ignored_and_kept) {
+    SgbEngine *engine = make_engine(SGB_DEVICE_CPU, NULL, 2);
+    for (int i = 0; i < 2 * KINDS; i++) {
+        Trial trial = trial_of_kind(i, 150, 150, 200, SGB_SCALED);
+        trial.values = i < KINDS ? VALUES_TINY : VALUES_ORDINARY;
+        trial.product.out_dtype = SGB_F32;
+        trial.product.alpha = i < KINDS ? 1 : 0x1p-130F;
+        Staged staged = trial_stage(&trial, engine, engine);
+        fesetround(FE_UPWARD);
+#ifdef __x86_64__
+        _mm_setcsr(_mm_getcsr() | 0x8040); // flush to zero, and denormals are zero
+#endif
+        const bool passes = trial_passes(&staged, NULL, "another mode");
+        const int mode = fegetround();
+        fesetenv(FE_DFL_ENV);
+        assert_true(passes);
+        assert_int_equal(mode, FE_UPWARD);
+        trial_free(&staged);
+    }
+    sgb_engine_destroy(engine);
+}
+
+// Users pin these. They may never change.
+TEST(the_digests_are_the_released_ones) {
+    static const char *const TENSOR[] = {"ad9b48b4b2fee6449b0dc29754835047c209f8d891a4ce3c87ca8089b2971851",
+                                         "a8923f8af7ecadb0dce9d2f82f3cfff8af65250ce43972ea48e187ed9d7bfdca"};
+    for (size_t family = 0; family < SGB_COUNT(DEVICES); family++) {
+        SgbEngine *engine = make_engine(DEVICES[family], NULL, 0);
+        int failures = 0;
+        const SgbDigest scalar = dense_digest(engine, NULL, SGB_TIER_SCALAR, &failures),
+                        tensor = dense_digest(engine, NULL, SGB_TIER_TENSOR, &failures);
+        assert_string_equal(scalar.text, "94009ea59ed54381c95156de967c1c5ca0e3d5d6b90cd81dcb8995e558ca3a4d");
+        assert_string_equal(tensor.text, TENSOR[family]);
+        sgb_engine_destroy(engine);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_model_reproduces_an_h200),
+        cmocka_unit_test(the_model_reproduces_the_published_gpus),
+        cmocka_unit_test(the_plain_loops_are_close_to_f64),
+        cmocka_unit_test(every_vectorised_path_equals_the_plain_loops),
+        cmocka_unit_test(the_widest_sum_of_a_block_does_not_wrap),
+        cmocka_unit_test(the_number_of_threads_changes_nothing),
+        cmocka_unit_test(the_callers_floating_point_mode_is_ignored_and_kept),
+        cmocka_unit_test(the_digests_are_the_released_ones),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

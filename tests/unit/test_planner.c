@@ -1,0 +1,165 @@
+// Seeded properties of the planner, for GPUs that need not be present.
+#include "ops/dense_check.h"
+#include "support/step_rules.h"
+#include "support/test.h"
+
+static const int ARCHS[] = {80, 86, 89, 90, 100, 120};
+static const uint64_t APART = UINT64_C(1) << 58;
+
+static int64_t any_size(uint64_t *random) {
+    return random_between(random, 0,
+                          INT64_C(1) << random_between(random, 1, random_one_in(random, 20) ? 24 : 14));
+}
+
+static SgbProblem checked(SgbProduct product, bool ones) {
+    SgbProblem problem;
+    assert_ok(sgb_dense_check(&(SgbDenseRequest){product, ones, "out", "a", "b", "c", "ldb"},
+                              (SgbWorkspace){0}, &problem));
+    sgb_dense_normalise(&problem);
+    return problem;
+}
+
+static SgbProblem any_problem(uint64_t *random) {
+    const int64_t m = any_size(random), n = any_size(random), k = any_size(random);
+    Trial trial = trial_of_kind((int)random_between(random, 0, KINDS - 1), m, n, k,
+                                (uint32_t)random_between(random, 0, 3));
+    trial_vary(&trial, random);
+    SgbProduct p = trial.product;
+    const bool ones = p.tier == SGB_TIER_SCALAR && random_one_in(random, 10),
+               aligned = random_one_in(random, 2);
+    const int64_t unit = aligned ? 8 : 1;
+    p.flags &= ones ? SGB_SCALED : ~0U;
+    p.m = ones ? 1 : m;
+    p.out = APART + (aligned ? 0 : 4 * (uint64_t)random_between(random, 0, 3));
+    p.a = 2 * APART + (aligned ? 0 : 4 * (uint64_t)random_between(random, 0, 3));
+    p.b = 3 * APART;
+    p.c = trial.addend == ADDEND_NONE ? 0 : 4 * APART;
+    p.ldout = sgb_round_up(n, unit);
+    p.lda = sgb_round_up(p.flags & SGB_TRANSPOSE_A ? m : k, unit);
+    p.ldb = sgb_round_up(p.flags & SGB_TRANSPOSE_B ? k : n, unit);
+    p.out_stride = p.m * p.ldout;
+    p.a_stride = trial.repeats[PART_A] ? 0 : sgb_max(m, k) * p.lda;
+    p.b_stride = trial.repeats[PART_B] ? 0 : sgb_max(n, k) * p.ldb;
+    return checked(p, ones);
+}
+
+static SgbChoice assert_plans(const SgbDevice *device, const SgbProblem *p, SgbForce force,
+                              uint64_t workspace_bytes) {
+    SgbChoice choice;
+    assert_ok(sgb_dense_choose(device, p, force, workspace_bytes, &choice));
+    const char *broken = broken_rule(device, p, &choice, (SgbWorkspace){5 * APART + 1, workspace_bytes});
+    if (broken)
+        fail_msg("sm_%d, m %lld n %lld k %lld: %s", device->arch, (long long)p->m, (long long)p->n,
+                 (long long)p->k, broken);
+    return choice;
+}
+
+TEST(every_problem_has_a_valid_plan_with_any_workspace) {
+    uint64_t random = test_seed();
+    for (int i = 0; i < 30000; i++) {
+        SgbDevice device = sgb_typical_device(ARCHS[i % SGB_COUNT(ARCHS)]);
+        device.multiprocessors =
+            random_one_in(&random, 2) ? device.multiprocessors : (int)random_between(&random, 1, 200);
+        const SgbProblem p = any_problem(&random);
+        const SgbChoice best = assert_plans(&device, &p, (SgbForce){0}, APART);
+        const SgbChoice exact = assert_plans(&device, &p, (SgbForce){0}, best.workspace_bytes);
+        assert_true(exact.variant == best.variant && exact.workspace_bytes == best.workspace_bytes);
+        assert_plans(&device, &p, (SgbForce){0}, best.workspace_bytes / 2);
+        assert_plans(&device, &p, (SgbForce){0}, 0);
+    }
+}
+
+TEST(a_forced_variant_is_used_or_refused) {
+    uint64_t random = test_seed();
+    const SgbDevice device = sgb_typical_device(90);
+    for (const SgbVariant *v = sgb_variants; v < sgb_variants + sgb_variant_count; v++) {
+        SgbForce force;
+        SgbChoice choice;
+        int used = 0;
+        assert_ok(sgb_dense_force(&device, v->name, &force));
+        for (int i = 0; i < 500; i++) {
+            const SgbProblem p = any_problem(&random);
+            if (sgb_dense_choose(&device, &p, force, APART, &choice) != SGB_OK) {
+                assert_refused(sgb_dense_choose(&device, &p, force, APART, &choice), SGB_ERR_UNCOVERED,
+                               v->name);
+                continue;
+            }
+            choice = assert_plans(&device, &p, force, APART);
+            assert_true(choice.variant == v || !choice.variant || p.tier != sgb_variant_tier(v));
+            used += choice.variant == v;
+        }
+        assert_true(used > 0);
+    }
+}
+
+TEST(the_mma_family_alone_covers_every_problem) {
+    uint64_t random = test_seed();
+    const SgbDevice hopper = sgb_typical_device(90), ada = sgb_typical_device(89);
+    SgbForce force;
+    assert_refused(sgb_dense_force(&ada, "wgmma", &force), SGB_ERR_UNCOVERED, "sm_89");
+    assert_ok(sgb_dense_force(&hopper, "mma", &force));
+    for (int i = 0; i < 3000; i++) {
+        const SgbProblem p = any_problem(&random);
+        const SgbChoice choice = assert_plans(&hopper, &p, force, 0);
+        assert_true(!choice.variant ||
+                    choice.variant->family == (p.tier == SGB_TIER_TENSOR ? SGB_MMA : SGB_FMA));
+    }
+}
+
+TEST(every_gpu_has_at_most_160_kernels_and_they_fit) {
+    for (size_t i = 0; i < SGB_COUNT(ARCHS); i++) {
+        const SgbDevice device = sgb_typical_device(ARCHS[i]);
+        int kernels = 0;
+        for (int slot = 0; slot < sgb_dense_family.slots(); slot++) {
+            SgbKernelSpec spec;
+            if (!sgb_dense_family.describe(&device, slot, &spec))
+                continue;
+            kernels++;
+            assert_true(spec.info.shared_bytes <= device.shared_bytes && spec.info.threads <= 1024);
+            assert_true(strlen(spec.defines) + 1 < sizeof spec.defines);
+        }
+        assert_in_range(kernels, 20, 160);
+        for (const SgbVariant *v = sgb_variants; v < sgb_variants + sgb_variant_count; v++)
+            assert_int_equal(sgb_variant_fits(v, &device), v->family != SGB_WGMMA || device.arch == 90);
+    }
+}
+
+static SgbChoice choice_for(int arch, Trial trial) {
+    const SgbDevice device = sgb_typical_device(arch);
+    trial.product.out = APART;
+    trial.product.a = 2 * APART;
+    trial.product.b = 3 * APART;
+    trial.product.out_stride = trial.product.m * trial.product.n;
+    const SgbProblem p = checked(trial.product, false);
+    return assert_plans(&device, &p, (SgbForce){0}, APART);
+}
+
+TEST(the_choices_make_sense) {
+    assert_true(choice_for(90, trial_of_kind(3, 8192, 8192, 8192, 0)).variant->tile_m >= 128);
+    assert_int_equal(choice_for(90, trial_of_kind(3, 8192, 8192, 8192, 0)).variant->family, SGB_WGMMA);
+    assert_true(choice_for(86, trial_of_kind(3, 1, 4096, 4096, 0)).variant->tile_m <= 32);
+    assert_true(choice_for(80, trial_of_kind(0, 1, 4096, 4096, 0)).variant->tile_m <= 16);
+    assert_true(choice_for(90, trial_of_dw(3, 65536, 256, 256)).side_by_side);
+    assert_false(choice_for(90, trial_of_dw(3, 8192, 4096, 14336)).side_by_side);
+    assert_true(choice_for(90, trial_of_kind(3, 4096, 50257, 768, 0)).copies_b);
+}
+
+TEST(sizes_past_32_bits_are_planned) {
+    Trial many = trial_of_kind(3, 1, 1, 8, 0);
+    many.product.batch = INT64_C(5) << 31;
+    assert_non_null(choice_for(90, many).variant);
+    assert_int_equal(choice_for(90, trial_of_kind(3, INT64_C(1) << 32, 8, 8, 0)).variant->family, SGB_MMA);
+    assert_int_equal(choice_for(90, trial_of_kind(3, 1, 1, INT64_C(1) << 33, 0)).variant->family, SGB_MMA);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_problem_has_a_valid_plan_with_any_workspace),
+        cmocka_unit_test(a_forced_variant_is_used_or_refused),
+        cmocka_unit_test(the_mma_family_alone_covers_every_problem),
+        cmocka_unit_test(every_gpu_has_at_most_160_kernels_and_they_fit),
+        cmocka_unit_test(the_choices_make_sense),
+        cmocka_unit_test(sizes_past_32_bits_are_planned),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

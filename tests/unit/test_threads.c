@@ -1,0 +1,128 @@
+// Threads and processes, on the recording driver and the CPU engine. CI also runs this under ThreadSanitizer.
+#include <locale.h>
+#include <stdio.h>
+
+#include "support/fake_cuda.h"
+
+enum { THREADS = 8 };
+
+static SgbEngine *engine;
+static Folder folder;
+static atomic_int faults;
+
+static void *call_often(void *index) {
+    const int me = *(int *)index;
+    const SgbGemm hungry = fake_gemm(65536, 128, 128, SGB_BF16), bad = fake_gemm(-me - 1, 1, 1, SGB_F32);
+    char mine[32];
+    snprintf(mine, sizeof mine, "m is %d,", -me - 1);
+    fake_context = me % 2 ? 0x100 + (CuHandle)me : 0;
+    faults += sgb_engine_load(engine, SGB_FAMILY_DENSE) != SGB_OK;
+    for (int i = 0; i < 300; i++) {
+        faults += sgb_backward_dw_tc(engine, &hungry) != SGB_OK;
+        faults += sgb_forward(engine, &bad) != SGB_ERR_INVALID_ARG || !strstr(sgb_last_error(), mine);
+        faults += engine_info(engine).families != SGB_FAMILY_DENSE;
+    }
+    faults += fake_context != (me % 2 ? 0x100 + (CuHandle)me : 0);
+    return NULL;
+}
+
+TEST(threads_share_one_engine_and_its_scratch) {
+    fake_reset(90);
+    assert_ok(fake_engine((SgbEngineOptions){.families = SGB_FAMILY_NONE}, &engine));
+    run_threads(THREADS, call_often);
+    assert_int_equal(faults, 0);
+    assert_int_equal(fake.compilations, engine_info(engine).kernels);
+    // Nothing may come between a product that wrote the scratch and the sum that reads it.
+    assert_int_equal(fake.launch_count, 2 * 300 * THREADS);
+    assert_int_equal(fake.interrupted_pairs, 0);
+    sgb_engine_destroy(engine);
+    assert_fake_is_clean();
+}
+
+static void *create_often(void *index) {
+    for (int i = 0; i < 3; i++) {
+        SgbEngine *own = NULL;
+        const SgbGemm gemm = fake_gemm(5, 6, 7, SGB_F16);
+        faults += fake_engine(
+                      (SgbEngineOptions){.device = *(int *)index % 2, .cache_dir = folder.text, .threads = 2},
+                      &own) != SGB_OK;
+        faults += sgb_forward_tc(own, &gemm) != SGB_OK;
+        sgb_engine_destroy(own);
+    }
+    return NULL;
+}
+
+TEST(engines_share_a_process_and_a_cache) {
+    fake_reset(89);
+    folder = make_folder();
+    run_threads(THREADS, create_often);
+    assert_int_equal(faults, 0);
+    assert_fake_is_clean();
+    remove_folder(&folder);
+}
+
+static void *multiply_on_the_cpu(void *index) {
+    const Trial trial = trial_of_kind(*(int *)index, 130, 140, 300, 0);
+    Staged staged = trial_stage(&trial, engine, engine);
+    faults += !trial_passes(&staged, NULL, "among threads");
+    trial_free(&staged);
+    return NULL;
+}
+
+TEST(threads_share_a_cpu_engine) {
+    engine = make_engine(SGB_DEVICE_CPU, NULL, 3);
+    run_threads(THREADS, multiply_on_the_cpu);
+    assert_int_equal(faults, 0);
+    sgb_engine_destroy(engine);
+}
+
+static locale_t other_locale;
+
+static void upset_the_locale(void) {
+    uselocale(other_locale);
+}
+
+TEST(the_threads_locale_is_left_as_it_was_found) {
+    other_locale = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+    fake_reset(80);
+    fake.on_compile = upset_the_locale;
+    assert_ok(fake_engine((SgbEngineOptions){.threads = 1}, &engine));
+    assert_true(other_locale && uselocale((locale_t)0) == LC_GLOBAL_LOCALE);
+    sgb_engine_destroy(engine);
+    freelocale(other_locale);
+}
+
+static int create_in_child(void *argument) {
+    (void)argument;
+    return fake_engine((SgbEngineOptions){.threads = 1}, &engine);
+}
+
+static int use_in_child(void *argument) {
+    const SgbGemm gemm = fake_gemm(5, 6, 7, SGB_F32);
+    const long calls = fake.calls;
+    const bool refused = sgb_forward(engine, &gemm) == SGB_ERR_CUDA && strstr(sgb_last_error(), "forked");
+    sgb_engine_destroy(engine);
+    const bool untouched = create_in_child(argument) == SGB_ERR_CUDA && fake.calls == calls;
+    return !(refused && untouched && sgb_engine_create(SGB_DEVICE_CPU, &engine) == SGB_OK);
+}
+
+// This must be the first test: it needs a process that has not used the driver.
+TEST(a_fork_works_before_use_and_is_an_error_after) {
+    fake_reset(90);
+    assert_int_equal(child_status(start_child(create_in_child, NULL)), SGB_OK);
+    assert_ok(create_in_child(NULL));
+    assert_int_equal(child_status(start_child(use_in_child, NULL)), 0);
+    sgb_engine_destroy(engine);
+    assert_fake_is_clean();
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_fork_works_before_use_and_is_an_error_after),
+        cmocka_unit_test(threads_share_one_engine_and_its_scratch),
+        cmocka_unit_test(engines_share_a_process_and_a_cache),
+        cmocka_unit_test(threads_share_a_cpu_engine),
+        cmocka_unit_test(the_threads_locale_is_left_as_it_was_found),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
