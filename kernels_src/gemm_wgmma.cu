@@ -154,18 +154,18 @@ struct Producer : Block {
     static constexpr int OUTPUT_PIECES = SGB_TILE_M / 16 * ACROSS;
     using Block::Block;
 
-    SGB_METHOD void load(const Run &run, int step, int rows, int columns) {
+    template <class A, class B>
+    SGB_METHOD void load(const A &a, const B &b, const Run &run, int step, int rows, int columns) {
         const SgbGemmArgs &gemm = args.gemm;
         const int term = run.term + step * SGB_TILE_K;
         empty(stage).await(parity ^ 1);
-        if (elected())
-            with_operands([&](const auto &a, const auto &b) {
-                full(stage).expect(a.loaded_bytes(rows) + b.loaded_bytes(columns));
-                b.load(args.b_maps, run.column, term, gemm.b.batch ? (int)run.batch : 0, columns,
-                       start(stage) + a_bytes(), full(stage), paired());
-                a.load(args.a_maps, run.row, term, gemm.a.batch ? (int)run.batch : 0, rows, start(stage),
-                       full(stage), false);
-            });
+        if (elected()) {
+            full(stage).expect(a.loaded_bytes(rows) + b.loaded_bytes(columns));
+            b.load(args.b_maps, run.column, term, gemm.b.batch ? (int)run.batch : 0, columns,
+                   start(stage) + a_bytes(), full(stage), paired());
+            a.load(args.a_maps, run.row, term, gemm.a.batch ? (int)run.batch : 0, rows, start(stage),
+                   full(stage), false);
+        }
         advance();
     }
 
@@ -187,12 +187,14 @@ struct Producer : Block {
             const int columns = smaller((int)args.gemm.epilogue.n - run.column, SGB_TILE_N);
             int piece = 0;
             await_previous_kernel(); // as late as can be: locating the first tile overlaps that kernel
+            with_operands([&](const auto &a, const auto &b) { // inside the loop, it would leave uniform registers
 #pragma unroll 1
-            for (int step = 0; step < run.steps; step++) {
-                load(run, step, rows, columns);
-                if (step >= run.steps - window)
-                    request_output(run, piece, each);
-            }
+                for (int step = 0; step < run.steps; step++) {
+                    load(a, b, run, step, rows, columns);
+                    if (step >= run.steps - window)
+                        request_output(run, piece, each);
+                }
+            });
         });
     }
 };
