@@ -13,8 +13,11 @@
 #include "jit/cache.h"
 #include "jit/sources.h"
 
-// From this version NVRTC starts CUDA for a cache of its own, unless it is told not to.
-enum { NVRTC_WITH_CACHE = 12090, MOST_ARCHS = 128 };
+enum {
+    NVRTC_WITH_MINIMAL = 12040, // leaves out built-in headers, which only one thread at a time can parse
+    NVRTC_WITH_CACHE = 12090,   // starts CUDA for a cache of its own, unless it is told not to
+    MOST_ARCHS = 128
+};
 
 typedef struct {
     const SgbCompiler *compiler;
@@ -155,6 +158,8 @@ static void prepare(Build *build, const SgbDevice *device) {
                                   "--ptxas-options=-v"};
     memcpy(build->options, always, sizeof always);
     build->option_count = SGB_COUNT(always);
+    if (version >= NVRTC_WITH_MINIMAL)
+        build->options[build->option_count++] = "-minimal";
     if (version >= NVRTC_WITH_CACHE)
         build->options[build->option_count++] = "--no-cache";
 
