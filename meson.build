@@ -23,8 +23,9 @@ system_libraries = [dependency('threads'), cc.find_library('dl', required: false
 subdir('kernels_src')
 subdir('src')
 
-# As a subproject, only the libraries are built.
-if not meson.is_subproject()
+if get_option('python')
+  subdir('src/python')
+elif not meson.is_subproject() # which builds only the libraries
   subdir('tools')
   sgb = executable('sgb', sgb_sources, dependencies: [harness_dep, internals_dep], install: true)
   subdir('docs/examples')

@@ -187,14 +187,15 @@ struct Producer : Block {
             const int columns = smaller((int)args.gemm.epilogue.n - run.column, SGB_TILE_N);
             int piece = 0;
             await_previous_kernel(); // as late as can be: locating the first tile overlaps that kernel
-            with_operands([&](const auto &a, const auto &b) { // inside the loop, it would leave uniform registers
+            with_operands(
+                [&](const auto &a, const auto &b) { // inside the loop, it would leave uniform registers
 #pragma unroll 1
-                for (int step = 0; step < run.steps; step++) {
-                    load(a, b, run, step, rows, columns);
-                    if (step >= run.steps - window)
-                        request_output(run, piece, each);
-                }
-            });
+                    for (int step = 0; step < run.steps; step++) {
+                        load(a, b, run, step, rows, columns);
+                        if (step >= run.steps - window)
+                            request_output(run, piece, each);
+                    }
+                });
         });
     }
 };

@@ -29,9 +29,14 @@ parts += static_library('core',
 
 # Archives go after the code that calls them, which a dependency's link arguments do.
 needs = [declare_dependency(link_args: nvrtc_archives), system_libraries]
+nvrtc_choice = nvrtc_archives == [] ? [] : '-DSGB_STATIC_NVRTC'
+if get_option('python')
+  subdir_done()
+endif
+
 soversion = '0'
 libraries = both_libraries('sgemm_bi', 'cuda/nvrtc_linked.c',
-  c_args: nvrtc_archives == [] ? [] : '-DSGB_STATIC_NVRTC',
+  c_args: nvrtc_choice,
   link_whole: parts,
   # Exporting nothing else lets the library share a process with another NVRTC.
   link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'exports.map'],

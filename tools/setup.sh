@@ -60,3 +60,17 @@ need_nvrtc() {
         export SGB_NVRTC=$1/nvrtc/nvidia/cuda_nvrtc/lib
     fi
 }
+
+# need_python: sets $venv to an environment with PyTorch and what the Python tests and checks use.
+need_python() {
+    venv=$root/build-venv
+    [ ! -f "$venv/ready" ] || return 0
+    python3 -m ensurepip --version >/dev/null 2>&1 || install_packages python3-venv
+    python3 -c 'import os, sysconfig; exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' ||
+        install_packages python3-dev
+    python3 -m venv "$venv"
+    # uv unpacks PyTorch's gigabytes several times as fast as pip.
+    "$venv/bin/pip" install --quiet --disable-pip-version-check uv
+    "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" -r "$root/tests/python/requirements.txt"
+    touch "$venv/ready"
+}

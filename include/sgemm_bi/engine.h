@@ -79,7 +79,9 @@ SGB_API void sgb_engine_destroy(SgbEngine *engine);
 /* Compiles and loads those of the SGB_FAMILY_ bits that are not loaded yet. */
 SGB_API int32_t sgb_engine_load(SgbEngine *engine, uint32_t families);
 
+/* The first waits for the engine's stream, and the second for every stream of its context. */
 SGB_API int32_t sgb_engine_synchronize(const SgbEngine *engine);
+SGB_API int32_t sgb_context_synchronize(const SgbEngine *engine);
 
 /* The engine's CUstream; 0 for NULL and for a CPU engine. */
 SGB_API uint64_t sgb_engine_stream(const SgbEngine *engine);

@@ -56,6 +56,7 @@ typedef struct {
     X(cuCtxGetDevice, (int *device)) \
     X(cuCtxPushCurrent, (CuHandle context)) \
     X(cuCtxPopCurrent, (CuHandle *context)) \
+    X(cuCtxSynchronize, (void)) \
     X(cuStreamCreate, (CuHandle *stream, unsigned flags)) \
     X(cuStreamDestroy, (CuHandle stream)) \
     X(cuStreamSynchronize, (CuHandle stream)) \

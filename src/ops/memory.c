@@ -6,14 +6,25 @@
 
 enum { ALIGNMENT = 256 };
 
-int32_t sgb_engine_synchronize(const SgbEngine *engine) {
+static int32_t synchronize(const SgbEngine *engine, bool every_stream) {
     SgbVisit visit;
     SGB_REQUIRE(engine);
     if (engine->cpu)
         return SGB_OK;
+    const SgbDriver *driver = &engine->context.driver;
     SGB_TRY(sgb_context_enter(&engine->context, true, &visit));
     return sgb_context_leave(&engine->context, &visit,
-                             SGB_CU(&engine->context.driver, cuStreamSynchronize, engine->stream));
+                             every_stream
+                                 ? sgb_driver_status(driver, "cuCtxSynchronize", driver->cuCtxSynchronize())
+                                 : SGB_CU(driver, cuStreamSynchronize, engine->stream));
+}
+
+int32_t sgb_engine_synchronize(const SgbEngine *engine) {
+    return synchronize(engine, false);
+}
+
+int32_t sgb_context_synchronize(const SgbEngine *engine) {
+    return synchronize(engine, true);
 }
 
 int32_t sgb_alloc(const SgbEngine *engine, uint64_t bytes, uint64_t *address) {

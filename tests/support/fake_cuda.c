@@ -154,6 +154,11 @@ static int cuStreamDestroy(CuHandle stream) {
     return release(__func__, &fake.streams, stream);
 }
 
+static int cuCtxSynchronize(void) {
+    slow_call(__func__);
+    return RESULT;
+}
+
 static int cuStreamSynchronize(CuHandle stream) {
     slow_call(__func__);
     require(stream != 0, __func__);

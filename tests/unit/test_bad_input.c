@@ -144,6 +144,7 @@ TEST(null_and_senseless_arguments_are_errors) {
     assert_refused(sgb_product(engine, NULL, NULL), SGB_ERR_INVALID_ARG, "SgbProduct is NULL");
     assert_refused(sgb_plan_run(NULL, NULL), SGB_ERR_INVALID_ARG, "plan is NULL");
     assert_refused(sgb_engine_synchronize(NULL), SGB_ERR_INVALID_ARG, "engine is NULL");
+    assert_refused(sgb_context_synchronize(NULL), SGB_ERR_INVALID_ARG, "engine is NULL");
     assert_refused(sgb_engine_info(engine, &(SgbEngineInfo){0}), SGB_ERR_INVALID_ARG, "size is 0");
     assert_refused(sgb_engine_kernel(engine, -1, &(SgbKernelInfo){0}), SGB_ERR_INVALID_ARG, "index is -1");
     assert_refused(sgb_engine_load(engine, 0x100), SGB_ERR_INVALID_ARG, "families is 0x100");

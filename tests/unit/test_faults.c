@@ -112,6 +112,7 @@ static int32_t use_everything(void) {
     SGB_TRY(sgb_upload(engine, gemm.a, &byte, 1));
     SGB_TRY(sgb_download(engine, &byte, gemm.a, 1));
     SGB_TRY(sgb_engine_synchronize(engine));
+    SGB_TRY(sgb_context_synchronize(engine));
     SGB_TRY(sgb_alloc(engine, 100, &memory));
     const int alive = fake.allocations;
     const int32_t freeing = sgb_free(engine, memory);

@@ -1,0 +1,46 @@
+from collections.abc import Callable
+from typing import TypedDict, final, type_check_only
+
+@final
+@type_check_only
+class Handle:
+    """Owns an SgbEngine."""
+
+@type_check_only
+class Info(TypedDict):
+    name: str
+    architecture: str
+    arithmetic: str
+    verified: bool
+    kernels: int
+
+def create(device: int, threads: int, nvrtc_path: str | None, /) -> Handle:
+    """Makes an engine with no scratch and no kernels yet."""
+
+def info(engine: Handle, /) -> Info: ...
+def layer(
+    operation: int,
+    tier: int,
+    addresses: tuple[int, int, int, int],
+    sizes: tuple[int, int, int],
+    dtype: int,
+    /,
+) -> bytes:
+    """The SgbProduct of one of a layer's products, from the fields of SgbGemm."""
+
+def run(
+    engine: Handle,
+    operation: str,
+    descriptor: bytes,
+    stream: int,
+    allocate: Callable[[int], tuple[object, int, int]] | None,
+    /,
+) -> None:
+    """Plans and runs an operation, loading its family first if need be.
+
+    `allocate` gets the workspace bytes that the plan wants, and gives an owner, an address and a
+    size. The owner is dropped once the work is enqueued. A stream of 0 is CUDA's default stream.
+    """
+
+def synchronize(engine: Handle, /) -> None: ...
+def version() -> str: ...

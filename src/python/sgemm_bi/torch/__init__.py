@@ -1,0 +1,32 @@
+"""sgemm-bi for PyTorch. CUDA tensors run on the current stream; CPU tensors get the same bits."""
+
+from sgemm_bi.engine import get_cpu_arithmetic, set_cpu_arithmetic
+from sgemm_bi.torch import _versions  # noqa: F401  (first, to explain a missing or old PyTorch)
+from sgemm_bi.torch._uncovered import UncoveredError, UncoveredWarning, uncovered_operations
+from sgemm_bi.torch.distributed import RowParallelLinear, replicate_biases
+from sgemm_bi.torch.linear import Linear, deterministic_linear
+from sgemm_bi.torch.mode import (
+    disable_batch_invariant_mode,
+    enable_batch_invariant_mode,
+    is_batch_invariant_mode_enabled,
+    set_batch_invariant_mode,
+)
+from sgemm_bi.torch.replay import digest, fingerprint
+
+__all__ = [
+    "Linear",
+    "RowParallelLinear",
+    "UncoveredError",
+    "UncoveredWarning",
+    "deterministic_linear",
+    "digest",
+    "disable_batch_invariant_mode",
+    "enable_batch_invariant_mode",
+    "fingerprint",
+    "get_cpu_arithmetic",
+    "is_batch_invariant_mode_enabled",
+    "replicate_biases",
+    "set_batch_invariant_mode",
+    "set_cpu_arithmetic",
+    "uncovered_operations",
+]

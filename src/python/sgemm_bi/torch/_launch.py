@@ -1,0 +1,90 @@
+"""Runs the library's operations on tensors' memory, with PyTorch's stream and allocator."""
+
+from __future__ import annotations
+
+import struct
+import threading
+
+import torch
+
+from sgemm_bi import _native
+from sgemm_bi.engine import CPU_DEVICES, create_engine, get_cpu_arithmetic
+
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+_engines: dict[tuple[int, int], _native.Handle] = {}
+_creating = threading.Lock()
+
+
+class BadInputError(ValueError, RuntimeError):
+    """A wrong type, shape or device. Code written for PyTorch expects a RuntimeError."""
+
+
+def check_device(name: str, tensor: torch.Tensor) -> None:
+    if not (tensor.is_cuda or tensor.is_cpu or tensor.is_meta) or tensor.layout != torch.strided:
+        raise BadInputError(
+            f"{name} is {tensor.layout} on {tensor.device}, not torch.strided on cuda or cpu"
+        )
+
+
+def check_floating(name: str, tensor: torch.Tensor) -> None:
+    check_device(name, tensor)
+    if tensor.dtype not in DTYPES:
+        raise BadInputError(f"{name} is {tensor.dtype}, not float32, bfloat16 or float16")
+
+
+def check_beside(
+    name: str, tensor: torch.Tensor, dtype: torch.dtype, first_name: str, first: torch.Tensor
+) -> None:
+    """Checks that `tensor` has this type, and the device and layout of `first`."""
+    if tensor.device != first.device:
+        raise BadInputError(f"{name} is on {tensor.device}, but {first_name} is on {first.device}")
+    if tensor.layout != first.layout:
+        raise BadInputError(f"{name} is {tensor.layout}, but {first_name} is {first.layout}")
+    if tensor.dtype != dtype:
+        raise BadInputError(
+            f"{name} is {tensor.dtype}, but must be {dtype} ({first_name} is {first.dtype})"
+        )
+
+
+def engine_for(device: torch.device) -> _native.Handle:
+    if device.type == "cuda":
+        key = (device.index, 0)
+    else:
+        key = (CPU_DEVICES[get_cpu_arithmetic()], torch.get_num_threads())
+    if key not in _engines:
+        with _creating:
+            if key not in _engines:
+                _engines[key] = create_engine(*key)
+    return _engines[key]
+
+
+def is_aligned(tensor: torch.Tensor) -> bool:
+    """Tensors that are mapped from a safetensors file can start at any byte."""
+    return tensor.data_ptr() % tensor.itemsize == 0
+
+
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if is_aligned(tensor) else tensor.clone()
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+class Operation:
+    """An operation of the C interface. `fields` is its descriptor after `size`, as for `struct`."""
+
+    def __init__(self, name: str, fields: str) -> None:
+        self._name = name
+        self._layout = struct.Struct(f"=Q{fields}")
+
+    def __call__(self, device: torch.device, *fields: float) -> None:
+        # The allocator gives a freed block out again only in this stream's order.
+        def allocate(size: int) -> tuple[object, int, int]:
+            block = torch.empty(size, dtype=torch.uint8, device=device)
+            return block, block.data_ptr(), size
+
+        stream = torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+        descriptor = self._layout.pack(self._layout.size, *fields)
+        _native.run(engine_for(device), self._name, descriptor, stream, allocate)

@@ -1,0 +1,144 @@
+"""Puts functions in the place of PyTorch's kernels, in eager code and in compiled graphs."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import sgemm_bi
+from sgemm_bi.torch._uncovered import NotCovered, report
+
+COMPOSITE = "CompositeImplicitAutograd"
+
+
+@dataclass(frozen=True)
+class Settings:
+    strict: bool
+    tensor_cores: bool
+    tracing: bool = False  # the tensors have no memory, so only custom ops can take them
+
+
+@dataclass(frozen=True)
+class Override:
+    """`run` takes the settings and the operator's arguments, and may raise NotCovered.
+
+    A composite override runs above autograd, so it must be made of differentiable operators.
+    """
+
+    name: str  # in aten, with its overload
+    run: Callable[..., Any]
+    composite: bool = False
+
+
+def _operator(name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+
+
+def _declined(override: Override, settings: Settings, why: NotCovered) -> None:
+    if why.args:
+        report(f"aten::{override.name}", str(why), settings.strict)
+
+
+def _kernel(override: Override, settings: Settings, stock: Callable[..., Any]) -> Any:
+    def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return override.run(settings, *args, **kwargs)
+        except NotCovered as why:
+            declined = why.with_traceback(None)
+        _declined(override, settings, declined)
+        return stock(keys, *args, **kwargs)
+
+    # Eager stretches of a compiled function get here with Dynamo still watching for frames.
+    return torch.compiler.disable(kernel)
+
+
+def _tracing_rule(override: Override, settings: Settings) -> Callable[..., Any]:
+    """Records a custom op where the graph would have one that Inductor may split, pad or fuse."""
+    from torch._subclasses import FakeTensor
+
+    settings = Settings(settings.strict, settings.tensor_cores, tracing=True)
+
+    def rule(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        tensors = [item for item in (*args, *kwargs.values()) if isinstance(item, torch.Tensor)]
+        if all(
+            type(tensor) in (torch.Tensor, torch.nn.Parameter, FakeTensor)
+            and tensor.layout == torch.strided
+            and tensor.device.type in ("cpu", "cuda")
+            for tensor in tensors
+        ):
+            try:
+                with mode:
+                    return override.run(settings, *args, **kwargs)
+            except NotCovered as why:
+                _declined(override, settings, why)
+        return mode.__torch_dispatch__(operator, types, args, kwargs)
+
+    return rule
+
+
+def _stock_kernel(operator: Any, key: str) -> Callable[..., Any]:
+    def missing(*args: Any, **kwargs: Any) -> None:  # as for `out_dtype` on a CPU
+        raise NotImplementedError(f"PyTorch has no {operator.name()} for {key}")
+
+    key = "CPU" if key == COMPOSITE else key  # a composite kernel is the same for every device
+    if torch._C._dispatch_has_computed_kernel_for_dispatch_key(operator.name(), key):
+        return torch.library.get_kernel(operator, key).call_boxed
+    return missing
+
+
+def _register(library: torch.library.Library, override: Override, settings: Settings) -> None:
+    from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
+
+    operator = _operator(override.name)
+    if operator is None:  # this PyTorch is older than the operator
+        return
+    for key in (COMPOSITE,) if override.composite else ("CPU", "CUDA"):
+        kernel = _kernel(override, settings, _stock_kernel(operator, key))
+        library.impl(operator, kernel, key, with_keyset=True, allow_override=True)
+    if not override.composite and not operator._schema.is_mutable:
+        rule = _tracing_rule(override, settings)
+        torch.library.register_torch_dispatch(operator, ProxyTorchDispatchMode, rule, lib=library)
+
+
+@contextlib.contextmanager
+def _separate_compiled_code(settings: Settings) -> Iterator[None]:
+    """Keeps code that was compiled with other settings, or outside the mode, from being reused.
+
+    Dynamo cannot be given a global guard, but it guards two of cuBLAS's switches, which the mode
+    has no use for. So these are inverted. The tag does the same for the caches on disk.
+    """
+    cublas, config = torch.backends.cuda.matmul, torch.compiler.config
+    switches = ["allow_fp16_reduced_precision_reduction"]
+    switches += [] if settings.tensor_cores else ["allow_bf16_reduced_precision_reduction"]
+    before = {
+        name: (getattr(cublas, name), getattr(cublas, f"{name}_split_k", None)) for name in switches
+    }
+    tag = config.cache_key_tag
+    try:
+        for name, (allowed, _) in before.items():
+            setattr(cublas, name, not allowed)
+        config.cache_key_tag = f"{tag} sgemm-bi {sgemm_bi.__version__} {settings}"
+        yield
+    finally:
+        config.cache_key_tag = tag
+        for name, (allowed, split) in before.items():
+            setattr(cublas, name, allowed if split is None else (allowed, split))
+
+
+@contextlib.contextmanager
+def installed(overrides: Iterable[Override], settings: Settings) -> Iterator[None]:
+    with (
+        torch.library._scoped_library("aten", "IMPL") as library,
+        _separate_compiled_code(settings),
+    ):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for override in overrides:
+                _register(library, override, settings)
+        yield

@@ -1,0 +1,19 @@
+"""Which PyTorch a feature needs."""
+
+try:
+    import torch
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "this part of sgemm-bi needs PyTorch 2.4 or later: pip install 'sgemm-bi[torch]'",
+        name=error.name,
+    ) from error
+
+
+def require_torch(major: int, minor: int, feature: str) -> None:
+    if tuple(map(int, torch.__version__.split(".")[:2])) < (major, minor):
+        raise RuntimeError(
+            f"{feature} needs PyTorch {major}.{minor} or later, and this is {torch.__version__}"
+        )
+
+
+require_torch(2, 4, "sgemm_bi.torch")

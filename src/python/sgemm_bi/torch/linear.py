@@ -1,0 +1,141 @@
+"""The deterministic linear layer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sgemm_bi.torch._dense import product
+from sgemm_bi.torch._launch import DTYPES, BadInputError, check_beside, check_floating
+
+
+def check_layer(
+    x: Tensor, weight_shape: Sequence[int], k: int, n: int, bias: Tensor | None
+) -> None:
+    """Checks x[..., k] and an f32 bias[n]."""
+    check_floating("x", x)
+    if x.dim() == 0 or x.shape[-1] != k:
+        raise BadInputError(
+            f"x is {list(x.shape)}, but a weight of {list(weight_shape)} needs [..., {k}]"
+        )
+    if bias is not None:
+        check_beside("bias", bias, torch.float32, "x", x)
+        if bias.shape != (n,):
+            raise BadInputError(
+                f"bias is {list(bias.shape)}, but a weight of {list(weight_shape)} needs [{n}]"
+            )
+
+
+def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    if weight.dim() != 2:
+        raise BadInputError(f"weight is {list(weight.shape)}, not [K, N] (x is {list(x.shape)})")
+    check_layer(x, weight.shape, weight.shape[0], weight.shape[1], bias)
+    check_beside("weight", weight, x.dtype, "x", x)
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    """x[..., K] as [M, K]."""
+    return x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)
+
+
+def shaped_like(y: Tensor, x: Tensor) -> Tensor:
+    """Gives y[M, N] the leading dimensions of x."""
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
+
+
+def deterministic_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, tensor_cores: bool = False
+) -> Tensor:
+    """x[..., K] @ weight[K, N] + float32 bias[N], with bits that depend on each row alone.
+
+    dW and the bias gradient are summed in f32, in segments of 4096 rows, and rounded once.
+    `tensor_cores` is much faster for bfloat16 and float16 and gives other bits; float32 ignores it.
+    """
+    check_linear(x, weight, bias)
+    return shaped_like(product(as_matrix(x), weight, bias, 1.0, 1.0, x.dtype, tensor_cores, 0), x)
+
+
+class KeepsTypes(nn.Module):
+    """A module whose `_fixed` tensors follow it between devices but ignore its casts."""
+
+    _fixed: tuple[str, ...] = ("bias",)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        tensors = [tensor for name in self._fixed if (tensor := getattr(self, name)) is not None]
+        fixed = {id(kept) for tensor in tensors for kept in (tensor, tensor.grad)}
+
+        def move(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            if id(tensor) in fixed and moved.dtype != tensor.dtype:
+                return tensor.to(moved.device)
+            return moved
+
+        return super()._apply(move, recurse)  # type: ignore[no-untyped-call]
+
+
+class Linear(KeepsTypes):
+    """`deterministic_linear` as a module. `weight` is [in, out], and `bias` is always float32."""
+
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype = torch.float32,
+        tensor_cores: bool = False,
+    ) -> None:
+        super().__init__()
+        if dtype not in DTYPES:
+            raise BadInputError(f"dtype is {dtype}, not float32, bfloat16 or float16")
+        if in_features < 0 or out_features < 0:
+            raise BadInputError(f"the features are {in_features} and {out_features}, below 0")
+        self.in_features, self.out_features = in_features, out_features
+        self.tensor_cores = tensor_cores
+        self.weight = nn.Parameter(
+            torch.empty(in_features, out_features, device=device, dtype=dtype)
+        )
+        start = torch.empty(out_features, device=device, dtype=torch.float32)
+        self.register_parameter("bias", nn.Parameter(start) if bias else None)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draws what `nn.Linear` would, so equal seeds give it the same weights."""
+        if self.weight.numel():
+            drawn = torch.empty_like(self.weight.T, memory_format=torch.contiguous_format)
+            self.weight.copy_(nn.init.kaiming_uniform_(drawn, a=math.sqrt(5)).T)
+        if self.bias is not None:
+            bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
+            self.bias.uniform_(-bound, bound)
+
+    @classmethod
+    def from_torch(cls, linear: nn.Linear, tensor_cores: bool = False) -> Linear:
+        """A copy of `linear`, on its device and in its type."""
+        weight, bias = linear.weight, linear.bias
+        n, k = weight.shape
+        layer = cls(k, n, bias is not None, "meta", weight.dtype, tensor_cores)
+        layer.weight = copied(weight.T, weight.dtype, weight.requires_grad)
+        if bias is not None:
+            layer.bias = copied(bias, torch.float32, bias.requires_grad)
+        return layer.train(linear.training)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return deterministic_linear(x, self.weight, self.bias, self.tensor_cores)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, tensor_cores={self.tensor_cores}"
+        )
+
+
+def copied(tensor: Tensor, dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
+    data = tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return nn.Parameter(data.contiguous(), requires_grad)

@@ -1,0 +1,75 @@
+"""What a run should record so that it can be checked and replayed."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from sgemm_bi import _native
+from sgemm_bi.torch._dense import GRADIENT_SEGMENT
+from sgemm_bi.torch._launch import BadInputError, engine_for
+from sgemm_bi.torch.mode import current_settings
+
+
+def fingerprint(device: torch.device | str | int | None = None) -> dict[str, Any]:
+    """Plain values that say which bits `device` gives: by default the GPU in use, else the CPU.
+
+    To replay on a CPU, pass its "arithmetic" to `set_cpu_arithmetic`.
+    """
+    if device is None:
+        device = "cuda" if torch.cuda.is_initialized() else "cpu"
+    device = torch.device(device)
+    if device.type not in ("cpu", "cuda"):
+        raise BadInputError(f"the device is {device}, not cuda or cpu")
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    info, settings = _native.info(engine_for(device)), current_settings()
+    return {
+        "contract": 1,
+        "arithmetic": info["arithmetic"],
+        "verified": info["verified"],
+        "gradient_segment": GRADIENT_SEGMENT,
+        "mode": settings and {"tensor_cores": settings.tensor_cores},
+        "device": info["name"],
+        "version": _native.version(),
+        "torch": str(torch.__version__),
+    }
+
+
+def _pieces(value: object, path: str) -> Iterator[Any]:
+    """A form of `value` that no other value has. Users pin its hash, so it must never change."""
+    if isinstance(value, torch.Tensor):
+        whole = value.full_tensor() if hasattr(value, "full_tensor") else value  # a DTensor
+        if whole.layout != torch.strided or whole.is_meta:
+            raise BadInputError(f"{path} is {whole.layout} on {whole.device}, not dense values")
+        data = whole.detach().resolve_conj().resolve_neg().cpu().contiguous()
+        yield f"{data.dtype}{list(data.shape)}\n".encode()
+        yield (ctypes.c_char * data.nbytes).from_address(data.data_ptr())
+    elif isinstance(value, Mapping):
+        yield f"dict {len(value)}\n".encode()
+        for key in sorted(value, key=repr):
+            yield from _pieces(key, f"a key of {path}")
+            yield from _pieces(value[key], f"{path}[{key!r}]")
+    elif isinstance(value, list | tuple):
+        yield f"list {len(value)}\n".encode()
+        for index, item in enumerate(value):
+            yield from _pieces(item, f"{path}[{index}]")
+    elif value is None or isinstance(value, bool | int | float | str | bytes):
+        yield f"{value!a}\n".encode()
+    else:
+        raise TypeError(f"{path} is a {type(value).__name__}, not a tensor or a state_dict")
+
+
+def digest(value: torch.Tensor | Mapping[Any, Any]) -> str:
+    """The SHA-256, in hex, of a tensor's or a state_dict's names, types, shapes and bytes.
+
+    Devices, strides and the order of keys do not count. With DTensors, every rank must call it.
+    """
+    total = hashlib.sha256()
+    for piece in _pieces(value, "the value"):
+        total.update(piece)
+    return total.hexdigest()

@@ -1,0 +1,48 @@
+"""OpenAI's GPT-2, on the CPU engine."""
+
+import pytest
+import torch
+import transformers
+from sgemm_bi import set_batch_invariant_mode
+from support import assert_same
+
+pytestmark = pytest.mark.download
+NAME = "openai-community/gpt2"
+TEXT = (
+    "The river runs past the old mill and under two bridges before it reaches the sea. In spring "
+    "the water is high and brown, and the farmers move their sheep to the upper fields. By August "
+    "it is so low that children can walk across it without getting their knees wet. The town was "
+    "built on the north bank, where the ground is firm, and for three hundred years its people "
+    "made their living from wool. When the railway came, the mill closed, and many families left "
+    "to find work in the city. Today the building is a museum, and visitors come from all over the "
+    "country to see the great wooden wheel, which still turns on the first Sunday of every month."
+)
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    return transformers.AutoModelForCausalLM.from_pretrained(NAME).eval().requires_grad_(False)
+
+
+@pytest.fixture(scope="module")
+def tokens():
+    return transformers.AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids
+
+
+def test_logits_match_pytorchs_and_layers_ignore_the_batch(gpt2, tokens):
+    batch, calls = tokens[0, :96].view(4, 24), []
+    expected = gpt2(batch).logits
+    kinds = (torch.nn.Linear, transformers.pytorch_utils.Conv1D)
+    hooks = [
+        module.register_forward_hook(lambda *call: calls.append(call))
+        for module in gpt2.modules()
+        if isinstance(module, kinds)
+    ]
+    with set_batch_invariant_mode(strict=True):
+        torch.testing.assert_close(gpt2(batch).logits, expected, rtol=1e-4, atol=1e-3)
+        for hook in hooks:
+            hook.remove()
+        assert len(calls) == 49
+        for module, (x,), y in calls:
+            assert_same(module(x[2:3]), y[2:3])
+            assert_same(module(x[3:, -1:]), y[3:, -1:])

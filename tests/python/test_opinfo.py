@@ -1,0 +1,80 @@
+"""PyTorch's own samples for every operation that the mode overrides, against f64."""
+
+import pytest
+import torch
+from sgemm_bi import set_batch_invariant_mode
+from support import DTYPES
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+NAMES = {
+    "mm",
+    "addmm",
+    "bmm",
+    "baddbmm",
+    "addbmm",
+    "mv",
+    "addmv",
+    "dot",
+    "vdot",
+    "matmul",
+    "einsum",
+}
+NAMES |= {"nn.functional.linear"}
+OPERATIONS = [op for op in op_db if op.name in NAMES]
+
+
+def arguments(sample, convert):
+    return tree_map_only(torch.Tensor, convert, ((sample.input, *sample.args), sample.kwargs))
+
+
+def run(op, sample, convert):
+    args, kwargs = arguments(sample, convert)
+    leaves = [t for t in tree_leaves(args) if isinstance(t, torch.Tensor) and t.requires_grad]
+    result = op(*args, **kwargs)
+    grad = torch.arange(result.numel(), device=result.device).view(result.shape) % 5 - 2
+    return result.detach(), *torch.autograd.grad(result, leaves, grad.to(result.dtype))
+
+
+def assert_near(actual, exact, dtype):
+    assert (actual.dtype, actual.shape) == (dtype, exact.shape)
+    scale = exact.nan_to_num().abs().max().item() if exact.numel() else 0
+    eps = torch.finfo(dtype).eps * (16 if dtype == torch.float32 else 2)
+    torch.testing.assert_close(
+        actual.double(), exact, rtol=eps, atol=eps * max(scale, 1), equal_nan=True
+    )
+
+
+def test_pytorch_still_has_samples_for_each():
+    assert {op.name for op in OPERATIONS} == NAMES
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("op", OPERATIONS, ids=lambda op: op.full_name)
+def test_samples(device, op, dtype):
+    samples = list(op.sample_inputs(device, dtype, requires_grad=True))
+    samples += [sample.noncontiguous() for sample in samples]
+    exact = [
+        run(op, sample, lambda t: t.detach().double().requires_grad_(t.requires_grad))
+        for sample in samples
+    ]
+    with set_batch_invariant_mode(strict=True):
+        for sample, expected in zip(samples, exact, strict=True):
+            results = run(op, sample, lambda t: t)
+            for mine, theirs in zip(results, expected, strict=True):
+                assert_near(mine, theirs, dtype)
+            args, kwargs = arguments(sample, torch.Tensor.detach)
+            if op.supports_out:
+                out = op(*args, **kwargs, out=results[0].new_empty(0))
+                assert_near(out, expected[0], dtype)
+            if op.inplace_variant and args[0].shape == results[0].shape:
+                changed = op.inplace_variant(args[0].clone(), *args[1:], **kwargs)
+                assert_near(changed, expected[0], dtype)
+
+
+@pytest.mark.parametrize("gelu", [False, True])
+def test_the_fused_activation_matches_pytorchs(device, gelu):
+    args = [torch.randn(shape, device=device) for shape in ((16,), (8, 32), (32, 16))]
+    expected = torch._addmm_activation(*args, use_gelu=gelu)
+    with set_batch_invariant_mode(strict=True):
+        torch.testing.assert_close(torch._addmm_activation(*args, use_gelu=gelu), expected)
