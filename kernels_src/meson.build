@@ -9,11 +9,14 @@ kernel_names = [
   'common/cells.cuh',
   'common/epilogue.cuh',
   'common/loaders.cuh',
+  'common/mma.cuh',
   'common/numbers.h',
+  'common/persistent.cuh',
   'common/pipeline.cuh',
   'common/ptx.cuh',
   'common/tma.cuh',
   'common/tma_epilogue.cuh',
+  'common/warp_tile.cuh',
   'common/wgmma.cuh',
 ]
 

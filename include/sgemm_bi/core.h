@@ -34,6 +34,10 @@
 #define SGB_F32 0
 #define SGB_BF16 1
 #define SGB_F16 2
+/* Only where an operation says so. */
+#define SGB_F64 3
+#define SGB_E4M3 4
+#define SGB_I32 5
 
 #define SGB_TIER_SCALAR 0 /* chains of fmaf; the same bits everywhere */
 #define SGB_TIER_TENSOR 1 /* tensor cores, for bf16 and f16; the same bits within a hardware family */

@@ -69,7 +69,7 @@ SGB_INLINE SgbUnit sgb_locate(const SgbTileOrder *order, uint32_t number) {
 typedef struct {
     uint64_t base;
     int64_t pitch, batch;
-    int32_t alignment; // 2, 4, 8 or 16: what the start of every row is a multiple of
+    int32_t alignment; // a power of two up to 16: what the start of every row is a multiple of
     uint64_t end;      // of the last row
 } SgbOperandArgs;
 

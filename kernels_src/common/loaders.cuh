@@ -148,7 +148,7 @@ struct AsyncLoader {
         walk.advance();
     }
 
-  private:
+  protected:
     SGB_METHOD uint32_t target(uint32_t stage, int i) const {
         return to + stage + (Path::row_step(i) * Tile::PITCH + Path::column_step(i) * Tile::SIZE);
     }

@@ -34,6 +34,10 @@ SGB_INLINE float sgb_from_bits(uint32_t bits) {
     return __uint_as_float(bits);
 }
 
+SGB_INLINE uint32_t sgb_to_bits(float value) {
+    return __float_as_uint(value);
+}
+
 // The GPU's arithmetic already returns the contract's NaN.
 SGB_INLINE uint32_t sgb_round_f32(float value) {
     return __float_as_uint(value);

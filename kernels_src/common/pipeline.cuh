@@ -23,10 +23,11 @@ struct Pipeline {
     int type;
     uint32_t written = 0;
 
+    template <class... Extra>
     SGB_METHOD Pipeline(const SgbGemmArgs &args, uint32_t batch, int64_t row, int64_t column, int64_t term,
-                        int64_t length)
+                        int64_t length, const Extra &...extra)
         : a(shared_start(), args.a, batch, row, args.epilogue.m, term),
-          b(shared_start() + A_BYTES, args.b, batch, column, args.epilogue.n, term),
+          b(shared_start() + A_BYTES, args.b, batch, column, args.epilogue.n, term, extra...),
           unloaded((int)((length + DEPTH - 1) / DEPTH)),
           last_depth(opaque((int)((length - 1) & (DEPTH - 1)) + 1)),
           ragged(opaque(a.walk.whole() && b.walk.whole() ? (int)(last_depth < DEPTH) : unloaded)),
@@ -104,20 +105,21 @@ struct Pipeline {
     }
 };
 
-template <class Math, class LoadA, class LoadB>
-SGB_INLINE void run_tile(const SgbGemmArgs &args) {
+// B's loader and the Math are also given `extra`.
+template <class Math, class LoadA, class LoadB, class... Extra>
+SGB_INLINE void run_tile(const SgbGemmArgs &args, const Extra &...extra) {
 #pragma unroll 1
     for (int segment = 0; segment < args.sequence; segment++) {
         const SgbUnit unit = sgb_locate(&args.order, opaque(blockIdx.x));
         const int64_t row = (int64_t)unit.row * SGB_TILE_M, column = (int64_t)unit.column * SGB_TILE_N;
         const int64_t term = (int64_t)(unit.split + segment) * args.segment;
         const int64_t length = smaller(args.k - term, args.segment);
-        Pipeline<Math, LoadA, LoadB> pipeline(args, unit.batch, row, column, term, length);
+        Pipeline<Math, LoadA, LoadB> pipeline(args, unit.batch, row, column, term, length, extra...);
         if (segment == 0)
             await_previous_kernel();
         else
             __syncthreads(); // the last epilogue has left shared memory
-        Math math(shared_start(), shared_start() + LoadA::Tile::BYTES);
+        Math math(shared_start(), shared_start() + LoadA::Tile::BYTES, extra...);
         pipeline.run(math);
         // Locating the tile again is cheaper than holding its place in registers through the main loop.
         const SgbUnit again = sgb_locate(&args.order, opaque(blockIdx.x));

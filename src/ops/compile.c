@@ -56,7 +56,7 @@ int32_t sgb_compile(const char *architecture, const SgbEngineOptions *given, Sgb
         sgb_note(&compiler.log, "this NVRTC does not know %s, which therefore gets PTX for compute_%d",
                  architecture, device.target);
     for (int i = 0; i < SGB_FAMILY_COUNT; i++)
-        if (options.families >> i & 1)
+        if (sgb_with_needed_families(options.families) >> i & 1)
             SGB_TRY(compile_family(&compiler, &device, sgb_families[i], each, user));
     return SGB_OK;
 }

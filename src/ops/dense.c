@@ -46,15 +46,6 @@ static int32_t make_plan(const SgbEngine *engine, const SgbDenseRequest *request
     return choose(engine, planned, UINT64_MAX);
 }
 
-static SgbProblem part_of_batch(const SgbProblem *whole, int64_t first, int64_t count) {
-    SgbProblem part = *whole;
-    SgbView *views[] = {&part.out, &part.a, &part.b, &part.c};
-    for (size_t i = 0; i < SGB_COUNT(views); i++)
-        views[i]->base = sgb_address(views[i], first, 0, 0);
-    part.batch = count;
-    return part;
-}
-
 static int32_t enqueue(SgbCall *call, Planned *planned) {
     const SgbProblem *problem = &planned->problem;
     SGB_TRY(sgb_call_want_workspace(call, planned->choice.workspace_bytes));
@@ -62,10 +53,10 @@ static int32_t enqueue(SgbCall *call, Planned *planned) {
         SGB_TRY(choose(call->engine, planned, call->workspace.bytes));
     const int64_t limit = sgb_dense_batch_limit(problem, &planned->choice);
     for (int64_t first = 0; first < problem->batch; first += limit) {
-        const SgbProblem part = part_of_batch(problem, first, sgb_min(limit, problem->batch - first));
+        const SgbProblem part = sgb_part_of_batch(problem, first, sgb_min(limit, problem->batch - first));
         SgbSteps steps;
         sgb_dense_steps(&call->engine->context.device, &part, &planned->choice, call->workspace.base, &steps);
-        SGB_TRY(sgb_call_launch(call, SGB_DENSE, &steps));
+        SGB_TRY(sgb_call_launch(call, SGB_DENSE, steps.at, steps.count));
     }
     return SGB_OK;
 }

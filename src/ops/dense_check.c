@@ -6,17 +6,6 @@
 _Static_assert(SGB_TYPE_F32 == SGB_F32 && SGB_TYPE_BF16 == SGB_BF16 && SGB_TYPE_F16 == SGB_F16,
                "kernels and callers number the types alike");
 
-int32_t sgb_check_dtype(const char *name, int32_t dtype) {
-    if (dtype < SGB_F32 || dtype > SGB_F16)
-        return sgb_fail(SGB_ERR_INVALID_ARG,
-                        "%s is %" PRId32 ", not SGB_F32 (0), SGB_BF16 (1) or SGB_F16 (2)", name, dtype);
-    return SGB_OK;
-}
-
-int32_t sgb_check_not_negative(const char *name, int64_t value) {
-    return value < 0 ? sgb_fail(SGB_ERR_INVALID_ARG, "%s is %" PRId64 ", below 0", name, value) : SGB_OK;
-}
-
 static int32_t check_numbers(const SgbProduct *p) {
     const struct {
         const char *name;

@@ -3,6 +3,7 @@
 #define SGB_OPS_DENSE_CHECK_H
 
 #include "base/problem.h"
+#include "ops/checks.h"
 #include "plan/steps.h"
 #include "sgemm_bi/dense.h"
 
@@ -12,9 +13,6 @@ typedef struct {
     bool ones; // A is all ones, and is stored nowhere
     const char *out, *a, *b, *c, *ldb;
 } SgbDenseRequest;
-
-int32_t sgb_check_dtype(const char *name, int32_t dtype);
-int32_t sgb_check_not_negative(const char *name, int64_t value);
 
 int32_t sgb_dense_check(const SgbDenseRequest *request, SgbWorkspace workspace, SgbProblem *problem);
 

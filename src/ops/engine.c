@@ -123,6 +123,7 @@ int32_t sgb_engine_load(SgbEngine *engine, uint32_t families) {
     SGB_REQUIRE(engine);
     SGB_TRY(sgb_check_families(families));
     SgbEngineState *state = engine->state;
+    families = sgb_with_needed_families(families);
     if (engine->cpu) {
         state->families |= families & ~SGB_FAMILY_NONE;
         return SGB_OK;

@@ -12,6 +12,12 @@ int32_t sgb_check_families(uint32_t families) {
     return SGB_OK;
 }
 
+uint32_t sgb_with_needed_families(uint32_t families) {
+    for (int i = SGB_FAMILY_COUNT - 1; i >= 0; i--)
+        families |= families >> i & 1 ? sgb_families[i]->needs : 0;
+    return families;
+}
+
 int32_t sgb_list_kernels(const SgbFamily *family, const SgbDevice *device, SgbKernelSpec **specs,
                          int *count) {
     *count = 0;

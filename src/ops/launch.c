@@ -66,13 +66,13 @@ static int32_t launch(const SgbCall *call, CuHandle function, SgbStep *step) {
     return SGB_CU(&context->driver, cuLaunchKernelEx, &config, function, arguments, NULL);
 }
 
-int32_t sgb_call_launch(const SgbCall *call, SgbFamilyIndex family, SgbSteps *steps) {
+int32_t sgb_call_launch(const SgbCall *call, SgbFamilyIndex family, SgbStep *steps, int count) {
     const SgbLoadedKernel *kernels = call->engine->state->kernels[family].by_slot;
     // Everything that can be refused is done before anything is enqueued.
-    for (SgbStep *step = steps->at; step < steps->at + steps->count; step++)
+    for (SgbStep *step = steps; step < steps + count; step++)
         for (int i = 0; i < step->map_count; i++)
             SGB_TRY(encode_map(&call->engine->context.driver, &step->maps[i], step));
-    for (SgbStep *step = steps->at; step < steps->at + steps->count; step++)
+    for (SgbStep *step = steps; step < steps + count; step++)
         SGB_TRY(launch(call, kernels[step->slot].function, step));
     return SGB_OK;
 }

@@ -23,7 +23,7 @@ int32_t sgb_call_begin(SgbCall *call);
 // larger and free of any other stream or graph.
 int32_t sgb_call_want_workspace(SgbCall *call, uint64_t wanted);
 
-int32_t sgb_call_launch(const SgbCall *call, SgbFamilyIndex family, SgbSteps *steps);
+int32_t sgb_call_launch(const SgbCall *call, SgbFamilyIndex family, SgbStep *steps, int count);
 
 // Gives `status`, or its own failure if that is SGB_OK.
 int32_t sgb_call_end(SgbCall *call, int32_t status);

@@ -11,8 +11,8 @@ void sgb_plan_guarantee(SgbPlan *plan, int tier, int dtype) {
     SgbPlanInfo *info = &plan->info;
     snprintf(info->architecture, sizeof info->architecture, "%s", architecture.text);
     info->tier = tier;
-    info->math_dtype = tensor ? dtype : SGB_F32;
-    info->accumulator_dtype = SGB_F32;
+    info->accumulator_dtype = dtype == SGB_F64 || dtype == SGB_I32 ? dtype : SGB_F32;
+    info->math_dtype = tensor ? dtype : info->accumulator_dtype;
     info->run_to_run = info->batch_invariant = 1;
     info->arithmetic = tensor ? plan->engine->arithmetic : SGB_ARITHMETIC_SCALAR;
     info->verified = !tensor || sgb_engine_is_verified(plan->engine);

@@ -6,11 +6,6 @@
 #include "base/problem.h"
 #include "plan/dense_kernels.h"
 
-// Limits the planner to variants first to end - 1, for the tier that those belong to.
-typedef struct {
-    int first, end;
-} SgbForce;
-
 // `name` is a kernel family or a variant that the device has. NULL and "" force nothing.
 int32_t sgb_dense_force(const SgbDevice *device, const char *name, SgbForce *force);
 
@@ -19,6 +14,7 @@ typedef struct {
     bool side_by_side;         // segments run at once, into the workspace, and are then added in order
     bool copies_a, copies_b;   // the operand is first copied to aligned rows in the workspace
     uint64_t workspace_bytes;
+    double cycles; // by the cost model
 } SgbChoice;
 
 // Rewrites a problem, keeping its results, into one of the layouts that have kernels.
@@ -40,7 +36,12 @@ bool sgb_dense_same_needs(const SgbProblem *first, const SgbProblem *second);
 // The most matrices of the batch that one list of steps can take.
 int64_t sgb_dense_batch_limit(const SgbProblem *problem, const SgbChoice *choice);
 
+SgbProblem sgb_part_of_batch(const SgbProblem *whole, int64_t first, int64_t count);
+
 void sgb_dense_steps(const SgbDevice *device, const SgbProblem *problem, const SgbChoice *choice,
                      uint64_t workspace, SgbSteps *steps);
+
+// Emits a choice whose workspace the sink has to spare.
+void sgb_dense_emit(SgbSink *sink, const SgbProblem *problem, const SgbChoice *choice);
 
 #endif

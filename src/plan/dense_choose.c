@@ -1,11 +1,9 @@
 // Chooses among the variants with a cost model.
 #include "base/error.h"
-#include "plan/dense_layout.h"
+#include "plan/costs.h"
 
-// The last four constants come from sweeps on an H200. The others are estimates.
+// The last two constants come from sweeps on an H200. The others are estimates.
 
-// A further kernel in a plan, and how much slower than memory the support kernels run.
-static const double LAUNCH_CYCLES = 3500, SUPPORT_SLOWDOWN = 1.25;
 // How much slower the main loop runs on rows that start on 4 or 8 bytes, and on 2 bytes.
 static const double WORD_ALIGNED_SLOWDOWN = 2.5, UNALIGNED_SLOWDOWN = 10;
 // More for each kilobyte of output that is stored one element at a time, and for each that the wgmma
@@ -13,10 +11,6 @@ static const double WORD_ALIGNED_SLOWDOWN = 2.5, UNALIGNED_SLOWDOWN = 10;
 static const double SINGLE_STORE_CYCLES = 100, GENERAL_STORE_CYCLES = 40;
 // The share of an epilogue that still shows when warpgroups alternate.
 static const double UNHIDDEN = 0.2;
-// At its power limit, the GPU gives this share of a last wave's idle time back as clock speed.
-static const double IDLE_REFUND = 0.3;
-// A last wave's blocks go where places come free, not evenly: this share of the worst case.
-static const double CROWDING = 0.5;
 // For each multiprocessor, when all of them read at once.
 static const double L2_BYTES_PER_CYCLE = 48;
 
@@ -97,26 +91,6 @@ static double alignment_slowdown(const Facts *facts, const SgbChoice *choice) {
     return alignment >= 4 || widens ? WORD_ALIGNED_SLOWDOWN : UNALIGNED_SLOWDOWN;
 }
 
-// How many tiles' time the busiest multiprocessor takes.
-static double busiest_tiles(const SgbVariant *v, double average, double waves, int resident) {
-    const double most = ceil(average);
-    if (waves == 1)
-        return most;
-    if (v->family == SGB_WGMMA)
-        return most - IDLE_REFUND * (most - average);
-    return most + CROWDING * (waves * resident - most);
-}
-
-// The largest of three times, with rounded corners: two that are close get in each other's way.
-static double slowest(double a, double b, double c) {
-    for (int i = 0; i < 3; i++) {
-        a *= a;
-        b *= b;
-        c *= c;
-    }
-    return sqrt(sqrt(sqrt(a + b + c)));
-}
-
 static double product_cycles(const Facts *facts, const SgbChoice *choice, const SgbTiling *tiling) {
     const SgbDevice *device = facts->device;
     const SgbProblem *p = facts->problem;
@@ -125,7 +99,7 @@ static double product_cycles(const Facts *facts, const SgbChoice *choice, const 
     const bool paired = tiling->paired;
     const int resident = sgb_resident_blocks(device, v, sgb_variant_shared_bytes(v));
     const double average = (double)tiling->units / (double)sgb_max(device->multiprocessors >> paired, 1);
-    const double waves = ceil(average / resident), tiles = busiest_tiles(v, average, waves, resident);
+    const double waves = ceil(average / resident), tiles = sgb_busiest_tiles(v, average, waves, resident);
     const double terms = (double)sgb_round_up(choice->side_by_side ? p->segment : p->k, v->tile_k);
 
     // Small tensor-core tiles are bound by their loads, and load only the rows of A that exist.
@@ -145,19 +119,14 @@ static double product_cycles(const Facts *facts, const SgbChoice *choice, const 
     const double from_l2 =
         (double)tiling->units * terms * sgb_type_size(p->b.type) * (rows * (1 + paired) + v->tile_n);
     const double memory = facts->traffic * (p->b_layout == SGB_K_MAJOR ? cost->memory_k : cost->memory_n);
-    return cost->start + slowest(main_loop + epilogue,
-                                 from_l2 / (L2_BYTES_PER_CYCLE * device->multiprocessors),
-                                 memory / device->bytes_per_cycle);
-}
-
-static double support_cycles(const Facts *facts, double bytes) {
-    return LAUNCH_CYCLES + SUPPORT_SLOWDOWN * bytes / facts->device->bytes_per_cycle;
+    return cost->start + sgb_slowest(main_loop + epilogue,
+                                     from_l2 / (L2_BYTES_PER_CYCLE * device->multiprocessors),
+                                     memory / device->bytes_per_cycle);
 }
 
 typedef struct {
     uint64_t workspace_bytes; // on offer
     SgbChoice choice;
-    double cycles;
 } Best;
 
 static void consider(const Facts *facts, SgbChoice choice, Best *best) {
@@ -170,14 +139,12 @@ static void consider(const Facts *facts, SgbChoice choice, Best *best) {
     // No GPU has 2^40 bytes to spare, and a tensor map could not span them.
     if (choice.workspace_bytes > best->workspace_bytes || bytes >> 40 || !can_run(facts, &choice, &tiling))
         return;
-    const double cycles = product_cycles(facts, &choice, &tiling) +
-                          (a_bytes ? support_cycles(facts, 2 * (double)a_bytes) : 0) +
-                          (b_bytes ? support_cycles(facts, 2 * (double)b_bytes) : 0) +
-                          (partials ? support_cycles(facts, (double)partials) : 0);
-    if (!best->choice.variant || cycles < best->cycles) {
+    choice.cycles = product_cycles(facts, &choice, &tiling) +
+                    (a_bytes ? sgb_support_cycles(facts->device, 2 * (double)a_bytes) : 0) +
+                    (b_bytes ? sgb_support_cycles(facts->device, 2 * (double)b_bytes) : 0) +
+                    (partials ? sgb_support_cycles(facts->device, (double)partials) : 0);
+    if (!best->choice.variant || choice.cycles < best->choice.cycles)
         best->choice = choice;
-        best->cycles = cycles;
-    }
 }
 
 static void consider_variant(const Facts *facts, const SgbVariant *v, Best *best) {
@@ -212,7 +179,7 @@ double sgb_dense_estimate(const SgbDevice *device, const SgbProblem *p, const Sg
     const Facts facts = gather_facts(device, p);
     Best best = {.workspace_bytes = UINT64_MAX};
     consider_variant(&facts, variant, &best);
-    return best.cycles;
+    return best.choice.cycles;
 }
 
 static int32_t uncovered(const SgbProblem *p, SgbForce force, uint64_t workspace_bytes) {

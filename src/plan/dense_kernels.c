@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/sizes.h"
+#include "plan/tiled.h"
 #include "sgemm_bi/dense.h"
 
 enum { TYPES = 2, SLOTS_PER_VARIANT = TYPES * SGB_LAYOUTS };
@@ -91,58 +92,24 @@ static int count_slots(void) {
 static void describe_product(const SgbVariant *v, int type, SgbLayouts layouts, SgbKernelSpec *spec) {
     SgbKernelInfo *info = &spec->info;
     const unsigned served = v->family == SGB_WGMMA ? v->narrow_layouts : 1U << layouts;
-    if (v->family == SGB_WGMMA)
-        snprintf(info->name, sizeof info->name, "%s", v->name);
-    else
+    if (v->family != SGB_WGMMA)
         snprintf(info->name, sizeof info->name, "%s_%s_%s", v->name, type == SGB_TYPE_F32 ? "f32" : "16bit",
                  LAYOUTS[layouts].name);
-    snprintf(info->variant, sizeof info->variant, "%s", v->name);
-    snprintf(info->kernel_family, sizeof info->kernel_family, "%s", FAMILIES[v->family].name);
-    info->role = layouts == SGB_ONES_N ? SGB_KERNEL_BIAS_GRADIENT : SGB_KERNEL_PRODUCT;
-    info->tier = sgb_variant_tier(v);
+    sgb_describe_tile(spec, v, sgb_kernel_shared_bytes(v, type, layouts));
+    if (layouts == SGB_ONES_N)
+        info->role = SGB_KERNEL_BIAS_GRADIENT;
     info->dtypes = type == SGB_TYPE_16 ? 1U << SGB_BF16 | 1U << SGB_F16 : 1U << type;
     for (int i = 0; i < SGB_LAYOUTS; i++)
         info->layouts |= (served >> i & 1) << LAYOUTS[i].flags;
-    info->tile_m = v->tile_m;
-    info->tile_n = v->tile_n;
-    info->tile_k = v->tile_k;
-    info->stages = v->stages;
-    info->threads = sgb_variant_threads(v);
-    info->shared_bytes = sgb_kernel_shared_bytes(v, type, layouts);
-    spec->file = FAMILIES[v->family].file;
-
-    const struct {
-        const char *name;
-        int value;
-    } constants[] = {{"TYPE", type},
-                     {"LAYOUT_A", LAYOUTS[layouts].a},
-                     {"LAYOUT_B", LAYOUTS[layouts].b},
-                     {"LAYOUT_BITS", (int)served},
-                     {"TILE_M", v->tile_m},
-                     {"TILE_N", v->tile_n},
-                     {"TILE_K", v->tile_k},
-                     {"WARPS_M", v->warps_m},
-                     {"WARPS_N", v->warps_n},
-                     {"STAGES", v->stages},
-                     {"BLOCKS", v->blocks},
-                     {"SHARED_BYTES", info->shared_bytes},
-                     {"BUFFERS", v->buffers},
-                     {"WIDEN", (v->traits & SGB_WIDEN) != 0},
-                     {"ANY_STORE", (v->traits & SGB_ANY_STORE) != 0},
-                     {"ALTERNATE", (v->traits & SGB_ALTERNATE) != 0}};
-    size_t used = 0;
-    for (size_t i = 0; i < SGB_COUNT(constants) && used < sizeof spec->defines; i++)
-        used += (size_t)snprintf(spec->defines + used, sizeof spec->defines - used, "#define SGB_%s %d\n",
-                                 constants[i].name, constants[i].value);
+    sgb_define(spec, "TYPE", type);
+    sgb_define(spec, "LAYOUT_A", LAYOUTS[layouts].a);
+    sgb_define(spec, "LAYOUT_B", LAYOUTS[layouts].b);
+    sgb_define(spec, "LAYOUT_BITS", (int)served);
 }
 
 static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
-    *spec = (SgbKernelSpec){.info = {.size = sizeof spec->info, .family = SGB_FAMILY_DENSE}, .slot = slot};
     if (slot < SGB_SUPPORT_SLOTS) {
-        snprintf(spec->info.name, sizeof spec->info.name, "%s", SUPPORT[slot].name);
-        spec->info.role = SGB_KERNEL_SUPPORT;
-        spec->info.threads = SGB_SUPPORT_THREADS;
-        spec->file = SUPPORT[slot].file;
+        sgb_start_spec(spec, SGB_FAMILY_DENSE, slot, SUPPORT[slot].name, SUPPORT[slot].file);
         return true;
     }
     const int index = slot - SGB_SUPPORT_SLOTS,
@@ -152,6 +119,7 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     if (!sgb_variant_fits(variant, device) || !sgb_variant_takes(variant, type, layouts) ||
         sgb_dense_slot(variant, type, layouts) != slot)
         return false;
+    sgb_start_spec(spec, SGB_FAMILY_DENSE, slot, variant->name, FAMILIES[variant->family].file);
     describe_product(variant, type, layouts, spec);
     return true;
 }

@@ -5,7 +5,6 @@
 #include "plan/dense_variants.h"
 
 enum { SGB_SLOT_SUM_SEGMENTS, SGB_SLOT_ALIGN_ROWS, SGB_SUPPORT_SLOTS };
-enum { SGB_SUPPORT_THREADS = 256 };
 
 extern const SgbFamily sgb_dense_family;
 

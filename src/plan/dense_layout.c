@@ -39,21 +39,24 @@ static uint64_t end_of(const SgbStored *s) {
            (uint64_t)((s->matrices - 1) * s->args.batch + (s->rows - 1) * s->args.pitch + s->row_bytes);
 }
 
+SgbStored sgb_stored_rows(SgbOperandArgs place, int64_t matrices, int64_t rows, int64_t row_bytes) {
+    SgbStored operand = {place, matrices, rows, row_bytes};
+    if (rows == 1)
+        operand.args.pitch = sgb_round_up(row_bytes, 16);
+    operand.args.alignment =
+        sgb_power_of_two_in(place.base | (uint64_t)operand.args.pitch | (uint64_t)place.batch, 16);
+    operand.args.end = end_of(&operand);
+    return operand;
+}
+
 // The rows of `view` are indices of the output, and its columns are terms.
 static SgbStored stored(const SgbProblem *p, SgbView view, int layout, int64_t extent) {
     if (layout == SGB_ONES)
         return (SgbStored){.args.alignment = 16};
     const bool k_major = layout == SGB_K_MAJOR;
-    SgbStored operand = {.args = {view.base, k_major ? view.row : view.column, view.batch, 0},
-                         .matrices = view.batch ? p->batch : 1,
-                         .rows = k_major ? extent : p->k,
-                         .row_bytes = (k_major ? p->k : extent) * sgb_type_size(view.type)};
-    if (operand.rows == 1)
-        operand.args.pitch = sgb_round_up(operand.row_bytes, 16);
-    operand.args.alignment =
-        sgb_power_of_two_in(view.base | (uint64_t)operand.args.pitch | (uint64_t)view.batch, 16);
-    operand.args.end = end_of(&operand);
-    return operand;
+    return sgb_stored_rows((SgbOperandArgs){view.base, k_major ? view.row : view.column, view.batch},
+                           view.batch ? p->batch : 1, k_major ? extent : p->k,
+                           (k_major ? p->k : extent) * sgb_type_size(view.type));
 }
 
 SgbStored sgb_stored_a(const SgbProblem *p) {

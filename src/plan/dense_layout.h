@@ -4,17 +4,14 @@
 
 #include "plan/dense.h"
 
-enum {
-    SGB_WORKSPACE_ALIGNMENT = 256,
-    SGB_MAX_UNITS =
-        INT32_MAX - 4096 // kernels count units, steps and coordinates in 32 bits, and may step past the end
-};
-
 // An operand as rows of memory.
 typedef struct {
     SgbOperandArgs args;
     int64_t matrices, rows, row_bytes;
 } SgbStored;
+
+// `place` has the base and the strides.
+SgbStored sgb_stored_rows(SgbOperandArgs place, int64_t matrices, int64_t rows, int64_t row_bytes);
 
 SgbStored sgb_stored_a(const SgbProblem *p);
 SgbStored sgb_stored_b(const SgbProblem *p);
