@@ -25,6 +25,11 @@ parts += static_library('core',
 
     'ops/dense.c', 'ops/dense_calls.c', 'ops/dense_check.c',
     'plan/dense_choose.c', 'plan/dense_kernels.c', 'plan/dense_layout.c', 'plan/dense_steps.c', 'plan/dense_variants.c',
+
+    'cpu/quantized.c', 'ops/quantized.c',
+    'plan/quantized_coding.c', 'plan/quantized_kernels.c', 'plan/quantized_product.c',
+
+    'cpu/binary.c', 'ops/binary.c', 'plan/binary.c',
   ),
   c_args: '-DSGB_VERSION="@0@"'.format(meson.project_version()),
   kwargs: compiled_like)

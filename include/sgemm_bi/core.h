@@ -49,6 +49,8 @@
 
 /* Operation families, as bits. */
 #define SGB_FAMILY_DENSE 0x1U
+#define SGB_FAMILY_QUANTIZED 0x2U
+#define SGB_FAMILY_BINARY 0x4U
 #define SGB_FAMILY_NONE 0x80000000U /* in the options: load nothing yet */
 
 /* The message of this thread's last failed call. Never NULL. */

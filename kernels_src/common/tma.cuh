@@ -30,6 +30,11 @@ struct Barrier {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
     }
 
+    // Arrives once this thread's cp.async copies so far have landed.
+    SGB_METHOD void arrive_after_copies() const {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+    }
+
     // Arrives at this barrier's twin in block `rank` of the cluster.
     SGB_METHOD void arrive_at(uint32_t rank) const {
         asm volatile(

@@ -1,12 +1,16 @@
-// The wgmma instruction, for a tile SGB_TILE_N columns wide (a multiple of 16).
+// The wgmma instruction, for SGB_WGMMA_N columns (a multiple of 16): by default the tile's.
 #pragma once
 
 #include "common/args.h"
 #include "common/ptx.cuh"
 
+#ifndef SGB_WGMMA_N
+#define SGB_WGMMA_N SGB_TILE_N
+#endif
+
 // Inline assembly cannot loop over operands, so each width extends the lists of the one before.
 // clang-format off
-#define SGB_EIGHT(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), "+f"(d[(i) + 4]), "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
+#define SGB_EIGHT(how, i) how(d[i]), how(d[(i) + 1]), how(d[(i) + 2]), how(d[(i) + 3]), how(d[(i) + 4]), how(d[(i) + 5]), how(d[(i) + 6]), how(d[(i) + 7])
 #define SGB_NAMES_16 "%3, %4, %5, %6, %7, %8, %9, %10"
 #define SGB_NAMES_32 SGB_NAMES_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
 #define SGB_NAMES_48 SGB_NAMES_32 ", %19, %20, %21, %22, %23, %24, %25, %26"
@@ -23,22 +27,22 @@
 #define SGB_NAMES_224 SGB_NAMES_208 ", %107, %108, %109, %110, %111, %112, %113, %114"
 #define SGB_NAMES_240 SGB_NAMES_224 ", %115, %116, %117, %118, %119, %120, %121, %122"
 #define SGB_NAMES_256 SGB_NAMES_240 ", %123, %124, %125, %126, %127, %128, %129, %130"
-#define SGB_BINDS_16 SGB_EIGHT(0)
-#define SGB_BINDS_32 SGB_BINDS_16, SGB_EIGHT(8)
-#define SGB_BINDS_48 SGB_BINDS_32, SGB_EIGHT(16)
-#define SGB_BINDS_64 SGB_BINDS_48, SGB_EIGHT(24)
-#define SGB_BINDS_80 SGB_BINDS_64, SGB_EIGHT(32)
-#define SGB_BINDS_96 SGB_BINDS_80, SGB_EIGHT(40)
-#define SGB_BINDS_112 SGB_BINDS_96, SGB_EIGHT(48)
-#define SGB_BINDS_128 SGB_BINDS_112, SGB_EIGHT(56)
-#define SGB_BINDS_144 SGB_BINDS_128, SGB_EIGHT(64)
-#define SGB_BINDS_160 SGB_BINDS_144, SGB_EIGHT(72)
-#define SGB_BINDS_176 SGB_BINDS_160, SGB_EIGHT(80)
-#define SGB_BINDS_192 SGB_BINDS_176, SGB_EIGHT(88)
-#define SGB_BINDS_208 SGB_BINDS_192, SGB_EIGHT(96)
-#define SGB_BINDS_224 SGB_BINDS_208, SGB_EIGHT(104)
-#define SGB_BINDS_240 SGB_BINDS_224, SGB_EIGHT(112)
-#define SGB_BINDS_256 SGB_BINDS_240, SGB_EIGHT(120)
+#define SGB_BINDS_16(how) SGB_EIGHT(how, 0)
+#define SGB_BINDS_32(how) SGB_BINDS_16(how), SGB_EIGHT(how, 8)
+#define SGB_BINDS_48(how) SGB_BINDS_32(how), SGB_EIGHT(how, 16)
+#define SGB_BINDS_64(how) SGB_BINDS_48(how), SGB_EIGHT(how, 24)
+#define SGB_BINDS_80(how) SGB_BINDS_64(how), SGB_EIGHT(how, 32)
+#define SGB_BINDS_96(how) SGB_BINDS_80(how), SGB_EIGHT(how, 40)
+#define SGB_BINDS_112(how) SGB_BINDS_96(how), SGB_EIGHT(how, 48)
+#define SGB_BINDS_128(how) SGB_BINDS_112(how), SGB_EIGHT(how, 56)
+#define SGB_BINDS_144(how) SGB_BINDS_128(how), SGB_EIGHT(how, 64)
+#define SGB_BINDS_160(how) SGB_BINDS_144(how), SGB_EIGHT(how, 72)
+#define SGB_BINDS_176(how) SGB_BINDS_160(how), SGB_EIGHT(how, 80)
+#define SGB_BINDS_192(how) SGB_BINDS_176(how), SGB_EIGHT(how, 88)
+#define SGB_BINDS_208(how) SGB_BINDS_192(how), SGB_EIGHT(how, 96)
+#define SGB_BINDS_224(how) SGB_BINDS_208(how), SGB_EIGHT(how, 104)
+#define SGB_BINDS_240(how) SGB_BINDS_224(how), SGB_EIGHT(how, 112)
+#define SGB_BINDS_256(how) SGB_BINDS_240(how), SGB_EIGHT(how, 120)
 #define SGB_AFTER_16 "%11, %12"
 #define SGB_AFTER_32 "%19, %20"
 #define SGB_AFTER_48 "%27, %28"
@@ -61,22 +65,40 @@
 #define SGB_TEXT_EXPANDED(a) #a
 #define SGB_TEXT(a) SGB_TEXT_EXPANDED(a)
 #define SGB_WGMMA_START                                                                                      \
-    "{.reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n" SGB_TEXT(SGB_TILE_N)
-#define SGB_WGMMA_NAMES " {" SGB_JOIN(SGB_NAMES_, SGB_TILE_N) "}, %0, %1, p, 1, 1, "
-#define SGB_WGMMA_LAYOUTS SGB_JOIN(SGB_AFTER_, SGB_TILE_N) ";}"
+    "{.reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n" SGB_TEXT(SGB_WGMMA_N)
+#define SGB_WGMMA_NAMES " {" SGB_JOIN(SGB_NAMES_, SGB_WGMMA_N) "}, %0, %1, p"
+#define SGB_WGMMA_LAYOUTS ", 1, 1, " SGB_JOIN(SGB_AFTER_, SGB_WGMMA_N) ";}"
 
 // d = A B, or d += A B with `keep`, for 64 rows and 16 terms. d[4j + 2h + c] is column 8j + 2 (lane % 4) + c
 // of row 16 warp + 8h + lane / 4. The inputs are bound as outputs only so that they come first.
 template <int FORMAT, int LAYOUT_A, int LAYOUT_B>
-SGB_INLINE void wgmma(float (&d)[SGB_TILE_N / 2], uint64_t a, uint64_t b, int keep) {
+SGB_INLINE void wgmma(float (&d)[SGB_WGMMA_N / 2], uint64_t a, uint64_t b, int keep) {
     if constexpr (FORMAT == SGB_TYPE_BF16)
         asm volatile(SGB_WGMMA_START "k16.f32.bf16.bf16" SGB_WGMMA_NAMES SGB_WGMMA_LAYOUTS
-                     : "+l"(a), "+l"(b), "+r"(keep), SGB_JOIN(SGB_BINDS_, SGB_TILE_N)
+                     : "+l"(a), "+l"(b), "+r"(keep), SGB_JOIN(SGB_BINDS_, SGB_WGMMA_N)("+f")
                      : "n"(LAYOUT_A), "n"(LAYOUT_B));
     else
         asm volatile(SGB_WGMMA_START "k16.f32.f16.f16" SGB_WGMMA_NAMES SGB_WGMMA_LAYOUTS
-                     : "+l"(a), "+l"(b), "+r"(keep), SGB_JOIN(SGB_BINDS_, SGB_TILE_N)
+                     : "+l"(a), "+l"(b), "+r"(keep), SGB_JOIN(SGB_BINDS_, SGB_WGMMA_N)("+f")
                      : "n"(LAYOUT_A), "n"(LAYOUT_B));
+}
+
+#define SGB_WGMMA_FROM_REGISTERS(types) \
+    "wgmma.mma_async.sync.aligned.m64n" SGB_TEXT(SGB_WGMMA_N) "k16.f32" types " {" SGB_JOIN(SGB_NAMES_, SGB_WGMMA_N) "}, {%1, %2, " SGB_JOIN(SGB_AFTER_, SGB_WGMMA_N) "}, %0, 1, 1, 1, 0;"
+
+// d += A B, for a K-major B and an A in the registers that mma.sync would take. They must not change until it ends.
+template <int FORMAT>
+SGB_INLINE void wgmma_from_registers(float (&d)[SGB_WGMMA_N / 2], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint64_t b) {
+    if constexpr (FORMAT == SGB_TYPE_BF16)
+        asm volatile(SGB_WGMMA_FROM_REGISTERS(".bf16.bf16") : "+l"(b), "+r"(a0), "+r"(a1), SGB_JOIN(SGB_BINDS_, SGB_WGMMA_N)("+f") : "r"(a2), "r"(a3));
+    else
+        asm volatile(SGB_WGMMA_FROM_REGISTERS(".f16.f16") : "+l"(b), "+r"(a0), "+r"(a1), SGB_JOIN(SGB_BINDS_, SGB_WGMMA_N)("+f") : "r"(a2), "r"(a3));
+}
+
+// Like wgmma(), for 256 bits of K-major rows: d counts those that are set in both.
+SGB_INLINE void wgmma_and(uint32_t (&d)[SGB_WGMMA_N / 2], uint64_t a, uint64_t b, int keep) {
+    asm volatile(SGB_WGMMA_START "k256.s32.b1.b1.and.popc" SGB_WGMMA_NAMES ";}"
+                 : "+l"(a), "+l"(b), "+r"(keep), SGB_JOIN(SGB_BINDS_, SGB_WGMMA_N)("+r"));
 }
 
 SGB_INLINE void begin_wgmma() {
@@ -93,10 +115,16 @@ SGB_INLINE void await_wgmma() {
 }
 
 // Keeps the compiler from moving a use of the accumulators above the wait for them.
-SGB_INLINE void settle(float (&d)[SGB_TILE_N / 2]) {
+SGB_INLINE void settle(float (&d)[SGB_WGMMA_N / 2]) {
 #pragma unroll
-    for (int i = 0; i < SGB_TILE_N / 2; i++)
+    for (int i = 0; i < SGB_WGMMA_N / 2; i++)
         asm volatile("" : "+f"(d[i])::"memory");
+}
+
+SGB_INLINE void settle(uint32_t (&d)[SGB_WGMMA_N / 2]) {
+#pragma unroll
+    for (int i = 0; i < SGB_WGMMA_N / 2; i++)
+        asm volatile("" : "+r"(d[i])::"memory");
 }
 
 // Describes swizzled rows of ROW_BYTES in shared memory. `atom_bytes` is the distance to the next

@@ -18,6 +18,11 @@ typedef struct {
     int32_t tier;
 } SgbProblem;
 
+// `pitch` counts elements.
+static inline SgbView sgb_row_major(uint64_t base, int type, int64_t pitch) {
+    return (SgbView){base, sgb_times(pitch, sgb_type_size(type)), sgb_type_size(type), 0, type};
+}
+
 static inline int64_t sgb_segment_count(const SgbProblem *p) {
     return p->k ? sgb_ceil_div(p->k, p->segment) : 0;
 }

@@ -41,8 +41,8 @@ int32_t sgb_call_want_workspace(SgbCall *call, uint64_t wanted) {
 
 static int32_t encode_map(const SgbDriver *driver, const SgbMapSpec *map, SgbStep *step) {
     const uint32_t box[3] = {map->box[0], map->box[1], 1}, element_steps[3] = {1, 1, 1};
-    const int swizzle =
-        __builtin_ctz(map->box[0] * (uint32_t)map->element_bytes / 16); // 1 for 32 bytes, to 3 for 128
+    const uint32_t width = map->box[0] * (uint32_t)map->element_bytes;
+    const int swizzle = width == 32 ? 1 : width == 64 ? 2 : width == 128 ? 3 : 0;
     return SGB_CU(driver, cuTensorMapEncodeTiled, step->args + map->offset,
                   map->element_bytes == 4 ? CU_TENSOR_FLOAT32 : CU_TENSOR_UINT16, 3, map->base, map->sizes,
                   map->strides, box, element_steps, 0, swizzle, CU_TENSOR_PROMOTE_256B, 0);

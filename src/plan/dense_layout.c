@@ -39,7 +39,7 @@ static uint64_t end_of(const SgbStored *s) {
            (uint64_t)((s->matrices - 1) * s->args.batch + (s->rows - 1) * s->args.pitch + s->row_bytes);
 }
 
-SgbStored sgb_stored_rows(SgbOperandArgs place, int64_t matrices, int64_t rows, int64_t row_bytes) {
+static SgbStored stored_rows(SgbOperandArgs place, int64_t matrices, int64_t rows, int64_t row_bytes) {
     SgbStored operand = {place, matrices, rows, row_bytes};
     if (rows == 1)
         operand.args.pitch = sgb_round_up(row_bytes, 16);
@@ -54,9 +54,14 @@ static SgbStored stored(const SgbProblem *p, SgbView view, int layout, int64_t e
     if (layout == SGB_ONES)
         return (SgbStored){.args.alignment = 16};
     const bool k_major = layout == SGB_K_MAJOR;
-    return sgb_stored_rows((SgbOperandArgs){view.base, k_major ? view.row : view.column, view.batch},
-                           view.batch ? p->batch : 1, k_major ? extent : p->k,
-                           (k_major ? p->k : extent) * sgb_type_size(view.type));
+    return stored_rows((SgbOperandArgs){view.base, k_major ? view.row : view.column, view.batch},
+                       view.batch ? p->batch : 1, k_major ? extent : p->k,
+                       (k_major ? p->k : extent) * sgb_type_size(view.type));
+}
+
+SgbStored sgb_stored_codes(const SgbCodes *matrix) {
+    return stored_rows((SgbOperandArgs){matrix->codes, matrix->pitch}, 1, matrix->rows,
+                       sgb_code_bytes(matrix->code, matrix->columns));
 }
 
 SgbStored sgb_stored_a(const SgbProblem *p) {

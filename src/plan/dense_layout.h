@@ -2,6 +2,7 @@
 #ifndef SGB_PLAN_DENSE_LAYOUT_H
 #define SGB_PLAN_DENSE_LAYOUT_H
 
+#include "common/codes.h"
 #include "plan/dense.h"
 
 // An operand as rows of memory.
@@ -10,9 +11,7 @@ typedef struct {
     int64_t matrices, rows, row_bytes;
 } SgbStored;
 
-// `place` has the base and the strides.
-SgbStored sgb_stored_rows(SgbOperandArgs place, int64_t matrices, int64_t rows, int64_t row_bytes);
-
+SgbStored sgb_stored_codes(const SgbCodes *matrix);
 SgbStored sgb_stored_a(const SgbProblem *p);
 SgbStored sgb_stored_b(const SgbProblem *p);
 

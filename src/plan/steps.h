@@ -17,7 +17,8 @@ enum {
         INT32_MAX - 4096 // kernels count units, steps and coordinates in 32 bits, and may step past the end
 };
 
-// A tensor map for the executor to encode into a step's arguments. Its boxes are swizzled by their width.
+// A tensor map for the executor to encode into a step's arguments. Boxes whose rows are 32, 64 or 128 bytes
+// are swizzled by that width.
 typedef struct {
     size_t offset; // in the arguments
     uint64_t base;

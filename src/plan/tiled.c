@@ -44,7 +44,7 @@ static SgbGemmArgs gemm_args(const SgbTiled *product) {
                          p->b.type};
 }
 
-static void start_blocks(SgbStep *step, const SgbTiled *product) {
+void sgb_start_blocks(SgbStep *step, const SgbTiled *product) {
     const SgbVariant *v = product->variant;
     const SgbDevice *device = product->device;
     const SgbGemmArgs args = gemm_args(product);
@@ -62,7 +62,7 @@ static void start_blocks(SgbStep *step, const SgbTiled *product) {
     }
 }
 
-static void add_map(SgbStep *step, size_t offset, const SgbStored *rows, int element_bytes, int box_width,
+void sgb_add_map(SgbStep *step, size_t offset, const SgbStored *rows, int element_bytes, int box_width,
                     int box_rows) {
     const uint64_t pitch = (uint64_t)rows->args.pitch;
     step->maps[step->map_count++] =
@@ -79,13 +79,13 @@ static void add_map(SgbStep *step, size_t offset, const SgbStored *rows, int ele
 static void add_operand_maps(SgbStep *step, size_t offset, const SgbStored *operand, int layout, int extent,
                              int terms, bool shared) {
     if (layout != SGB_K_MAJOR) {
-        add_map(step, offset, operand, 2, sgb_power_of_two_in((uint64_t)extent, 64), terms >> shared);
+        sgb_add_map(step, offset, operand, 2, sgb_power_of_two_in((uint64_t)extent, 64), terms >> shared);
         return;
     }
     if (operand->rows >= extent)
-        add_map(step, offset, operand, 2, 64, extent >> shared);
+        sgb_add_map(step, offset, operand, 2, 64, extent >> shared);
     if (operand->rows % extent)
-        add_map(step, offset + offsetof(SgbOperandMaps, edge), operand, 2, 64, (int)(operand->rows % extent));
+        sgb_add_map(step, offset + offsetof(SgbOperandMaps, edge), operand, 2, 64, (int)(operand->rows % extent));
 }
 
 static void add_output_map(SgbStep *step, const SgbTiled *product) {
@@ -95,7 +95,7 @@ static void add_output_map(SgbStep *step, const SgbTiled *product) {
                             p->batch * product->tiling.splits,
                             p->m,
                             p->n * size};
-    add_map(step, offsetof(SgbTmaGemmArgs, out_map), &rows, size,
+    sgb_add_map(step, offsetof(SgbTmaGemmArgs, out_map), &rows, size,
             sgb_power_of_two_in((uint64_t)product->variant->tile_n, 128 / size), 16);
 }
 
@@ -132,7 +132,7 @@ static void start_persistent(SgbStep *step, const SgbTiled *product) {
 
 void sgb_tiled_step(SgbStep *step, const SgbTiled *product, const void *extra, size_t extra_bytes) {
     const bool persistent = product->variant->family == SGB_WGMMA;
-    (persistent ? start_persistent : start_blocks)(step, product);
+    (persistent ? start_persistent : sgb_start_blocks)(step, product);
     if (extra_bytes)
         memcpy(step->args + (persistent ? sizeof(SgbTmaGemmArgs) : sizeof(SgbGemmArgs)), extra, extra_bytes);
 }

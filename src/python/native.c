@@ -12,7 +12,14 @@ static const char *const CAPSULE = "sgemm_bi.engine";
 // Each row is an operation whose sgb_NAME_plan takes an engine and a descriptor, and its family.
 #define OPERATIONS(X)                                                                                        \
     X(product, SGB_FAMILY_DENSE)                                                                             \
-    X(bias_gradient, SGB_FAMILY_DENSE)
+    X(bias_gradient, SGB_FAMILY_DENSE)                                                                       \
+    X(quantize, SGB_FAMILY_QUANTIZED)                                                                        \
+    X(quantize_from_host, SGB_FAMILY_QUANTIZED)                                                              \
+    X(dequantize, SGB_FAMILY_QUANTIZED)                                                                      \
+    X(quantized_product, SGB_FAMILY_QUANTIZED)                                                               \
+    X(pack_signs, SGB_FAMILY_BINARY)                                                                         \
+    X(unpack_signs, SGB_FAMILY_BINARY)                                                                       \
+    X(binary_product, SGB_FAMILY_BINARY)
 
 #define PLANNER(name, family)                                                                                \
     static int32_t plan_##name(const SgbEngine *engine, const void *descriptor, SgbPlan **plan) {            \

@@ -1,9 +1,11 @@
 """OpenAI's GPT-2, on the CPU engine."""
 
+import copy
+
 import pytest
 import torch
 import transformers
-from sgemm_bi import set_batch_invariant_mode
+from sgemm_bi import QuantizedLinear, quantize_model, set_batch_invariant_mode
 from support import assert_same
 
 pytestmark = pytest.mark.download
@@ -46,3 +48,19 @@ def test_logits_match_pytorchs_and_layers_ignore_the_batch(gpt2, tokens):
         for module, (x,), y in calls:
             assert_same(module(x[2:3]), y[2:3])
             assert_same(module(x[3:, -1:]), y[3:, -1:])
+
+
+def test_perplexity_with_quantised_weights(gpt2, tokens, capsys):
+    def perplexity(model):
+        with set_batch_invariant_mode():
+            logits = model(tokens[:, :64]).logits[0, :-1].float()
+        return float(torch.nn.functional.cross_entropy(logits, tokens[0, 1:64]).exp())
+
+    found = {"bf16": perplexity(copy.deepcopy(gpt2).bfloat16())}
+    for format, group in [("fp8", 128), ("fp8_tensor", 128), ("fp4", 128), ("fp4", 64)]:
+        model = quantize_model(copy.deepcopy(gpt2).bfloat16(), format, group, skip=["lm_head"])
+        assert sum(isinstance(module, QuantizedLinear) for module in model.modules()) == 48
+        found[f"{format}/{group}" if format == "fp4" else format] = value = perplexity(model)
+        assert value != found["bf16"] and value < found["bf16"] * (1.3 if format == "fp4" else 1.1)
+    with capsys.disabled():
+        print("\nGPT-2's perplexity:", {name: round(value, 2) for name, value in found.items()})

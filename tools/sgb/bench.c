@@ -33,10 +33,10 @@ static double compute_ceiling(Report *report, int tier) {
     if (*ceiling == 0) {
         const int64_t side = tier == SGB_TIER_TENSOR ? 8192 : 4096;
         Measurement m;
-        measure(&report->bench,
-                &(Case){"", SGB_FORWARD, tier == SGB_TIER_TENSOR ? SGB_BF16 : SGB_F32, tier, side, side, side,
-                        .nk = false},
-                false, &m);
+        measure_dense(&report->bench,
+                      &(Case){"", SGB_FORWARD, tier == SGB_TIER_TENSOR ? SGB_BF16 : SGB_F32, tier, side, side,
+                              side, .nk = false},
+                      false, &m);
         *ceiling = m.flops / (m.baseline_us > 0 ? fmin(m.ours.us, m.baseline_us) : m.ours.us);
     }
     return *ceiling;
@@ -65,13 +65,19 @@ typedef struct {
 static void print_json(const Report *report, const Case *of, const Measurement *m, Share share) {
     printf("{\"suite\": \"%s\", \"op\": \"%s\", \"dtype\": \"%s\", \"tier\": \"%s\", \"layout\": \"%s\", "
            "\"m\": %" PRId64 ", \"k\": %" PRId64 ", \"n\": %" PRId64 ", \"kernel\": \"%s\", \"us\": %.3f",
-           of->suite, op_name(of->op), type_name(of->dtype), of->tier ? "tensor" : "scalar",
-           of->nk ? "nk" : "kn", of->m, of->k, of->n, m->ours.name, m->ours.us);
+           of->suite, op_name(of), type_name(of->dtype), of->tier ? "tensor" : "scalar", of->nk ? "nk" : "kn",
+           of->m, of->k, of->n, m->ours.name, m->ours.us);
     print_optional("baseline_us", m->baseline_us);
     print_optional("unsplit_us", m->unsplit_us);
     if (!of->host_time)
         printf(", \"tflops\": %.2f, \"gb_per_s\": %.1f, \"ceiling_share\": %.3f, \"ceiling\": \"%s\"",
                m->flops / m->ours.us / 1e6, m->bytes / m->ours.us / 1e3, share.share, share.bound);
+    for (const Timing *extra = m->extras; extra < m->extras + m->extra_count; extra++) {
+        printf(", \"%s_us\": %.3f", extra->name, extra->us);
+        if (extra->bytes > 0)
+            printf(", \"%s_copy_share\": %.3f", extra->name,
+                   extra->bytes / extra->us / report->ceilings.bytes);
+    }
     for (int i = 0; i < m->variant_count; i++)
         printf("%s\"%s\": %.3f%s", i ? ", " : ", \"variants\": {", m->variants[i].name, m->variants[i].us,
                i + 1 == m->variant_count ? "}" : "");
@@ -91,8 +97,8 @@ static void print_row(const Report *report, const Case *of, const Measurement *m
     if (report->summary.cases == 0)
         printf("\n%-15s %6s %6s %6s %9s %9s %5s %9s %5s %7s %6s %12s  kernel\n", of->suite, "M", "K", "N",
                "us", "cuBLAS", "speed", "unsplit", "speed", "TFLOP/s", "GB/s", "of ceiling");
-    printf("%-7s %-4s %-2s %6" PRId64 " %6" PRId64 " %6" PRId64 " %9.1f", op_name(of->op),
-           type_name(of->dtype), of->nk ? "nk" : "", of->m, of->k, of->n, m->ours.us);
+    printf("%-7s %-4s %-2s %6" PRId64 " %6" PRId64 " %6" PRId64 " %9.1f", op_name(of), type_name(of->dtype),
+           of->nk ? "nk" : "", of->m, of->k, of->n, m->ours.us);
     print_rival(m->baseline_us, m->ours.us);
     print_rival(m->unsplit_us, m->ours.us);
     if (of->host_time)
@@ -104,6 +110,11 @@ static void print_row(const Report *report, const Case *of, const Measurement *m
     printf("  %s", m->ours.name);
     if (best)
         printf("  (best: %s, %.1f us)", best->name, best->us);
+    for (const Timing *extra = m->extras; extra < m->extras + m->extra_count; extra++) {
+        printf("  %s: %.1f us", extra->name, extra->us);
+        if (extra->bytes > 0)
+            printf(", %.0f%% of a copy's rate", 100 * extra->bytes / extra->us / report->ceilings.bytes);
+    }
     printf("\n");
 }
 
@@ -136,7 +147,11 @@ static void close_suite(Report *report, const char *suite) {
 
 static void report_case(Report *report, const Case *of, bool every_variant) {
     Measurement m;
-    const double ceiling = compute_ceiling(report, of->tier);
+    // The 1-bit instruction has a ceiling of its own, which is not measured.
+    const double ceiling = of->family == SGB_FAMILY_BINARY ? INFINITY : compute_ceiling(report, of->tier);
+    Measure *measure = of->family == SGB_FAMILY_QUANTIZED ? measure_quantized
+                       : of->family == SGB_FAMILY_BINARY  ? measure_binary
+                                                          : measure_dense;
     measure(&report->bench, of, every_variant, &m);
     const double compute = m.flops / m.ours.us / ceiling,
                  memory = m.bytes / m.ours.us / report->ceilings.bytes;
@@ -151,7 +166,11 @@ int run_bench(const Arguments *arguments) {
     const Cases cases = list_cases(arguments);
     if (arguments->engine.device < 0)
         usage_error("bench needs a GPU");
-    SgbEngine *engine = open_engine(&arguments->engine), *reference = open_reference(engine, NULL);
+    SgbEngineOptions options = arguments->engine;
+    options.families = SGB_FAMILY_DENSE;
+    for (int i = 0; i < cases.count; i++)
+        options.families |= cases.at[i].family;
+    SgbEngine *engine = open_engine(&options), *reference = open_reference(engine, NULL);
     Report report = {
         {engine, reference, arguments->engine.force}, engine_info(engine), .json = arguments->json};
     if (!cublas_open(engine))

@@ -3,7 +3,10 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
+
+#include "base/sizes.h"
 
 void usage_error(const char *format, ...) {
     va_list arguments;
@@ -55,7 +58,18 @@ SgbEngine *open_reference(const SgbEngine *engine, const char *path) {
     const bool ampere = engine_info(engine).arithmetic == SGB_ARITHMETIC_AMPERE;
     return open_engine(&(SgbEngineOptions){.size = sizeof(SgbEngineOptions),
                                            .device = ampere ? SGB_DEVICE_CPU_AMPERE : SGB_DEVICE_CPU,
+                                           .families = family_bits("all"),
                                            .force = path});
+}
+
+uint32_t family_bits(const char *name) {
+    static const char *const NAMES[] = {"dense", "quantized", "binary"};
+    for (size_t i = 0; i < SGB_COUNT(NAMES); i++)
+        if (strcmp(name, NAMES[i]) == 0)
+            return 1U << i;
+    if (strcmp(name, "all") != 0)
+        usage_error("there is no family '%s'", name);
+    return (1U << SGB_COUNT(NAMES)) - 1;
 }
 
 const char *arithmetic_name(int arithmetic) {

@@ -39,6 +39,9 @@ SgbEngine *open_engine(const SgbEngineOptions *options);
 // The CPU engine that has the arithmetic of `engine`. `path` is its `force`.
 SgbEngine *open_reference(const SgbEngine *engine, const char *path);
 
+// The SGB_FAMILY_ bits of a name, which may be "all".
+uint32_t family_bits(const char *name);
+
 const char *arithmetic_name(int arithmetic);
 
 SgbKernelInfo kernel_info(const SgbEngine *engine, int index);

@@ -25,12 +25,15 @@ static const char HELP[] =
     "  --cache-dir DIR   Keep compiled kernels there; \"\" keeps none. cache takes this too.\n"
     "  --nvrtc PATH      NVRTC's library or its folder.\n"
     "  --ptx             Compile to PTX, as for a GPU that is newer than NVRTC.\n"
+    "Options of info, verify and compile:\n"
+    "  --family NAME     dense, quantized, binary or all; it can be repeated. The default\n"
+    "                    is all for verify, and dense for the others.\n"
     "Options of verify:\n"
     "  --seed N          For the comparisons. It does not change the digests.\n"
     "Options of bench:\n"
-    "  --suite NAME      train, decode, f32, f32-decode, typed, ragged, portable or host (default: all\n"
-    "                    of these); or sweep, which draws --count N shapes (60) from --seed N.\n"
-    "  --shape M,K,N     Your own shape, with --op forward|dx|dw, --dtype bf16|f16|f32,\n"
+    "  --suite NAME      train, decode, f32, f32-decode, typed, ragged, portable, host, fp8, fp4 or\n"
+    "                    binary (default: all); or sweep, which draws --count N shapes (60) from --seed N.\n"
+    "  --shape M,K,N     Your own shape, for a --suite, or with --op forward|dx|dw, --dtype bf16|f16|f32,\n"
     "                    --tier tensor|scalar and --layout kn|nk (of the forward product's weights).\n"
     "  --variants        Also time every variant that can run each case.\n"
     "  --json            Print one JSON object for each case.\n"
@@ -46,6 +49,7 @@ static const struct option OPTIONS[] = {{"device", required_argument, NULL, 'd'}
                                         {"force", required_argument, NULL, 'f'},
                                         {"cache-dir", required_argument, NULL, 'c'},
                                         {"nvrtc", required_argument, NULL, 'n'},
+                                        {"family", required_argument, NULL, 'F'},
                                         {"ptx", no_argument, NULL, 'p'},
                                         {"seed", required_argument, NULL, 'r'},
                                         {"suite", required_argument, NULL, 's'},
@@ -66,10 +70,10 @@ static const struct option OPTIONS[] = {{"device", required_argument, NULL, 'd'}
 static const struct {
     const char *name, *options;
     int (*run)(const Arguments *arguments);
-} COMMANDS[] = {{"info", "dfcnp", run_info},
-                {"verify", "dfcnpr", run_verify},
+} COMMANDS[] = {{"info", "dfcnpF", run_info},
+                {"verify", "dfcnprF", run_verify},
                 {"bench", "dfcnprsSotTlNvj", run_bench},
-                {"compile", "cnpa", run_compile},
+                {"compile", "cnpaF", run_compile},
                 {"cache", "cC", run_cache}};
 
 static int64_t number(const char *option, const char *text, int64_t least, int64_t most) {
@@ -108,6 +112,8 @@ static void take_option(Arguments *a, int letter, const char *value) {
             *texts[i].text = value;
     if (letter == 'd')
         a->engine.device = device(value);
+    if (letter == 'F')
+        a->engine.families |= family_bits(value);
     if (letter == 'r')
         a->seed = (uint64_t)number("seed", value, 0, INT64_MAX);
     if (letter == 'N')

@@ -4,11 +4,12 @@
 
 #include "suites.h"
 
-enum { MOST_VARIANTS = 128 };
+enum { MOST_VARIANTS = 128, MOST_EXTRAS = 4 };
 
 typedef struct {
     char name[96];
     double us;
+    double bytes; // that an extra moves, if it is bound by them
 } Timing;
 
 // Times are medians, in microseconds for each call, and 0 where nothing could be timed.
@@ -16,7 +17,8 @@ typedef struct {
     Timing ours; // named by its kernel
     double baseline_us, unsplit_us;
     Timing variants[MOST_VARIANTS];
-    int variant_count;
+    Timing extras[MOST_EXTRAS]; // related work
+    int variant_count, extra_count;
     double flops, bytes; // of the work itself, with each operand moved once
 } Measurement;
 
@@ -25,8 +27,9 @@ typedef struct {
     const char *force; // from the command line
 } Bench;
 
-// Dies if a result is wrong.
-void measure(const Bench *bench, const Case *of, bool every_variant, Measurement *result);
+// They die if a result is wrong.
+typedef void Measure(const Bench *bench, const Case *of, bool every_variant, Measurement *result);
+Measure measure_dense, measure_quantized, measure_binary;
 
 // In bytes read and written for each microsecond.
 double measure_copy_rate(const Bench *bench);

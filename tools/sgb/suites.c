@@ -19,24 +19,36 @@ static const Shape DECODE[] = {{0, 4096, 4096}, {0, 14336, 4096}, {0, 4096, 1433
                                {0, 4096, 1024}, {0, 768, 3072},   {0}};
 static const Shape F32_DECODE[] = {{0, 4096, 4096}, {0, 14336, 4096}, {0, 768, 3072}, {0}};
 static const Shape HOST[] = {{128, 256, 256}, {0}};
-static const int64_t DECODE_ROWS[] = {1, 16, 64, 128};
+static const Shape QUANTIZED[] = {{0, 4096, 14336}, {0, 14336, 4096}, {0, 8192, 8192}, {0}};
+static const Shape BINARY[] = {{32, 1024, 1024},   {32, 2048, 2048},   {128, 5120, 13824}, {128, 13824, 5120},
+                               {128, 8192, 22016}, {128, 22016, 8192}, {8192, 8192, 8192}, {0}};
 
 static const struct {
     Case like;
     const Shape *shapes;
-    int decode_rows; // forward only, in both layouts, with this many of DECODE_ROWS; or 0 for all three
-                     // products
+    // For shapes without an M. Dense ones then run the forward product in both layouts, and otherwise all
+    // three.
+    int64_t rows[5];
 } SUITES[] = {
-    {{"train", .dtype = SGB_BF16, .tier = SGB_TIER_TENSOR}, TRAIN, 0},
-    {{"train", .dtype = SGB_F16, .tier = SGB_TIER_TENSOR}, TRAIN, 0},
-    {{"decode", .dtype = SGB_BF16, .tier = SGB_TIER_TENSOR}, DECODE, 4},
-    {{"f32", .dtype = SGB_F32}, F32, 0},
-    {{"f32-decode", .dtype = SGB_F32}, F32_DECODE, 3},
-    {{"typed", .dtype = SGB_BF16}, F32, 0},
-    {{"ragged", .dtype = SGB_BF16, .tier = SGB_TIER_TENSOR}, RAGGED, 0},
-    {{"portable", .dtype = SGB_BF16, .tier = SGB_TIER_TENSOR, .force = "mma"}, TRAIN, 0},
-    {{"host", .dtype = SGB_F32, .host_time = true}, HOST, 0},
-    {{"host", .dtype = SGB_BF16, .tier = SGB_TIER_TENSOR, .host_time = true}, HOST, 0},
+    {{"train", .dtype = SGB_BF16, .tier = SGB_TIER_TENSOR}, TRAIN},
+    {{"train", .dtype = SGB_F16, .tier = SGB_TIER_TENSOR}, TRAIN},
+    {{"decode", .dtype = SGB_BF16, .tier = SGB_TIER_TENSOR}, DECODE, {1, 16, 64, 128}},
+    {{"f32", .dtype = SGB_F32}, F32},
+    {{"f32-decode", .dtype = SGB_F32}, F32_DECODE, {1, 16, 64}},
+    {{"typed", .dtype = SGB_BF16}, F32},
+    {{"ragged", .dtype = SGB_BF16, .tier = SGB_TIER_TENSOR}, RAGGED},
+    {{"portable", .dtype = SGB_BF16, .tier = SGB_TIER_TENSOR, .force = "mma"}, TRAIN},
+    {{"host", .dtype = SGB_F32, .host_time = true}, HOST},
+    {{"host", .dtype = SGB_BF16, .tier = SGB_TIER_TENSOR, .host_time = true}, HOST},
+    {{"fp8", .dtype = SGB_BF16, .tier = SGB_TIER_TENSOR, .family = SGB_FAMILY_QUANTIZED,
+      .format = SGB_FORMAT_FP8},
+     QUANTIZED,
+     {1, 16, 64, 2048}},
+    {{"fp4", .dtype = SGB_BF16, .tier = SGB_TIER_TENSOR, .family = SGB_FAMILY_QUANTIZED,
+      .format = SGB_FORMAT_FP4},
+     QUANTIZED,
+     {1, 16, 64, 2048}},
+    {{"binary", .dtype = SGB_F16, .tier = SGB_TIER_TENSOR, .family = SGB_FAMILY_BINARY}, BINARY},
 };
 
 // Width, feed-forward width and key width of published transformers.
@@ -60,8 +72,8 @@ static const int64_t MODELS[][3] = {
 static const char *const OPS[] = {
     [SGB_FORWARD] = "forward", [SGB_BACKWARD_DW] = "dw", [SGB_BACKWARD_DX] = "dx", NULL};
 
-const char *op_name(int op) {
-    return OPS[op];
+const char *op_name(const Case *of) {
+    return OPS[of->op];
 }
 
 static void add(Cases *cases, Case like, int op, Shape shape, bool nk) {
@@ -70,22 +82,32 @@ static void add(Cases *cases, Case like, int op, Shape shape, bool nk) {
         if (!cases->at)
             die("out of host memory");
     }
-    cases->at[cases->count++] = (Case){like.suite, op,      like.dtype, like.tier,  shape.m,
-                                       shape.k,    shape.n, nk,         like.force, like.host_time};
+    like.op = op;
+    like.m = shape.m;
+    like.k = shape.k;
+    like.n = shape.n;
+    like.nk = nk;
+    cases->at[cases->count++] = like;
 }
 
-static void add_suites(Cases *cases, const char *name) {
+static void add_shape(Cases *cases, Case like, Shape shape, const int64_t *rows) {
     static const int ORDER[] = {SGB_FORWARD, SGB_BACKWARD_DX, SGB_BACKWARD_DW};
+    for (; *rows; rows++)
+        for (int nk = like.family != 0; nk < 2; nk++)
+            add(cases, like, SGB_FORWARD, (Shape){*rows, shape.k, shape.n}, nk);
+    for (size_t i = 0; shape.m && i < (like.family ? 1 : SGB_COUNT(ORDER)); i++)
+        add(cases, like, ORDER[i], shape, like.family != 0);
+}
+
+// With an `own` shape, the suite only says what to run on it.
+static void add_suites(Cases *cases, const char *name, const Shape *own) {
     for (size_t i = 0; i < SGB_COUNT(SUITES); i++) {
         if (name && strcmp(name, SUITES[i].like.suite) != 0)
             continue;
-        for (const Shape *shape = SUITES[i].shapes; shape->k; shape++) {
-            for (int j = 0; j < 2 * SUITES[i].decode_rows; j++)
-                add(cases, SUITES[i].like, SGB_FORWARD, (Shape){DECODE_ROWS[j / 2], shape->k, shape->n},
-                    j % 2);
-            for (size_t j = 0; j < SGB_COUNT(ORDER) && !SUITES[i].decode_rows; j++)
-                add(cases, SUITES[i].like, ORDER[j], *shape, false);
-        }
+        if (own)
+            add_shape(cases, SUITES[i].like, *own, (const int64_t[]){0});
+        for (const Shape *shape = SUITES[i].shapes; !own && shape->k; shape++)
+            add_shape(cases, SUITES[i].like, *shape, SUITES[i].rows);
     }
 }
 
@@ -137,6 +159,10 @@ static void add_own(Cases *cases, const Arguments *arguments) {
                         arguments->shape);
         text = end + 1;
     }
+    if (arguments->suite) {
+        add_suites(cases, arguments->suite, &(Shape){sizes[0], sizes[1], sizes[2]});
+        return;
+    }
     const int op = pick("op", arguments->op, OPS, SGB_FORWARD);
     const bool nk = pick("layout", arguments->layout, (const char *const[]){"kn", "nk", NULL}, 0);
     if (nk && op != SGB_FORWARD)
@@ -146,17 +172,17 @@ static void add_own(Cases *cases, const Arguments *arguments) {
 
 Cases list_cases(const Arguments *arguments) {
     const bool sweeps = arguments->suite && strcmp(arguments->suite, "sweep") == 0;
-    if (arguments->shape && arguments->suite)
-        usage_error("give --shape or --suite, not both");
-    if (!arguments->shape &&
-        (arguments->op || arguments->layout || (!sweeps && (arguments->dtype || arguments->tier))))
-        usage_error("--op and --layout go with --shape, and --dtype and --tier with that or the sweep");
+    const bool own = arguments->shape && !arguments->suite;
+    if (arguments->shape && sweeps)
+        usage_error("the sweep draws its own shapes");
+    if (!own && (arguments->op || arguments->layout || (!sweeps && (arguments->dtype || arguments->tier))))
+        usage_error("--op and --layout go with --shape alone, and --dtype and --tier with that or the sweep");
     Cases cases = {0};
     uint64_t random = arguments->seed;
     if (arguments->shape)
         add_own(&cases, arguments);
     else if (!sweeps)
-        add_suites(&cases, arguments->suite);
+        add_suites(&cases, arguments->suite, NULL);
     while (sweeps && cases.count < arguments->count)
         add_drawn(&cases, typed_case(arguments, "sweep"), &random);
     if (cases.count == 0)

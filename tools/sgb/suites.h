@@ -12,6 +12,8 @@ typedef struct {
     bool nk;           // the forward product's weights are stored as [N,K]
     const char *force; // a kernel family
     bool host_time;    // time the call on the host, not its kernels
+    uint32_t family;   // its SGB_FAMILY_ bit, or 0 for a dense product
+    int format;        // of quantised weights
 } Case;
 
 typedef struct {
@@ -22,6 +24,6 @@ typedef struct {
 // Those that the command line asks for. Free cases.at.
 Cases list_cases(const Arguments *arguments);
 
-const char *op_name(int op);
+const char *op_name(const Case *of);
 
 #endif

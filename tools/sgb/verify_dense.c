@@ -42,12 +42,6 @@ static bool run_forced(Verifier *verifier, Staged *staged, const SgbKernelInfo *
     return strcmp(plan.kernel, kernel->name) == 0;
 }
 
-static int64_t around(int tile, int which, uint64_t *random) {
-    const int64_t sizes[] = {1,        tile - 1,          tile,
-                             tile + 1, 2 * (int64_t)tile, random_between(random, 2, 3 * (int64_t)tile)};
-    return sizes[which % 6];
-}
-
 static void check_edges(Verifier *verifier, const SgbKernelInfo *kernel, const Trial *sort) {
     uint64_t *random = &verifier->random;
     int reached = 0;
@@ -69,10 +63,7 @@ static void check_edges(Verifier *verifier, const SgbKernelInfo *kernel, const T
         reached += run_forced(verifier, &staged, kernel);
         trial_free(&staged);
     }
-    if (!reached) {
-        fprintf(stderr, "\nno problem reached %s\n", kernel->name);
-        record(verifier, false);
-    }
+    require_reached(verifier, kernel, reached);
 }
 
 // An output with more tiles than the GPU has blocks: with a bias, or accumulating three segments.
@@ -140,7 +131,7 @@ void verify_dense_shapes(Verifier *verifier) {
     for (int i = 0; i < trials; i++) {
         int64_t sizes[3];
         for (int j = 0; j < 3; j++)
-            sizes[j] = random_between(random, 0, INT64_C(1) << random_between(random, 2, longest + (j == 2)));
+            sizes[j] = random_size(random, longest + (j == 2));
         Trial trial = trial_of_kind(i, sizes[0], sizes[1], sizes[2], (uint32_t)random_between(random, 0, 3));
         Staged staged;
         trial_vary(&trial, random);

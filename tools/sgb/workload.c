@@ -45,7 +45,7 @@ void workload_release_pools(const SgbEngine *engine) {
     }
 }
 
-static void fill(const SgbEngine *engine, uint64_t to, int type, int64_t count, int64_t start) {
+void workload_fill(const SgbEngine *engine, uint64_t to, int type, int64_t count, int64_t start) {
     const int size = sgb_type_size(type);
     for (int64_t done = 0, length; done < count; done += length, start = 0) {
         length = sgb_min(count - done, POOL - start);
@@ -116,8 +116,25 @@ static void compute_expected(Workload *w, const SgbEngine *reference) {
     free(b);
 }
 
+int64_t workload_copies(const Case *of, int64_t bytes) {
+    const bool rotates = of->m <= ROTATING_ROWS && of->op != SGB_BACKWARD_DW && !of->host_time;
+    return rotates ? sgb_min(sgb_ceil_div(ROTATING_BYTES, bytes), 2000) : 1;
+}
+
+void *workload_sample(const Workload *w, bool columns, uint64_t matrix, int64_t row_bytes) {
+    const int64_t count = columns ? w->column_count : w->row_count, *indices = columns ? w->columns : w->rows;
+    char *rows = must_allocate((size_t)count, (size_t)row_bytes);
+    for (int64_t i = 0, run; i < count; i += run) {
+        for (run = 1; i + run < count && indices[i + run] == indices[i] + run;)
+            run++;
+        must(sgb_download(w->engine, rows + i * row_bytes, matrix + (uint64_t)(indices[i] * row_bytes),
+                          (uint64_t)(run * row_bytes)));
+    }
+    return rows;
+}
+
 Workload workload_create(const SgbEngine *engine, const SgbEngine *reference, const Case *of, int dtype) {
-    Workload w = {engine, {.size = sizeof w.product}, .weight_copies = 1};
+    Workload w = {engine, of, {.size = sizeof w.product}};
     SgbProduct *p = &w.product;
     must(sgb_layer_product(of->op, of->tier, &(SgbGemm){.m = of->m, .k = of->k, .n = of->n, .dtype = dtype},
                            p));
@@ -125,14 +142,13 @@ Workload workload_create(const SgbEngine *engine, const SgbEngine *reference, co
     p->force = of->force;
     const int64_t weights = sgb_round_up(p->k * p->n, 128);
     w.weight_stride = weights * sgb_type_size(dtype);
-    if (of->m <= ROTATING_ROWS && of->op != SGB_BACKWARD_DW && !of->host_time)
-        w.weight_copies = sgb_min(sgb_ceil_div(ROTATING_BYTES, w.weight_stride), 2000);
+    w.weight_copies = workload_copies(of, w.weight_stride);
     p->a = allocate(engine, dtype, p->m * p->k);
     p->b = allocate(engine, dtype, weights * w.weight_copies);
     p->out = allocate(engine, p->out_dtype, p->m * p->n);
     p->c = of->op == SGB_BACKWARD_DW ? p->out : 0;
-    fill(engine, p->a, dtype, p->m * p->k, A_START);
-    fill(engine, p->b, dtype, weights * w.weight_copies, B_START);
+    workload_fill(engine, p->a, dtype, p->m * p->k, A_START);
+    workload_fill(engine, p->b, dtype, weights * w.weight_copies, B_START);
     compute_expected(&w, reference);
     return w;
 }
@@ -155,7 +171,7 @@ SgbProduct workload_call(const Workload *w, int64_t i) {
 void workload_reset(const Workload *w) {
     const SgbProduct *p = &w->product;
     if (p->c)
-        fill(w->engine, p->out, SGB_F32, p->m * p->n, C_START);
+        workload_fill(w->engine, p->out, SGB_F32, p->m * p->n, C_START);
     else
         CUDA(cuMemsetD8Async, p->out, 0xFF, (size_t)(p->m * p->n * sgb_type_size(p->out_dtype)),
              sgb_engine_stream(w->engine));

@@ -19,19 +19,30 @@ __version__ = _native.version()
 
 _SUBMODULES = ("torch",)
 _FROM_TORCH = (
+    "BinaryLinear",
     "Linear",
+    "PackedBinaryLinear",
+    "QuantizedLinear",
+    "QuantizedWeight",
     "RowParallelLinear",
     "UncoveredError",
     "UncoveredWarning",
+    "binary_matmul",
     "deterministic_linear",
     "digest",
     "disable_batch_invariant_mode",
     "enable_batch_invariant_mode",
     "fingerprint",
     "is_batch_invariant_mode_enabled",
+    "pack_signs",
+    "quantize",
+    "quantize_model",
+    "quantized_linear",
     "replicate_biases",
     "set_batch_invariant_mode",
+    "sign_weight",
     "uncovered_operations",
+    "unpack_signs",
 )
 
 if not TYPE_CHECKING:

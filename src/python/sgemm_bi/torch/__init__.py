@@ -3,6 +3,8 @@
 from sgemm_bi.engine import get_cpu_arithmetic, set_cpu_arithmetic
 from sgemm_bi.torch import _versions  # noqa: F401  (first, to explain a missing or old PyTorch)
 from sgemm_bi.torch._uncovered import UncoveredError, UncoveredWarning, uncovered_operations
+from sgemm_bi.torch.binary import binary_matmul, pack_signs, sign_weight, unpack_signs
+from sgemm_bi.torch.binary_modules import BinaryLinear, PackedBinaryLinear
 from sgemm_bi.torch.distributed import RowParallelLinear, replicate_biases
 from sgemm_bi.torch.linear import Linear, deterministic_linear
 from sgemm_bi.torch.mode import (
@@ -11,13 +13,20 @@ from sgemm_bi.torch.mode import (
     is_batch_invariant_mode_enabled,
     set_batch_invariant_mode,
 )
+from sgemm_bi.torch.quantized import QuantizedWeight, quantize, quantized_linear
+from sgemm_bi.torch.quantized_modules import QuantizedLinear, quantize_model
 from sgemm_bi.torch.replay import digest, fingerprint
 
 __all__ = [
+    "BinaryLinear",
     "Linear",
+    "PackedBinaryLinear",
+    "QuantizedLinear",
+    "QuantizedWeight",
     "RowParallelLinear",
     "UncoveredError",
     "UncoveredWarning",
+    "binary_matmul",
     "deterministic_linear",
     "digest",
     "disable_batch_invariant_mode",
@@ -25,8 +34,14 @@ __all__ = [
     "fingerprint",
     "get_cpu_arithmetic",
     "is_batch_invariant_mode_enabled",
+    "pack_signs",
+    "quantize",
+    "quantize_model",
+    "quantized_linear",
     "replicate_biases",
     "set_batch_invariant_mode",
     "set_cpu_arithmetic",
+    "sign_weight",
     "uncovered_operations",
+    "unpack_signs",
 ]

@@ -15,6 +15,7 @@ from sgemm_bi.torch._launch import (
     aligned,
     check_beside,
     check_floating,
+    check_type,
 )
 
 GRADIENT_SEGMENT = 4096
@@ -153,8 +154,7 @@ def _empty_product(
     segment: int,
 ) -> Tensor:
     shape = check_product(a, b, addend)
-    if out_dtype not in DTYPES:
-        raise BadInputError(f"out_dtype is {out_dtype}, not float32, bfloat16 or float16")
+    check_type("out_dtype", out_dtype)
     if addend is not None and addend.dtype != torch.float32:
         check_beside("the addend", addend, a.dtype, "the first matrix", a)
     return a.new_empty(shape, dtype=out_dtype)

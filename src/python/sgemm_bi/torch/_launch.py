@@ -29,8 +29,7 @@ def check_device(name: str, tensor: torch.Tensor) -> None:
 
 def check_floating(name: str, tensor: torch.Tensor) -> None:
     check_device(name, tensor)
-    if tensor.dtype not in DTYPES:
-        raise BadInputError(f"{name} is {tensor.dtype}, not float32, bfloat16 or float16")
+    check_type(name, tensor.dtype)
 
 
 def check_beside(
@@ -66,6 +65,16 @@ def is_aligned(tensor: torch.Tensor) -> bool:
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if is_aligned(tensor) else tensor.clone()
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or a copy if it is not contiguous and aligned."""
+    return aligned(tensor.contiguous())
+
+
+def check_type(name: str, dtype: torch.dtype) -> None:
+    if dtype not in DTYPES:
+        raise BadInputError(f"{name} is {dtype}, not float32, bfloat16 or float16")
 
 
 def address(tensor: torch.Tensor | None) -> int:

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from sgemm_bi.torch._dense import product
-from sgemm_bi.torch._launch import DTYPES, BadInputError, check_beside, check_floating
+from sgemm_bi.torch._launch import BadInputError, check_beside, check_floating, check_type
 
 
 def check_layer(
     x: Tensor, weight_shape: Sequence[int], k: int, n: int, bias: Tensor | None
 ) -> None:
     """Checks x[..., k] and an f32 bias[n]."""
-    check_floating("x", x)
     if x.dim() == 0 or x.shape[-1] != k:
         raise BadInputError(
             f"x is {list(x.shape)}, but a weight of {list(weight_shape)} needs [..., {k}]"
@@ -33,6 +32,7 @@ def check_layer(
 def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     if weight.dim() != 2:
         raise BadInputError(f"weight is {list(weight.shape)}, not [K, N] (x is {list(x.shape)})")
+    check_floating("x", x)
     check_layer(x, weight.shape, weight.shape[0], weight.shape[1], bias)
     check_beside("weight", weight, x.dtype, "x", x)
 
@@ -92,8 +92,7 @@ class Linear(KeepsTypes):
         tensor_cores: bool = False,
     ) -> None:
         super().__init__()
-        if dtype not in DTYPES:
-            raise BadInputError(f"dtype is {dtype}, not float32, bfloat16 or float16")
+        check_type("dtype", dtype)
         if in_features < 0 or out_features < 0:
             raise BadInputError(f"the features are {in_features} and {out_features}, below 0")
         self.in_features, self.out_features = in_features, out_features
