@@ -10,6 +10,7 @@
 #include "sgemm_bi/engine.h"
 #include "sgemm_bi/kernels.h"
 #include "sgemm_bi/plan.h"
+#include "sgemm_bi/qr.h"
 #include "sgemm_bi/quantized.h"
 
 #endif

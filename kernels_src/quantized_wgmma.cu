@@ -3,7 +3,7 @@
 //
 // Operands: as in quantized_mma.cu, but with 16-bit activations and all rows on 16 bytes.
 // A block owns one tile. Each of its SGB_WARPS_N warps decodes 16 rows of weights, or only 8, which makes
-// narrow tiles for few columns. One more warp fills the stages. SGB_BUFFERS steps are committed together.
+// narrow tiles for few columns. One more warp fills the stages.
 #define SGB_WGMMA_N SGB_TILE_M
 #include "common/decoders.cuh"
 #include "common/tma.cuh"
@@ -56,7 +56,8 @@ SGB_INLINE void produce(const SgbTmaQuantizedArgs &args, int row, int column) {
 
 // A slice is one atom of the activations. Its codes are fetched while the slice before it is decoded.
 struct Consumer {
-    static constexpr int STEPS = 4, BATCH = SGB_BUFFERS, BATCHES = larger(2, STEPS / BATCH);
+    static constexpr int STEPS = 4,
+                         BATCH = 2; // steps that are committed together; 1 and 4 are no faster on an H200
     using Codes = Decoder<SGB_CODE, Weights, STEPS>;
     float chains[SGB_TILE_M / 2] = {};
     Codes codes;
@@ -86,7 +87,7 @@ struct Consumer {
                     chains, w[i][0], w[i][2], w[i][1], w[i][3],
                     moved_descriptor(activations, slice * ATOM_BYTES + 32 * (first + i)));
             commit_wgmma();
-            await_wgmma<BATCHES - 1>();
+            await_wgmma<1>();
         }
     }
 

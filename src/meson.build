@@ -12,6 +12,10 @@ foreach name, flags : instruction_sets
     c_args: flags + ['-DSGB_PANELS=sgb_panels_' + name], kwargs: compiled_like)
 endforeach
 
+foreach name, double : {'f32': '0', 'f64': '1'}
+  parts += static_library('qr_' + name, 'cpu/qr.c', c_args: '-DSGB_DOUBLE=' + double, kwargs: compiled_like)
+endforeach
+
 parts += static_library('core',
   embedded_kernels,
   files(
@@ -30,6 +34,8 @@ parts += static_library('core',
     'plan/quantized_coding.c', 'plan/quantized_kernels.c', 'plan/quantized_product.c',
 
     'cpu/binary.c', 'ops/binary.c', 'plan/binary.c',
+
+    'base/qr.c', 'ops/qr.c', 'plan/qr.c',
   ),
   c_args: '-DSGB_VERSION="@0@"'.format(meson.project_version()),
   kwargs: compiled_like)

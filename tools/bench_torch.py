@@ -7,6 +7,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 import sgemm_bi
 import torch
@@ -94,7 +95,26 @@ def host() -> Iterator[str]:
     return rows("Host time of one small call", race(contenders, 300, host_seconds))
 
 
-SUITES: dict[str, Callable[[], Iterator[str]]] = {"mlp": mlp, "host": host}
+def qr() -> Iterator[str]:
+    sizes = [
+        (1024, 32, 32),
+        (256, 64, 64),
+        (64, 128, 128),
+        (16, 512, 512),
+        (64, 1024, 32),
+        (1, 4096, 4096),
+        (1, 100000, 8),
+    ]
+    for size in sizes:
+        a = torch.randn(size, device="cuda")
+        contenders = {
+            "stock": (partial(torch.linalg.qr, a), False),
+            "`linalg.qr`": (partial(sgemm_bi.linalg.qr, a), False),
+        }
+        yield from rows("QR, {} of {} x {}".format(*size), race(contenders, 1))
+
+
+SUITES: dict[str, Callable[[], Iterator[str]]] = {"mlp": mlp, "host": host, "qr": qr}
 
 
 def main() -> None:

@@ -7,9 +7,9 @@ harness_dep = declare_dependency(link_with: harness, include_directories: [priva
 sgb_sources = files(
   'sgb/cli.c', 'sgb/compile.c', 'sgb/info.c', 'sgb/main.c',
   'sgb/bench.c', 'sgb/cublas.c', 'sgb/race.c', 'sgb/suites.c', 'sgb/workload.c',
-  'sgb/measure.c', 'sgb/measure_binary.c', 'sgb/measure_quantized.c',
+  'sgb/measure.c', 'sgb/measure_binary.c', 'sgb/measure_qr.c', 'sgb/measure_quantized.c',
   'sgb/verify.c', 'sgb/verify_steps.c',
-  'sgb/verify_binary.c', 'sgb/verify_dense.c', 'sgb/verify_quantized.c',
+  'sgb/verify_binary.c', 'sgb/verify_dense.c', 'sgb/verify_qr.c', 'sgb/verify_quantized.c',
 )
 
 executable('fit_costs', 'fit_costs.c', dependencies: [harness_dep, small_internals_dep])

@@ -51,6 +51,7 @@
 #define SGB_FAMILY_DENSE 0x1U
 #define SGB_FAMILY_QUANTIZED 0x2U
 #define SGB_FAMILY_BINARY 0x4U
+#define SGB_FAMILY_QR 0x8U
 #define SGB_FAMILY_NONE 0x80000000U /* in the options: load nothing yet */
 
 /* The message of this thread's last failed call. Never NULL. */

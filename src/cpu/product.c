@@ -34,8 +34,8 @@ typedef struct {
 
 static const SgbCpuPath PATHS[] = {
 #ifdef __x86_64__
-    {"avx512", &sgb_panels_avx512},
-    {"avx2", &sgb_panels_avx2},
+    {"avx512", &sgb_panels_avx512, true},
+    {"avx2", &sgb_panels_avx2, true},
 #endif
     {"baseline", &sgb_panels_baseline},
     {"plain", NULL}};

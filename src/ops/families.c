@@ -3,11 +3,12 @@
 #include "base/error.h"
 #include "plan/binary.h"
 #include "plan/dense_kernels.h"
+#include "plan/qr.h"
 #include "plan/quantized.h"
 
 const SgbFamily *const sgb_families[SGB_FAMILY_COUNT] = {[SGB_DENSE] = &sgb_dense_family,
                                                          [SGB_QUANTIZED] = &sgb_quantized_family,
-                                                         [SGB_BINARY] = &sgb_binary_family};
+                                                         [SGB_BINARY] = &sgb_binary_family, [SGB_QR] = &sgb_qr_family};
 
 int32_t sgb_check_families(uint32_t families) {
     if ((families & ~SGB_FAMILY_NONE) >> SGB_FAMILY_COUNT)

@@ -8,7 +8,7 @@
 enum { SLOT_PACK, SLOT_UNPACK, SLOT_SUM, SUPPORT_SLOTS };
 enum { WGMMA_TERM_BITS = 16, MOST_SPLITS = 256, LINE_BYTES = 8 };
 
-// A term is a bit for mma and 16 bits for wgmma. The costs are fitted to an H200.
+// A term is a bit for mma and 16 bits for wgmma. The costs are estimates that choose well on an H200.
 // clang-format off
 static const SgbVariant VARIANTS[] = {
     // name                  family     tile             warps stages blocks

@@ -13,32 +13,25 @@ enum {
     FORWARD = FP8 | FP4 | FP4_64 | SIGNS
 };
 
+// The costs were measured on an H200, on the fp8 and fp4 suites. Those of dX are estimates.
 // clang-format off
 const SgbQuantizedVariant sgb_quantized_variants[] = {
-    // name                          family   tile           warps stages blocks
-    {{"quantized_mma_16x32", SGB_MMA, 16, 32, 512, 1, 4, 4, 2, .buffers = 0, .cost = {2.9F, 2.9F, 20, 4500, 1.2F}}, FP8 | FP4},
-    {{"quantized_wgmma_16x32b1", SGB_WGMMA, 16, 32, 256, 1, 4, 8, 2, .buffers = 1, .cost = {1.6F, 1.6F, 20, 4500, 1.2F}}, FP4 | FP8},
-    {{"quantized_wgmma_16x64b1", SGB_WGMMA, 16, 64, 256, 1, 4, 6, 2, .buffers = 1, .cost = {2.8F, 2.8F, 20, 4500, 1.2F}}, FP4},
-    {{"quantized_wgmma_16x128b1", SGB_WGMMA, 16, 128, 256, 1, 8, 5, 1, .buffers = 1, .cost = {5.0F, 5.0F, 20, 4500, 1.2F}}, FP4},
-    {{"quantized_wgmma_64x64b1", SGB_WGMMA, 64, 64, 256, 1, 4, 5, 1, .buffers = 1, .cost = {3.5F, 3.5F, 20, 4500, 1.2F}}, FP4},
-    {{"quantized_wgmma_16x32b2", SGB_WGMMA, 16, 32, 256, 1, 4, 8, 2, .buffers = 2, .cost = {1.6F, 1.6F, 20, 4500, 1.2F}}, FP4 | FP8},
-    {{"quantized_wgmma_16x64b2", SGB_WGMMA, 16, 64, 256, 1, 4, 6, 2, .buffers = 2, .cost = {2.8F, 2.8F, 20, 4500, 1.2F}}, FP4},
-    {{"quantized_wgmma_16x128b2", SGB_WGMMA, 16, 128, 256, 1, 8, 5, 1, .buffers = 2, .cost = {5.0F, 5.0F, 20, 4500, 1.2F}}, FP4 | FP8},
-    {{"quantized_wgmma_64x64b2", SGB_WGMMA, 64, 64, 256, 1, 4, 5, 1, .buffers = 2, .cost = {3.5F, 3.5F, 20, 4500, 1.2F}}, FP4 | FP8},
-    {{"quantized_wgmma_16x32b4", SGB_WGMMA, 16, 32, 256, 1, 4, 8, 2, .buffers = 4, .cost = {1.6F, 1.6F, 20, 4500, 1.2F}}, FP4 | FP8},
-    {{"quantized_wgmma_16x64b4", SGB_WGMMA, 16, 64, 256, 1, 4, 6, 2, .buffers = 4, .cost = {2.8F, 2.8F, 20, 4500, 1.2F}}, FP4},
-    {{"quantized_wgmma_16x128b4", SGB_WGMMA, 16, 128, 256, 1, 8, 5, 1, .buffers = 4, .cost = {5.0F, 5.0F, 20, 4500, 1.2F}}, FP4},
-    {{"quantized_wgmma_64x64b4", SGB_WGMMA, 64, 64, 256, 1, 4, 5, 1, .buffers = 4, .cost = {3.5F, 3.5F, 20, 4500, 1.2F}}, FP4},
-    {{"quantized_wgmma_16x64h2", SGB_WGMMA, 16, 64, 256, 1, 8, 6, 2, .buffers = 2, .cost = {2.8F, 2.8F, 20, 4500, 1.2F}}, FP4 | FP8},
-    {{"quantized_wgmma_16x64h4", SGB_WGMMA, 16, 64, 256, 1, 8, 6, 2, .buffers = 4, .cost = {2.8F, 2.8F, 20, 4500, 1.2F}}, FP4},
-    {{"quantized_wgmma_16x64d", SGB_WGMMA, 16, 64, 256, 1, 4, 4, 2, .buffers = 2, .cost = {2.8F, 2.8F, 20, 4500, 1.2F}}, FP8 | SIGNS | FP4_64},
-    {{"quantized_wgmma_64x32", SGB_WGMMA, 64, 32, 256, 1, 4, 6, 1, .buffers = 2, .cost = {3.2F, 3.2F, 20, 4500, 1.2F}}, FP4 | FP8},
-    {{"quantized_wgmma_32x64", SGB_WGMMA, 32, 64, 256, 1, 4, 6, 1, .buffers = 2, .cost = {3.0F, 3.0F, 20, 4500, 1.2F}}, FP4 | FP8},
-    {{"quantized_wgmma_64x128", SGB_WGMMA, 64, 128, 256, 1, 8, 4, 1, .buffers = 2, .cost = {6.0F, 6.0F, 20, 4500, 1.2F}}, FP4 | FP8},
-    {{"quantized_wgmma_128x128", SGB_WGMMA, 128, 128, 128, 1, 8, 5, 1, .buffers = 2, .cost = {9.0F, 9.0F, 20, 4500, 1.2F}}, FP4 | FP8},
-    {{"quantized_mma_64x128", SGB_MMA, 64, 128, 128, 1, 4, 6, 1, .cost = {14.0F, 14.0F, 20, 5000, 1.2F}}, FORWARD | BY_FP8},
-    {{"quantized_mma_32x64_dx", SGB_MMA, 32, 64, 64, 1, 8, 6, 2, .cost = {10.0F, 10.0F, 20, 5000, 1.2F}}, 1 << SGB_FP8_DX | 1 << SGB_FP4_DX},
-    {{"quantized_mma_32x128_dx", SGB_MMA, 32, 128, 64, 1, 8, 6, 2, .cost = {20.0F, 20.0F, 20, 5000, 1.2F}}, 1 << SGB_SIGNS_DX},
+    // name                         family     tile           warps stages blocks
+    {{"quantized_mma_16x32",        SGB_MMA,    16,  32, 512,  1, 4, 4, 2, .cost = {2.3F, 2.7F, 50, 6000, 1.2F}}, FORWARD | BY_FP8},
+    {{"quantized_mma_16x64",        SGB_MMA,    16,  64, 256,  1, 4, 4, 2, .cost = {3.9F, 4.2F, 50, 6000, 1.2F}}, FORWARD},
+    {{"quantized_mma_32x64",        SGB_MMA,    32,  64, 256,  1, 4, 4, 1, .cost = {4.9F, 4.9F, 50, 6000, 1.2F}}, FORWARD},
+    {{"quantized_mma_64x128",       SGB_MMA,    64, 128, 128,  1, 4, 6, 1, .cost = {14.0F, 14.0F, 150, 6000, 1.2F}}, FORWARD | BY_FP8},
+    {{"quantized_mma_32x64_dx",     SGB_MMA,    32,  64,  64,  1, 8, 6, 2, .cost = {14.0F, 14.0F, 50, 6000, 1.2F}}, 1 << SGB_FP8_DX | 1 << SGB_FP4_DX},
+    {{"quantized_mma_32x128_dx",    SGB_MMA,    32, 128,  64,  1, 8, 6, 2, .cost = {24.0F, 24.0F, 50, 6000, 1.2F}}, 1 << SGB_SIGNS_DX},
+
+    {{"quantized_wgmma_16x32k512",  SGB_WGMMA,  16,  32, 512,  1, 4, 4, 2, .cost = {2.5F, 2.8F, 50, 7000, 1.2F}}, FP4},
+    {{"quantized_wgmma_16x64k512",  SGB_WGMMA,  16,  64, 512,  1, 4, 3, 2, .cost = {3.7F, 3.9F, 50, 7000, 1.2F}}, FP4},
+    {{"quantized_wgmma_16x64",      SGB_WGMMA,  16,  64, 256,  1, 4, 6, 2, .cost = {3.6F, 3.8F, 50, 7000, 1.2F}}, FP4 | FP4_64},
+    {{"quantized_wgmma_16x128",     SGB_WGMMA,  16, 128, 256,  1, 8, 5, 1, .cost = {6.9F, 6.9F, 50, 7000, 1.2F}}, FP4},
+    {{"quantized_wgmma_64x32",      SGB_WGMMA,  64,  32, 256,  1, 4, 6, 1, .cost = {3.6F, 3.6F, 300, 7000, 1.2F}}, FP8 | FP4 | FP4_64},
+    {{"quantized_wgmma_64x64",      SGB_WGMMA,  64,  64, 256,  1, 4, 5, 1, .cost = {4.9F, 4.9F, 300, 7000, 1.2F}}, FORWARD},
+    {{"quantized_wgmma_64x128",     SGB_WGMMA,  64, 128, 256,  1, 8, 4, 1, .cost = {9.0F, 9.0F, 300, 7000, 1.2F}}, FORWARD},
+    {{"quantized_wgmma_128x128",    SGB_WGMMA, 128, 128, 128,  1, 8, 5, 1, .cost = {13.5F, 13.5F, 300, 7000, 1.2F}}, FP8 | FP4 | FP4_64},
 };
 // clang-format on
 
@@ -84,10 +77,13 @@ bool sgb_quantized_kernel(const SgbDevice *device, int variant, SgbDecoding deco
                           SgbQuantizedKernel *kernel) {
     SgbVariant v = sgb_quantized_variants[variant].variant;
     const bool wgmma = v.family == SGB_WGMMA;
-    const int stage = (int)sgb_round_up(stage_bytes(&v, decoding), wgmma ? 1024 : 128), rest = wgmma ? SGB_TMA_BARRIER_BYTES : 0;
+    const int stage = (int)sgb_round_up(stage_bytes(&v, decoding), wgmma ? 1024 : 128),
+              rest = wgmma ? SGB_TMA_BARRIER_BYTES : 0;
     v.stages = (int)sgb_min(v.stages, (device->shared_bytes - rest) / stage);
-    *kernel = (SgbQuantizedKernel){v, SGB_CODING_SLOTS + variant * SGB_DECODINGS + (int)decoding, v.stages * stage + rest};
-    return (sgb_quantized_variants[variant].decodings >> decoding & 1) && v.stages >= 2 && (!wgmma || sgb_has_wgmma(device));
+    *kernel = (SgbQuantizedKernel){v, SGB_CODING_SLOTS + variant * SGB_DECODINGS + (int)decoding,
+                                   v.stages * stage + rest};
+    return (sgb_quantized_variants[variant].decodings >> decoding & 1) && v.stages >= 2 &&
+           (!wgmma || sgb_has_wgmma(device));
 }
 
 static int count_slots(void) {
@@ -104,7 +100,8 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     SgbQuantizedKernel kernel;
     if (!sgb_quantized_kernel(device, (slot - SGB_CODING_SLOTS) / SGB_DECODINGS, decoding, &kernel))
         return false;
-    sgb_start_spec(spec, SGB_FAMILY_QUANTIZED, slot, "", kernel.variant.family == SGB_WGMMA ? "quantized_wgmma.cu" : "quantized_mma.cu");
+    sgb_start_spec(spec, SGB_FAMILY_QUANTIZED, slot, "",
+                   kernel.variant.family == SGB_WGMMA ? "quantized_wgmma.cu" : "quantized_mma.cu");
     snprintf(spec->info.name, sizeof spec->info.name, "%s_%s", kernel.variant.name, DECODINGS[decoding].name);
     sgb_describe_tile(spec, &kernel.variant, kernel.shared_bytes);
     spec->info.dtypes = DECODINGS[decoding].coded_a ? 1U << SGB_E4M3 : 1U << SGB_BF16 | 1U << SGB_F16;

@@ -1,5 +1,7 @@
 #include "harness/values.h"
 
+#include "sgemm_bi/core.h"
+
 uint64_t random_bits(uint64_t *state) {
     uint64_t bits = *state += 0x9E3779B97F4A7C15U;
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9U;
@@ -57,8 +59,21 @@ void store_value(int type, uint64_t address, Values kind, bool addend, uint64_t 
     }
 }
 
+double random_double(Values kind, uint64_t seed, uint64_t index) {
+    uint64_t state = random_bits(&seed) ^ index * 0xD1342543DE82EF95U;
+    const uint64_t bits = random_bits(&state);
+    double value;
+    memcpy(&value, &bits, sizeof value);
+    if (kind == VALUES_RAW)
+        return value;
+    value = draw(SGB_TYPE_F32, kind, true, &state);
+    if (kind != VALUES_SPECIAL)
+        value *= 1 + (double)(bits >> 34) * 0x1p-52;
+    return ldexp(value, kind == VALUES_TINY ? -896 : kind == VALUES_HUGE ? 892 : 0);
+}
+
 const char *type_name(int type) {
-    return type == SGB_TYPE_F32 ? "f32" : type == SGB_TYPE_BF16 ? "bf16" : "f16";
+    return type == SGB_F64 ? "f64" : type == SGB_TYPE_F32 ? "f32" : type == SGB_TYPE_BF16 ? "bf16" : "f16";
 }
 
 uint32_t element_bits(int type, const void *element) {

@@ -27,6 +27,9 @@ typedef enum {
 // Writes the value that belongs to `seed` and `index`. An addend is scaled like a product.
 void store_value(int type, uint64_t address, Values kind, bool addend, uint64_t seed, uint64_t index);
 
+// Likewise in f64, where tiny and huge values are near that type's own limits.
+double random_double(Values kind, uint64_t seed, uint64_t index);
+
 const char *type_name(int type);
 
 // The bits of an element.

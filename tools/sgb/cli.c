@@ -63,7 +63,7 @@ SgbEngine *open_reference(const SgbEngine *engine, const char *path) {
 }
 
 uint32_t family_bits(const char *name) {
-    static const char *const NAMES[] = {"dense", "quantized", "binary"};
+    static const char *const NAMES[] = {"dense", "quantized", "binary", "qr"};
     for (size_t i = 0; i < SGB_COUNT(NAMES); i++)
         if (strcmp(name, NAMES[i]) == 0)
             return 1U << i;

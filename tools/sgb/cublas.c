@@ -1,6 +1,7 @@
 #include "cublas.h"
 
 #include <dlfcn.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -65,16 +66,23 @@ static void lt_must(const char *call, int result) {
 static void find(void *library, const char *name, void *to) {
     void *function = dlsym(library, name);
     if (!function)
-        die("cuBLASLt has no %s", name);
+        die("cuBLAS has no %s", name);
     memcpy(to, &function, sizeof function);
 }
 
-bool cublas_open(const SgbEngine *engine) {
-    static const char *const NAMES[] = {"libcublasLt.so.13", "libcublasLt.so.12",
-                                        "/usr/local/cuda/lib64/libcublasLt.so"};
+static void *open_library(const char *name) {
+    static const char *const PLACES[][2] = {{"", ".13"}, {"", ".12"}, {"/usr/local/cuda/lib64/", ""}};
     void *library = NULL;
-    for (size_t i = 0; i < SGB_COUNT(NAMES) && !library; i++)
-        library = dlopen(NAMES[i], RTLD_NOW);
+    for (size_t i = 0; i < SGB_COUNT(PLACES) && !library; i++) {
+        char path[64];
+        snprintf(path, sizeof path, "%slib%s.so%s", PLACES[i][0], name, PLACES[i][1]);
+        library = dlopen(path, RTLD_NOW);
+    }
+    return library;
+}
+
+bool cublas_open(const SgbEngine *engine) {
+    void *library = open_library("cublasLt");
     if (!library)
         return false;
 #define FIND(name, parameters) find(library, #name, &lt.name);
@@ -85,7 +93,35 @@ bool cublas_open(const SgbEngine *engine) {
     return true;
 }
 
+static struct {
+    void *handle;
+    int (*create)(void **handle), (*destroy)(void *handle), (*set_stream)(void *handle, CuHandle stream);
+    int (*factor[2])(void *handle, int m, int n, uint64_t matrices, int lda, uint64_t taus, int *info, int batch);
+} classic;
+
+bool cublas_can_factor(void) {
+    void *library = classic.handle ? NULL : open_library("cublas");
+    if (library) {
+        find(library, "cublasCreate_v2", &classic.create);
+        find(library, "cublasDestroy_v2", &classic.destroy);
+        find(library, "cublasSetStream_v2", &classic.set_stream);
+        find(library, "cublasSgeqrfBatched", &classic.factor[0]);
+        find(library, "cublasDgeqrfBatched", &classic.factor[1]);
+        lt_must("cublasCreate", classic.create(&classic.handle));
+    }
+    return classic.handle != NULL;
+}
+
+void cublas_factor(const SgbQrFactor *f, uint64_t matrices, uint64_t taus, CuHandle stream) {
+    int info = 0;
+    lt_must("cublasSetStream", classic.set_stream(classic.handle, stream));
+    lt_must("geqrfBatched", classic.factor[f->dtype == SGB_F64](classic.handle, (int)f->m, (int)f->n, matrices, (int)f->m, taus, &info, (int)f->batch));
+    lt_must("geqrfBatched's check of its arguments", info);
+}
+
 void cublas_close(const SgbEngine *engine) {
+    if (classic.handle)
+        lt_must("cublasDestroy", classic.destroy(classic.handle));
     if (lt.handle)
         LT(cublasLtDestroy, lt.handle);
     must(sgb_free(engine, lt.workspace));

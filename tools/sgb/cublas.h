@@ -19,4 +19,10 @@ Matmul *matmul_create(const SgbProduct *product, bool unsplit);
 void matmul_enqueue(const Matmul *matmul, const SgbProduct *product, CuHandle stream);
 void matmul_destroy(Matmul *matmul);
 
+// Opens cuBLAS itself, for its batched QR. False if it is not installed.
+bool cublas_can_factor(void);
+
+// `matrices` and `taus` are arrays of addresses on the GPU.
+void cublas_factor(const SgbQrFactor *factor, uint64_t matrices, uint64_t taus, CuHandle stream);
+
 #endif

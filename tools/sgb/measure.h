@@ -29,7 +29,7 @@ typedef struct {
 
 // They die if a result is wrong.
 typedef void Measure(const Bench *bench, const Case *of, bool every_variant, Measurement *result);
-Measure measure_dense, measure_quantized, measure_binary;
+Measure measure_dense, measure_quantized, measure_binary, measure_qr;
 
 // In bytes read and written for each microsecond.
 double measure_copy_rate(const Bench *bench);

@@ -7,7 +7,7 @@
 #include "base/sizes.h"
 #include "harness/values.h"
 
-enum { VARIANT_ROUNDS = 5, GRAPH_MICROSECONDS = 1500, HOST_CALLS = 200, FAR_BEHIND = 3 };
+enum { VARIANT_ROUNDS = 5, GRAPH_MICROSECONDS = 1500, SLOW_MICROSECONDS = 50000, HOST_CALLS = 200, FAR_BEHIND = 3 };
 
 static int ascending(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
@@ -73,13 +73,15 @@ static CuHandle capture(const Race *race, const Runner *runner, int64_t calls) {
 }
 
 // Enough calls to fill a graph's time, in whole turns through the weights. A variant that is far behind
-// the planner's choice gets no graph, and its first estimate stands.
+// the planner's choice gets no graph, and its first estimate stands. So does that of a very slow call.
 static void prepare_graph(const Race *race, Runner *runner) {
-    const CuHandle trial = capture(race, runner, 2);
-    graph_microseconds(trial, race->launch.stream);
-    runner->estimate = graph_microseconds(trial, race->launch.stream) / 2;
+    const int calls = race->of->family == SGB_FAMILY_QR ? 1 : 2;
+    const CuHandle trial = capture(race, runner, calls);
+    runner->estimate = graph_microseconds(trial, race->launch.stream) / calls;
+    if (runner->estimate < SLOW_MICROSECONDS)
+        runner->estimate = graph_microseconds(trial, race->launch.stream) / calls;
     CUDA(cuGraphExecDestroy, trial);
-    if (runner->is_variant && runner->estimate > FAR_BEHIND * race->runners[0].estimate)
+    if (runner->estimate >= SLOW_MICROSECONDS || (runner->is_variant && runner->estimate > FAR_BEHIND * race->runners[0].estimate))
         return;
     runner->calls = sgb_round_up(sgb_max(2, (int64_t)(GRAPH_MICROSECONDS / runner->estimate)),
                                  sgb_max(runner->copies, 1));

@@ -19,6 +19,8 @@ static const Shape DECODE[] = {{0, 4096, 4096}, {0, 14336, 4096}, {0, 4096, 1433
                                {0, 4096, 1024}, {0, 768, 3072},   {0}};
 static const Shape F32_DECODE[] = {{0, 4096, 4096}, {0, 14336, 4096}, {0, 768, 3072}, {0}};
 static const Shape HOST[] = {{128, 256, 256}, {0}};
+// K is the batch.
+static const Shape QR[] = {{32, 1024, 32}, {64, 256, 64}, {128, 64, 128}, {512, 16, 512}, {1024, 64, 32}, {512, 640, 512}, {0}};
 static const Shape QUANTIZED[] = {{0, 4096, 14336}, {0, 14336, 4096}, {0, 8192, 8192}, {0}};
 static const Shape BINARY[] = {{32, 1024, 1024},   {32, 2048, 2048},   {128, 5120, 13824}, {128, 13824, 5120},
                                {128, 8192, 22016}, {128, 22016, 8192}, {8192, 8192, 8192}, {0}};
@@ -49,6 +51,8 @@ static const struct {
      QUANTIZED,
      {1, 16, 64, 2048}},
     {{"binary", .dtype = SGB_F16, .tier = SGB_TIER_TENSOR, .family = SGB_FAMILY_BINARY}, BINARY},
+    {{"qr", .dtype = SGB_F32, .family = SGB_FAMILY_QR}, QR},
+    {{"qr", .dtype = SGB_F64, .family = SGB_FAMILY_QR}, QR},
 };
 
 // Width, feed-forward width and key width of published transformers.
@@ -73,7 +77,7 @@ static const char *const OPS[] = {
     [SGB_FORWARD] = "forward", [SGB_BACKWARD_DW] = "dw", [SGB_BACKWARD_DX] = "dx", NULL};
 
 const char *op_name(const Case *of) {
-    return OPS[of->op];
+    return of->family == SGB_FAMILY_QR ? "factor" : OPS[of->op];
 }
 
 static void add(Cases *cases, Case like, int op, Shape shape, bool nk) {
@@ -96,7 +100,7 @@ static void add_shape(Cases *cases, Case like, Shape shape, const int64_t *rows)
         for (int nk = like.family != 0; nk < 2; nk++)
             add(cases, like, SGB_FORWARD, (Shape){*rows, shape.k, shape.n}, nk);
     for (size_t i = 0; shape.m && i < (like.family ? 1 : SGB_COUNT(ORDER)); i++)
-        add(cases, like, ORDER[i], shape, like.family != 0);
+        add(cases, like, ORDER[i], shape, like.family == SGB_FAMILY_QUANTIZED || like.family == SGB_FAMILY_BINARY);
 }
 
 // With an `own` shape, the suite only says what to run on it.

@@ -23,7 +23,8 @@ static const struct {
               {SGB_FAMILY_DENSE, "batch invariance", verify_dense_batches, false},
               {SGB_FAMILY_QUANTIZED, "quantisers", verify_quantizers, true},
               {SGB_FAMILY_QUANTIZED, "quantised products", verify_quantized_products, true},
-              {SGB_FAMILY_BINARY, "1-bit packing and products", verify_binary, true}};
+              {SGB_FAMILY_BINARY, "1-bit packing and products", verify_binary, true},
+{SGB_FAMILY_QR, "QR", verify_qr, true}};
 
 static const struct {
     uint32_t family;
@@ -34,7 +35,8 @@ static const struct {
                {SGB_FAMILY_DENSE, "dense", SGB_TIER_TENSOR, NULL},
                {SGB_FAMILY_QUANTIZED, "quantized", SGB_TIER_SCALAR, digest_quantizers},
                {SGB_FAMILY_QUANTIZED, "quantized", SGB_TIER_TENSOR, digest_quantized_products},
-               {SGB_FAMILY_BINARY, "binary", SGB_TIER_SCALAR, digest_binary}};
+               {SGB_FAMILY_BINARY, "binary", SGB_TIER_SCALAR, digest_binary},
+{SGB_FAMILY_QR, "qr", SGB_TIER_SCALAR, digest_qr}};
 
 static SgbDigest make_digest(Verifier verifier, size_t i, int *failures) {
     if (!DIGESTS[i].run)

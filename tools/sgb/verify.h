@@ -50,4 +50,7 @@ void digest_quantized_products(Verifier *verifier);
 void verify_binary(Verifier *verifier);
 void digest_binary(Verifier *verifier);
 
+void verify_qr(Verifier *verifier);
+void digest_qr(Verifier *verifier);
+
 #endif

@@ -1,0 +1,20 @@
+// A QR operation that has passed validation, and the stages that the planner and the CPU engine both run for it.
+#ifndef SGB_BASE_QR_H
+#define SGB_BASE_QR_H
+
+#include "base/sizes.h"
+#include "common/qr.h"
+
+// It factors if there is neither a C nor an R. From the right, C is seen transposed.
+typedef struct {
+    SgbQrArgs whole; // `triangular` makes its C the Q to be formed
+    SgbView r;
+    int32_t width; // of the packed form
+    bool doubles;
+} SgbQrProblem;
+
+typedef void SgbQrVisit(void *context, SgbQrStage stage, const SgbQrArgs *args);
+
+void sgb_qr_stages(const SgbQrProblem *problem, SgbQrVisit *visit, void *context);
+
+#endif

@@ -1,0 +1,190 @@
+"""Householder QR of float32 and float64 tensors with any batch dimensions and strides."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgemm_bi.torch._launch import BadInputError, Operation, check_beside, check_device, dense
+
+_DTYPES = {torch.float32: 0, torch.float64: 3}
+_FACTOR = Operation("qr_factor", "2Q 6q i 4x")
+_APPLY = Operation("qr_apply", "3Q 9q i I")
+_MATERIALIZE = Operation("qr_materialize", "4Q 10q 2i")
+_TRANSPOSE, _RIGHT = 1, 2
+
+
+def _check(name: str, a: Tensor) -> None:
+    check_device(name, a)
+    if a.dtype not in _DTYPES:
+        raise BadInputError(f"{name} is {a.dtype}, not float32 or float64")
+    if a.dim() < 2:
+        raise BadInputError(f"{name} is {list(a.shape)}, not [..., M, N]")
+
+
+def _by_columns(like: Tensor, rows: int, columns: int) -> Tensor:
+    """Empty column-major matrices, one for each of `like`'s."""
+    return like.new_empty((*like.shape[:-2], columns, rows)).mT
+
+
+def _empty_packed(a: Tensor) -> tuple[Tensor, Tensor]:
+    _check("the input", a)
+    m, n = a.shape[-2:]
+    return _by_columns(a, m, n), a.new_empty((*a.shape[:-2], min(m, n)))
+
+
+def _geqrf(a: Tensor) -> tuple[Tensor, Tensor]:
+    packed, tau = _empty_packed(a)
+    (m, n), batch = a.shape[-2:], math.prod(a.shape[:-2])
+    places = packed.copy_(a).data_ptr(), tau.data_ptr()
+    _FACTOR(a.device, *places, m, n, batch, 0, m * n, min(m, n), _DTYPES[a.dtype])
+    return packed, tau
+
+
+def _empty_applied(a: Tensor, tau: Tensor, other: Tensor, left: bool, transpose: bool) -> Tensor:
+    _check("the input", a)
+    _check("other", other)
+    check_beside("tau", tau, a.dtype, "the input", a)
+    check_beside("other", other, a.dtype, "the input", a)
+    if (
+        tau.dim() != a.dim() - 1
+        or not a.shape[:-2] == tau.shape[:-1] == other.shape[:-2]
+        or a.shape[-2] != other.shape[-2 if left else -1]
+    ):
+        raise BadInputError(
+            f"the input is {list(a.shape)} and tau is {list(tau.shape)}, which cannot multiply "
+            f"{list(other.shape)} from the {'left' if left else 'right'}"
+        )
+    if tau.shape[-1] > min(a.shape[-2:]):
+        raise BadInputError(f"tau has {tau.shape[-1]} reflectors, but the input is {list(a.shape)}")
+    return _by_columns(other, *other.shape[-2:])
+
+
+def _ormqr(a: Tensor, tau: Tensor, other: Tensor, left: bool, transpose: bool) -> Tensor:
+    c = _empty_applied(a, tau, other, left, transpose).copy_(other)
+    columns, tau = dense(a.mT), dense(tau)
+    (m, n), k = c.shape[-2:], tau.shape[-1]
+    # fmt: off
+    _APPLY(
+        c.device, c.data_ptr(), columns.data_ptr(), tau.data_ptr(),
+        m, n, k, math.prod(c.shape[:-2]), 0, 0, m * n, a.shape[-2] * a.shape[-1], k,
+        _DTYPES[c.dtype], transpose * _TRANSPOSE | (not left) * _RIGHT,
+    )
+    # fmt: on
+    return c
+
+
+def _empty_factors(a: Tensor, mode: str) -> tuple[Tensor, Tensor]:
+    _check("the input", a)
+    if mode not in ("reduced", "complete", "r"):
+        raise BadInputError(f"mode is {mode!r}, not 'reduced', 'complete' or 'r'")
+    m, n = a.shape[-2:]
+    inner = m if mode == "complete" else min(m, n)
+    return a.new_empty(0) if mode == "r" else _by_columns(a, m, inner), _by_columns(a, inner, n)
+
+
+def _qr(a: Tensor, mode: str) -> tuple[Tensor, Tensor]:
+    q, r = _empty_factors(a, mode)
+    packed, tau = _geqrf(a)
+    (m, n), inner = a.shape[-2:], r.shape[-2]
+    if inner > n:
+        r.zero_()
+    # fmt: off
+    _MATERIALIZE(
+        a.device, q.data_ptr() if q.numel() else 0, r.data_ptr(), packed.data_ptr(), tau.data_ptr(),
+        m, n, math.prod(a.shape[:-2]), 0, inner, 0, m * inner, inner * n, m * n, min(m, n),
+        _DTYPES[a.dtype], mode == "complete",
+    )
+    # fmt: on
+    return q, r
+
+
+def _keep_factors(ctx: Any, inputs: tuple[Tensor, str], output: tuple[Tensor, Tensor]) -> None:
+    ctx.mode = inputs[1]
+    ctx.save_for_backward(*output)
+
+
+def _split_factors(ctx: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Q, and R's square and the columns after it."""
+    q, r = ctx.saved_tensors
+    k, n = r.shape[-2:]
+    if ctx.mode == "r" or k > n:
+        raise RuntimeError(
+            f"QR with mode={ctx.mode!r} and an R of {list(r.shape)} has no derivative: "
+            "use mode='reduced'"
+        )
+    return q, r.narrow(-1, 0, k), r.narrow(-1, k, n - k)
+
+
+def _qr_backward(ctx: Any, grad_q: Tensor, grad_r: Tensor) -> tuple[Tensor, None]:
+    q, square, rest = _split_factors(ctx)
+    grad_square, grad_rest = grad_r.split([square.shape[-1], rest.shape[-1]], -1)
+    grad_q = grad_q + q @ (rest @ grad_rest.mT)
+    inner = square @ grad_square.mT - grad_q.mT @ q
+    scaled = grad_q + q @ (inner.tril() + inner.tril(-1).mT)
+    first = torch.linalg.solve_triangular(square.mT, scaled, upper=False, left=False)
+    return torch.cat([first, q @ grad_rest], -1), None
+
+
+_geqrf_op = torch.library.custom_op("sgemm_bi::geqrf", _geqrf, mutates_args=())
+_geqrf_op.register_fake(_empty_packed)
+_ormqr_op = torch.library.custom_op("sgemm_bi::ormqr", _ormqr, mutates_args=())
+_ormqr_op.register_fake(_empty_applied)
+_qr_op = torch.library.custom_op("sgemm_bi::qr", _qr, mutates_args=())
+_qr_op.register_fake(_empty_factors)
+_qr_op.register_autograd(_qr_backward, setup_context=_keep_factors)
+
+
+class _EagerQr(torch.autograd.Function):
+    """Adds what a custom op lacks: forward-mode derivatives and torch.func."""
+
+    @staticmethod
+    def forward(a: Tensor, mode: str) -> tuple[Tensor, Tensor]:
+        q, r = _qr(a, mode)
+        return q.detach(), r.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        _keep_factors(ctx, inputs, output)
+        ctx.save_for_forward(*output)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return _qr_backward(ctx, *grads)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> tuple[Tensor, Tensor]:
+        q, square, rest = _split_factors(ctx)
+        first, later = tangents[0].split([square.shape[-1], rest.shape[-1]], -1)
+        solved = torch.linalg.solve_triangular(square, first, upper=True, left=False)
+        inner = q.mT @ solved
+        turn = inner.tril(-1) - inner.tril(-1).mT
+        upper = inner - turn
+        return solved - q @ upper, torch.cat([upper @ square, q.mT @ later - turn @ rest], -1)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *args: Any) -> tuple[Any, tuple[int | None, int]]:
+        a, mode = args
+        _check("the input", a.select(in_dims[0], 0))
+        return _EagerQr.apply(a.movedim(in_dims[0], 0), mode), (None if mode == "r" else 0, 0)
+
+
+def qr(a: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
+    """(Q, R), as from `torch.linalg.qr`. Its derivatives are computed by PyTorch's own operators."""
+    ordinary = not torch.compiler.is_compiling() and type(a) in (Tensor, torch.nn.Parameter)
+    factors = _EagerQr.apply(a, mode) if ordinary and not a.is_meta else _qr_op(a, mode)
+    return torch.return_types.linalg_qr(factors)
+
+
+def geqrf(a: Tensor) -> tuple[Tensor, Tensor]:
+    """LAPACK's packed form and tau, as from `torch.geqrf`."""
+    return torch.return_types.geqrf(_geqrf_op(a))
+
+
+def ormqr(
+    input: Tensor, tau: Tensor, other: Tensor, left: bool = True, transpose: bool = False
+) -> Tensor:
+    """`other` times the Q of a packed form, as from `torch.ormqr`."""
+    product: Tensor = _ormqr_op(input, tau, other, left, transpose)
+    return product
