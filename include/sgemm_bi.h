@@ -11,6 +11,9 @@
 #include "sgemm_bi/kernels.h"
 #include "sgemm_bi/plan.h"
 #include "sgemm_bi/qr.h"
+#include "sgemm_bi/rows.h"
+#include "sgemm_bi/attention.h"
+#include "sgemm_bi/grouped.h"
 #include "sgemm_bi/quantized.h"
 
 #endif

@@ -3,7 +3,7 @@
 // Operands: f32, bf16 or f16, either layout, any alignment (rows on 16 bytes are fastest).
 // A block owns one tile of the output, its SGB_WARPS_M x SGB_WARPS_N warps share that evenly, and
 // the lanes of a warp form 4 rows by 8 columns.
-#include "common/pipeline.cuh"
+#include "common/grouped.cuh"
 
 constexpr int THREADS = SGB_WARPS_M * SGB_WARPS_N * 32;
 constexpr int WARP_ROWS = SGB_TILE_M / SGB_WARPS_M, WARP_COLUMNS = SGB_TILE_N / SGB_WARPS_N;
@@ -134,7 +134,7 @@ struct LoaderOfA<SGB_ONES> {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, SGB_BLOCKS)
-    SGB_KERNEL(const __grid_constant__ SgbGemmArgs args) {
+    SGB_KERNEL(const __grid_constant__ ProductArgs args) {
     using LoadA = LoaderOfA<SGB_LAYOUT_A>::Type;
     using LoadB = Loader<SGB_LAYOUT_B, SGB_TILE_N>;
     run_tile<ScalarMath<LoadA::Tile, LoadB::Tile>, LoadA, LoadB>(args);

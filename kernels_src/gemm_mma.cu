@@ -3,6 +3,7 @@
 // Operands: bf16 or f16, either layout, any alignment (rows on 16 bytes are fastest).
 // A block owns one tile of the output, and its SGB_WARPS_M x SGB_WARPS_N warps share that evenly.
 // Each element's accumulator takes its 16-term steps in ascending order.
+#include "common/grouped.cuh"
 #include "common/warp_tile.cuh"
 
 using TileA = RawTile<SGB_TYPE, SGB_LAYOUT_A, SGB_TILE_M, SGB_TILE_K, true>;
@@ -36,6 +37,6 @@ struct TensorMath {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, SGB_BLOCKS)
-    SGB_KERNEL(const __grid_constant__ SgbGemmArgs args) {
+    SGB_KERNEL(const __grid_constant__ ProductArgs args) {
     run_tile<TensorMath, AsyncLoader<TileA, THREADS>, AsyncLoader<TileB, THREADS>>(args);
 }

@@ -36,6 +36,10 @@ parts += static_library('core',
     'cpu/binary.c', 'ops/binary.c', 'plan/binary.c',
 
     'base/qr.c', 'ops/qr.c', 'plan/qr.c',
+
+    'cpu/rows.c', 'ops/rows.c', 'plan/rows.c',
+    'cpu/attention.c', 'ops/attention.c', 'plan/attention.c',
+    'cpu/grouped.c', 'ops/grouped.c', 'plan/grouped.c',
   ),
   c_args: '-DSGB_VERSION="@0@"'.format(meson.project_version()),
   kwargs: compiled_like)

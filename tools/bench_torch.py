@@ -114,7 +114,134 @@ def qr() -> Iterator[str]:
         yield from rows("QR, {} of {} x {}".format(*size), race(contenders, 1))
 
 
-SUITES: dict[str, Callable[[], Iterator[str]]] = {"mlp": mlp, "host": host, "qr": qr}
+def graphed(work: Work, under_mode: bool) -> Contender:
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with sgemm_bi.set_batch_invariant_mode(under_mode, strict=True), torch.cuda.stream(stream):
+        work()
+        with torch.cuda.graph(graph, stream=stream):
+            work()
+    torch.cuda.synchronize()
+    return graph.replay, False
+
+
+def eager_race(work: Work, repeats: int) -> dict[str, float]:
+    return race({"stock": (work, False), "mode": (work, True)}, repeats)
+
+
+def graph_race(work: Work, calls: int) -> dict[str, float]:
+    def several() -> None:
+        for _ in range(calls):
+            work()
+
+    times = race({"stock": graphed(several, False), "mode": graphed(several, True)}, 2)
+    return {name: seconds / calls for name, seconds in times.items()}
+
+
+def with_backward(forward: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> Work:
+    grad = torch.randn_like(forward(*inputs))
+
+    def work() -> object:
+        leaves = [item.detach().requires_grad_() for item in inputs]
+        return torch.autograd.grad(forward(*leaves), leaves, grad)
+
+    return work
+
+
+def causal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    return functional.scaled_dot_product_attention(
+        q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True
+    )
+
+
+def heads(batch: int, queries: int, keys: int) -> tuple[torch.Tensor, ...]:
+    return random(batch, 32, queries, 128), random(batch, 8, keys, 128), random(batch, 8, keys, 128)
+
+
+def operations() -> Iterator[str]:
+    x, w, logits = random(2048, 4096), random(4096), random(2048, 32000).float()
+    ends = torch.arange(1, 9, device="cuda", dtype=torch.int32) * 512
+    cases: dict[str, tuple[Callable[..., torch.Tensor], tuple[torch.Tensor, ...]]] = {
+        "Sum, 2048 x 4096": (lambda x: x.sum(-1), (x,)),
+        "Mean, 2048 x 4096 f32": (lambda x: x.mean(-1), (x.float(),)),
+        "RMS norm, 2048 x 4096": (lambda x, w: functional.rms_norm(x, (4096,), w), (x, w)),
+        "Layer norm, 2048 x 4096": (
+            lambda x, w, b: functional.layer_norm(x, (4096,), w, b),
+            (x, w, w),
+        ),
+        "Softmax, 2048 x 4096": (lambda x: x.softmax(-1), (x,)),
+        "Log-softmax, 2048 x 32000 f32": (lambda x: x.log_softmax(-1), (logits,)),
+        "Causal attention, 2048 tokens": (causal, heads(1, 2048, 2048)),
+        "Grouped product, 8 x (512, 4096, 4096)": (
+            lambda x, w: torch._grouped_mm(x, w.mT, ends),
+            (random(4096, 4096), random(8, 4096, 4096)),
+        ),
+    }
+    for case, (forward, inputs) in cases.items():
+        yield from rows(case, graph_race(partial(forward, *inputs), 5))
+        if not case.startswith(("Sum", "Mean")):
+            yield from rows(
+                f"{case}, with backward", graph_race(with_backward(forward, *inputs), 5)
+            )
+    for batch in (1, 32):
+        work = partial(causal, *heads(batch, 1, 2048))
+        yield from rows(f"Attention, {batch} x 1 query on 2048 keys", graph_race(work, 5))
+
+
+def memory() -> Iterator[str]:
+    for length in (2048, 20480):
+        work = with_backward(causal, *heads(1, length, length))
+        for name in ("stock", "mode"):
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            with sgemm_bi.set_batch_invariant_mode(name == "mode", strict=True):
+                work()
+            peak = (torch.cuda.max_memory_allocated() - before) / 2**20
+            yield f"| Attention's peak memory, {length} tokens | {name} | {peak:.0f} MiB | |"
+
+
+def llama() -> Iterator[str]:
+    import transformers
+
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 8}
+    config = transformers.LlamaConfig(
+        **sizes, num_attention_heads=32, num_key_value_heads=8, max_position_embeddings=4096
+    )
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    tokens = torch.randint(32000, (1, 2048), device="cuda")
+
+    def train() -> None:
+        model.zero_grad()
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+
+    yield from rows("Llama, training step", eager_race(train, 2))
+    model.eval().zero_grad()
+    with torch.no_grad():
+        yield from rows("Llama, prefill", eager_race(lambda: model(tokens), 3))
+        for batch in (1, 16):
+            # Every replay appends a token, so the cache has room for them all.
+            cache = transformers.StaticCache(config, max_cache_len=2048 + 128)
+            model(tokens.expand(batch, -1), past_key_values=cache, logits_to_keep=1)
+            token, position = (
+                tokens[:, :1].repeat(batch, 1),
+                torch.full((batch, 1), 2048, device="cuda"),
+            )
+            mask = (torch.arange(2048 + 128, device="cuda") <= 2048).expand(batch, 1, 1, -1)
+            step = partial(
+                model, token, attention_mask=mask, position_ids=position, past_key_values=cache
+            )
+            yield from rows(f"Llama, decoding {batch} under a graph", graph_race(step, 1))
+
+
+SUITES: dict[str, Callable[[], Iterator[str]]] = {
+    "mlp": mlp,
+    "host": host,
+    "qr": qr,
+    "operations": operations,
+    "memory": memory,
+    "llama": llama,
+}
 
 
 def main() -> None:

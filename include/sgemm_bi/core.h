@@ -52,6 +52,9 @@
 #define SGB_FAMILY_QUANTIZED 0x2U
 #define SGB_FAMILY_BINARY 0x4U
 #define SGB_FAMILY_QR 0x8U
+#define SGB_FAMILY_ROWS 0x10U
+#define SGB_FAMILY_ATTENTION 0x20U
+#define SGB_FAMILY_GROUPED 0x40U
 #define SGB_FAMILY_NONE 0x80000000U /* in the options: load nothing yet */
 
 /* The message of this thread's last failed call. Never NULL. */

@@ -24,10 +24,21 @@ SGB_INLINE int sgb_type_size(int type) {
     return type == SGB_TYPE_F32 ? 4 : 2;
 }
 
+SGB_INLINE int32_t sgb_between(int32_t number, int32_t least, int32_t most) {
+    const int32_t capped = most < number ? most : number;
+    return least < capped ? capped : least;
+}
+
 #ifdef __CUDACC_RTC__
 
+// NVRTC 12.9 and 13.0 never finish inferring the address spaces of some kernels. Those take plain pointers,
+// whose loads and stores are a little slower.
 SGB_INLINE void *sgb_pointer(uint64_t address) {
+#ifdef SGB_PLAIN_POINTERS
+    return (void *)address; // NOLINT(performance-no-int-to-ptr): addresses cross as integers
+#else
     return __cvta_global_to_generic(address);
+#endif
 }
 
 SGB_INLINE float sgb_from_bits(uint32_t bits) {

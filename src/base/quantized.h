@@ -22,8 +22,7 @@ typedef struct {
 
 // Makes the values of an operand, which lie in `rows`, the dense product's A or B.
 static inline void sgb_give_values(SgbProblem *dense, bool weights, SgbView rows) {
-    const SgbView transposed = {rows.base, rows.column, rows.row, 0, rows.type};
-    *(weights ? &dense->b : &dense->a) = weights && dense->b_layout == SGB_K_MAJOR ? transposed : rows;
+    *(weights ? &dense->b : &dense->a) = weights && dense->b_layout == SGB_K_MAJOR ? sgb_transposed(rows) : rows;
 }
 
 #endif

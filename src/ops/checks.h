@@ -9,6 +9,12 @@ int32_t sgb_check_dtype(const char *name, int32_t dtype);
 
 int32_t sgb_check_not_negative(const char *name, int64_t value);
 
+// The tier must be known, and must take `dtype`.
+int32_t sgb_check_tier(int32_t tier, int32_t dtype);
+
+// 0 or a multiple of 64.
+int32_t sgb_check_segment(int64_t segment);
+
 int32_t sgb_check_reserved(int32_t reserved);
 
 // `names` spells out the values from `first` to `last`, for the message.

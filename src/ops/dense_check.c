@@ -14,20 +14,15 @@ static int32_t check_numbers(const SgbProduct *p) {
                  {"n", p->n},
                  {"k", p->k},
                  {"batch", p->batch},
-                 {"segment", p->segment},
                  {"out_stride", p->out_stride},
                  {"a_stride", p->a_stride},
                  {"b_stride", p->b_stride},
                  {"c_stride", p->c_stride}};
     for (size_t i = 0; i < SGB_COUNT(sizes); i++)
         SGB_TRY(sgb_check_not_negative(sizes[i].name, sizes[i].value));
-    if (p->segment % 64)
-        return sgb_fail(SGB_ERR_INVALID_ARG, "segment is %" PRId64 ", not 0 or a multiple of 64", p->segment);
+    SGB_TRY(sgb_check_segment(p->segment));
     if (p->flags & ~(SGB_TRANSPOSE_A | SGB_TRANSPOSE_B | SGB_SCALED))
         return sgb_fail(SGB_ERR_INVALID_ARG, "flags is 0x%" PRIx32 ", which has an unknown bit", p->flags);
-    if (p->tier != SGB_TIER_SCALAR && p->tier != SGB_TIER_TENSOR)
-        return sgb_fail(SGB_ERR_INVALID_ARG,
-                        "tier is %" PRId32 ", not SGB_TIER_SCALAR (0) or SGB_TIER_TENSOR (1)", p->tier);
     if (p->c_shape < SGB_ADDEND_MATRIX || p->c_shape > SGB_ADDEND_COLUMN)
         return sgb_fail(SGB_ERR_INVALID_ARG, "c_shape is %" PRId32 ", not an SGB_ADDEND_ (0 to 2)",
                         p->c_shape);
@@ -38,8 +33,7 @@ static int32_t check_types(const SgbProduct *p) {
     SGB_TRY(sgb_check_dtype("dtype", p->dtype));
     SGB_TRY(sgb_check_dtype("out_dtype", p->out_dtype));
     SGB_TRY(sgb_check_dtype("c_dtype", p->c_dtype));
-    if (p->tier == SGB_TIER_TENSOR && p->dtype == SGB_F32)
-        return sgb_fail(SGB_ERR_DTYPE, "dtype is SGB_F32 (0), but tensor cores take SGB_BF16 or SGB_F16");
+    SGB_TRY(sgb_check_tier(p->tier, p->dtype));
     if (p->c && p->c != p->out && p->c_dtype != SGB_F32 && p->c_dtype != p->dtype)
         return sgb_fail(SGB_ERR_DTYPE, "c_dtype is %" PRId32 ", neither SGB_F32 (0) nor dtype (%" PRId32 ")",
                         p->c_dtype, p->dtype);

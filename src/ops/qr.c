@@ -72,7 +72,7 @@ static int32_t check_apply(const void *given, void *problem, SgbOutline *outline
     SGB_TRY(place_tau(p, a.tau, a.tau_stride, false, outline));
     SGB_TRY(place(p, (Matrices){"c", "ldc", "c_stride", a.c, a.m, a.reflectors ? a.n : 0, a.ldc, a.c_stride, true}, outline, &whole->c));
     if (right)
-        whole->c = (SgbView){whole->c.base, whole->c.column, whole->c.row, whole->c.batch};
+        whole->c = sgb_transposed(whole->c);
     return SGB_OK;
 }
 

@@ -89,13 +89,14 @@ static int count_slots(void) {
     return SGB_SUPPORT_SLOTS + sgb_variant_count * SLOTS_PER_VARIANT;
 }
 
-static void describe_product(const SgbVariant *v, int type, SgbLayouts layouts, SgbKernelSpec *spec) {
+void sgb_describe_dense(SgbKernelSpec *spec, const SgbVariant *v, int type, SgbLayouts layouts, int shared_bytes) {
+    sgb_start_spec(spec, SGB_FAMILY_DENSE, sgb_dense_slot(v, type, layouts), v->name, FAMILIES[v->family].file);
     SgbKernelInfo *info = &spec->info;
     const unsigned served = v->family == SGB_WGMMA ? v->narrow_layouts : 1U << layouts;
     if (v->family != SGB_WGMMA)
         snprintf(info->name, sizeof info->name, "%s_%s_%s", v->name, type == SGB_TYPE_F32 ? "f32" : "16bit",
                  LAYOUTS[layouts].name);
-    sgb_describe_tile(spec, v, sgb_kernel_shared_bytes(v, type, layouts));
+    sgb_describe_tile(spec, v, shared_bytes);
     if (layouts == SGB_ONES_N)
         info->role = SGB_KERNEL_BIAS_GRADIENT;
     info->dtypes = type == SGB_TYPE_16 ? 1U << SGB_BF16 | 1U << SGB_F16 : 1U << type;
@@ -119,8 +120,7 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     if (!sgb_variant_fits(variant, device) || !sgb_variant_takes(variant, type, layouts) ||
         sgb_dense_slot(variant, type, layouts) != slot)
         return false;
-    sgb_start_spec(spec, SGB_FAMILY_DENSE, slot, variant->name, FAMILIES[variant->family].file);
-    describe_product(variant, type, layouts, spec);
+    sgb_describe_dense(spec, variant, type, layouts, sgb_kernel_shared_bytes(variant, type, layouts));
     return true;
 }
 

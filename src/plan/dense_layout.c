@@ -3,10 +3,6 @@
 // Elements. With fewer, sharing them does not repay starting clusters (H200, dW at 2048,768,512).
 static const double LEAST_PAIRED_LOADS = 32e6;
 
-static SgbView transposed(SgbView view) {
-    return (SgbView){view.base, view.column, view.row, view.batch, view.type};
-}
-
 void sgb_dense_normalise(SgbProblem *p) {
     // A contiguous vector lies along the reduction, whichever way it was described.
     const int size = sgb_type_size(p->b.type);
@@ -17,10 +13,10 @@ void sgb_dense_normalise(SgbProblem *p) {
     if (p->a_layout == SGB_MN_MAJOR && p->b_layout == SGB_K_MAJOR) {
         // out^T = B^T A^T has the same terms in the same order.
         const SgbProblem given = *p;
-        p->a = transposed(given.b);
-        p->b = transposed(given.a);
-        p->c = transposed(given.c);
-        p->out = transposed(given.out);
+        p->a = sgb_transposed(given.b);
+        p->b = sgb_transposed(given.a);
+        p->c = sgb_transposed(given.c);
+        p->out = sgb_transposed(given.out);
         p->m = given.n;
         p->n = given.m;
         p->a_layout = SGB_K_MAJOR;
@@ -69,7 +65,7 @@ SgbStored sgb_stored_a(const SgbProblem *p) {
 }
 
 SgbStored sgb_stored_b(const SgbProblem *p) {
-    return stored(p, transposed(p->b), p->b_layout, p->n);
+    return stored(p, sgb_transposed(p->b), p->b_layout, p->n);
 }
 
 // Long rows start on a cache line, so that a tile's row never straddles two.

@@ -14,20 +14,14 @@ SgbEpilogueArgs sgb_epilogue_args(const SgbProblem *p) {
     return (SgbEpilogueArgs){p->out, p->c, p->m, p->n, p->alpha, p->beta, sgb_goes_by_fours(p)};
 }
 
-static SgbDivisor divisor(int64_t value) {
-    const uint64_t by = (uint64_t)value;
-    const uint32_t shift = by > 1 ? 64 - (uint32_t)__builtin_clzll(by - 1) : 0;
-    return (SgbDivisor){(uint32_t)by, (uint32_t)((((1ULL << shift) - by) << 32) / by + 1), shift};
-}
-
 static SgbTileOrder tile_order(const SgbVariant *v, const SgbTiling *tiling) {
     const int unit_rows = v->tile_m << tiling->paired;
     const int64_t band = sgb_min(tiling->down, sgb_min(BAND_ROWS / unit_rows, 16));
-    return (SgbTileOrder){.per_matrix = divisor(tiling->down * tiling->across),
-                          .per_band = divisor(band * tiling->across),
-                          .band = divisor(band),
-                          .last_band = divisor(sgb_max(tiling->down % band, 1)),
-                          .splits = divisor(tiling->splits),
+    return (SgbTileOrder){.per_matrix = sgb_divisor(tiling->down * tiling->across),
+                          .per_band = sgb_divisor(band * tiling->across),
+                          .band = sgb_divisor(band),
+                          .last_band = sgb_divisor(sgb_max(tiling->down % band, 1)),
+                          .splits = sgb_divisor(tiling->splits),
                           .full_bands = (uint32_t)(tiling->down / band),
                           .units = (uint32_t)tiling->units};
 }

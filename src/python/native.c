@@ -19,10 +19,15 @@ static const char *const CAPSULE = "sgemm_bi.engine";
     X(quantized_product, SGB_FAMILY_QUANTIZED)                                                               \
     X(pack_signs, SGB_FAMILY_BINARY)                                                                         \
     X(unpack_signs, SGB_FAMILY_BINARY)                                                                       \
-    X(binary_product, SGB_FAMILY_BINARY) \
- X(qr_factor, SGB_FAMILY_QR) \
- X(qr_apply, SGB_FAMILY_QR) \
- X(qr_materialize, SGB_FAMILY_QR)
+    X(binary_product, SGB_FAMILY_BINARY)                                                                     \
+    X(qr_factor, SGB_FAMILY_QR)                                                                              \
+    X(qr_apply, SGB_FAMILY_QR)                                                                               \
+    X(qr_materialize, SGB_FAMILY_QR)                                                                         \
+    X(rows, SGB_FAMILY_ROWS)                                                                                 \
+    X(rows_backward, SGB_FAMILY_ROWS)                                                                        \
+    X(attention, SGB_FAMILY_ATTENTION)                                                                       \
+    X(attention_backward, SGB_FAMILY_ATTENTION)                                                              \
+    X(grouped_product, SGB_FAMILY_GROUPED)
 
 #define PLANNER(name, family)                                                                                \
     static int32_t plan_##name(const SgbEngine *engine, const void *descriptor, SgbPlan **plan) {            \

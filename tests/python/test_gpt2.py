@@ -64,3 +64,22 @@ def test_perplexity_with_quantised_weights(gpt2, tokens, capsys):
         assert value != found["bf16"] and value < found["bf16"] * (1.3 if format == "fp4" else 1.1)
     with capsys.disabled():
         print("\nGPT-2's perplexity:", {name: round(value, 2) for name, value in found.items()})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_padded_rollout_equals_teacher_forcing(gpt2, tokens, dtype):
+    model, prompts = copy.deepcopy(gpt2).to(dtype), tokens[0, :16].view(2, 8)
+    mask = torch.ones_like(prompts)
+    mask[1, :3] = 0
+    with set_batch_invariant_mode(strict=True):
+        rollout = model.generate(
+            prompts,
+            attention_mask=mask,
+            max_new_tokens=3,
+            output_logits=True,
+            return_dict_in_generate=True,
+            pad_token_id=0,
+        )
+        for row, start in enumerate((0, 3)):
+            forced = model(rollout.sequences[row : row + 1, start:]).logits[0, -4:-1]
+            assert_same(torch.stack(rollout.logits, 1)[row], forced.float())

@@ -20,8 +20,9 @@ NAMES = {
     "matmul",
     "einsum",
 }
-NAMES |= {"nn.functional.linear"}
-OPERATIONS = [op for op in op_db if op.name in NAMES]
+NAMES |= {"sum", "mean", "softmax", "log_softmax"}
+NAMES |= {f"nn.functional.{name}" for name in ("linear", "layer_norm", "rms_norm", "silu")}
+OPERATIONS = [op for op in op_db if op.name in NAMES and op.variant_test_name != "with_dtype"]
 
 
 def arguments(sample, convert):
@@ -53,6 +54,9 @@ def test_pytorch_still_has_samples_for_each():
 @pytest.mark.parametrize("op", OPERATIONS, ids=lambda op: op.full_name)
 def test_samples(device, op, dtype):
     samples = list(op.sample_inputs(device, dtype, requires_grad=True))
+    samples = [sample for sample in samples if "dtype" not in sample.kwargs]
+    for sample in samples * (op.name == "nn.functional.rms_norm"):
+        sample.kwargs.setdefault("eps", 1e-5)  # the default depends on the type
     samples += [sample.noncontiguous() for sample in samples]
     exact = [
         run(op, sample, lambda t: t.detach().double().requires_grad_(t.requires_grad))

@@ -63,7 +63,7 @@ SgbEngine *open_reference(const SgbEngine *engine, const char *path) {
 }
 
 uint32_t family_bits(const char *name) {
-    static const char *const NAMES[] = {"dense", "quantized", "binary", "qr"};
+    static const char *const NAMES[] = {"dense", "quantized", "binary", "qr", "rows", "attention", "grouped"};
     for (size_t i = 0; i < SGB_COUNT(NAMES); i++)
         if (strcmp(name, NAMES[i]) == 0)
             return 1U << i;

@@ -53,4 +53,13 @@ void digest_binary(Verifier *verifier);
 void verify_qr(Verifier *verifier);
 void digest_qr(Verifier *verifier);
 
+void verify_rows(Verifier *verifier);
+void digest_rows(Verifier *verifier);
+
+void verify_attention(Verifier *verifier);
+void digest_scalar_attention(Verifier *verifier);
+void digest_tensor_attention(Verifier *verifier);
+
+void verify_grouped(Verifier *verifier);
+
 #endif

@@ -21,6 +21,7 @@ __version__ = _native.version()
 _SUBMODULES = ("linalg", "torch")
 _FROM_TORCH = (
     "BinaryLinear",
+    "Difference",
     "Linear",
     "PackedBinaryLinear",
     "QuantizedLinear",
@@ -29,6 +30,7 @@ _FROM_TORCH = (
     "UncoveredError",
     "UncoveredWarning",
     "binary_matmul",
+    "check_invariance",
     "deterministic_linear",
     "digest",
     "disable_batch_invariant_mode",

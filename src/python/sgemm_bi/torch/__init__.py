@@ -6,6 +6,7 @@ from sgemm_bi.torch._uncovered import UncoveredError, UncoveredWarning, uncovere
 from sgemm_bi.torch.binary import binary_matmul, pack_signs, sign_weight, unpack_signs
 from sgemm_bi.torch.binary_modules import BinaryLinear, PackedBinaryLinear
 from sgemm_bi.torch.distributed import RowParallelLinear, replicate_biases
+from sgemm_bi.torch.invariance import Difference, check_invariance
 from sgemm_bi.torch.linear import Linear, deterministic_linear
 from sgemm_bi.torch.mode import (
     disable_batch_invariant_mode,
@@ -19,6 +20,7 @@ from sgemm_bi.torch.replay import digest, fingerprint
 
 __all__ = [
     "BinaryLinear",
+    "Difference",
     "Linear",
     "PackedBinaryLinear",
     "QuantizedLinear",
@@ -27,6 +29,7 @@ __all__ = [
     "UncoveredError",
     "UncoveredWarning",
     "binary_matmul",
+    "check_invariance",
     "deterministic_linear",
     "digest",
     "disable_batch_invariant_mode",

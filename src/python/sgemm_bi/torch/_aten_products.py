@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from sgemm_bi.torch._dense import check_product, product, product_into
+from sgemm_bi.torch._grouped import grouped_op, grouped_product
 from sgemm_bi.torch._launch import DTYPES, BadInputError, check_beside, is_aligned
-from sgemm_bi.torch._overrides import Override, Settings
+from sgemm_bi.torch._overrides import Override, Settings, fit_out, is_ordinary, require_covered_type
 from sgemm_bi.torch._uncovered import NotCovered
 from sgemm_bi.torch.linear import as_matrix, shaped_like
 
@@ -37,20 +38,8 @@ _UNCOVERED = (
     "_scaled_mm.out",
     "_scaled_mm_v2",
     "_scaled_mm_v2.out",
-    "_grouped_mm",
+    "_scaled_grouped_mm",
 )
-
-
-def require_covered_type(tensor: Tensor) -> None:
-    if tensor.dtype not in DTYPES:
-        inexact = tensor.is_floating_point() or tensor.is_complex()
-        raise NotCovered(str(tensor.dtype)) if inexact else NotCovered()
-
-
-def fit_out(out: Tensor, shape: tuple[int, ...]) -> None:
-    """Resizes an `out=` argument as PyTorch does, with its warning."""
-    if out.shape != shape:
-        torch._prims_common.wrappers._maybe_resize_out(out, shape)
 
 
 def _can_write(out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None) -> bool:
@@ -88,7 +77,7 @@ def _multiply(
     out: Tensor | None = None,
     in_place: bool = False,
 ) -> Tensor:
-    require_covered_type(first)
+    require_covered_type(first.dtype)
     if (first.dim(), second.dim()) != _RANKS[name]:
         raise BadInputError(
             f"{name} got {list(first.shape)} and {list(second.shape)}, but takes "
@@ -140,8 +129,7 @@ def _product_overrides(name: str) -> Iterator[Override]:
 def _linear(settings: Settings, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """PyTorch's own adds the bias after rounding, unless x is contiguous."""
     if bias is None or not (
-        all(item.layout == torch.strided and not item.is_nested for item in (x, weight, bias))
-        and x.device.type in ("cpu", "cuda")
+        is_ordinary(x, weight, bias)
         and x.dtype in DTYPES
         and x.dim() > 0
         and weight.dim() in (1, 2)
@@ -181,6 +169,30 @@ def _addmm_activation(
     return activated if out is None else out.copy_(activated)
 
 
+def _grouped_mm(
+    settings: Settings,
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    require_covered_type(a.dtype)
+    if bias is not None:
+        raise NotCovered("a bias")
+    if offs is None:
+        return _multiply("bmm", settings, None, a, b, out_dtype)
+    run = grouped_op if settings.tracing else grouped_product
+    rest = (offs, out_dtype or a.dtype, settings.tensor_cores)
+    # Groups of columns are groups of the transpose's rows.
+    result: Tensor = (
+        run(b.mT, a.mT, *rest).mT.clone(memory_format=torch.contiguous_format)
+        if (a.dim(), b.dim()) == (3, 2)
+        else run(a, b, *rest)
+    )
+    return result
+
+
 def _decline(settings: Settings, *args: Any, **kwargs: Any) -> None:
     raise NotCovered("it has no batch-invariant kernel")
 
@@ -188,6 +200,7 @@ def _decline(settings: Settings, *args: Any, **kwargs: Any) -> None:
 OVERRIDES = (
     *(override for name in _RANKS for override in _product_overrides(name)),
     Override("linear", _linear, composite=True),
+    Override("_grouped_mm", _grouped_mm),
     Override("linear.out", _linear_out),
     Override("_addmm_activation", _addmm_activation),
     Override("_addmm_activation.out", _addmm_activation),

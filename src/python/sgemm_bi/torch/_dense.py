@@ -42,7 +42,7 @@ def as_rows(matrix: Tensor) -> tuple[Tensor, int]:
     return (matrix.contiguous(), 0) if pitch is None else (matrix, pitch)
 
 
-def _operand(tensor: Tensor, rows: int, columns: int) -> tuple[Tensor, int, bool]:
+def operand(tensor: Tensor, rows: int, columns: int) -> tuple[Tensor, int, bool]:
     """The tensor or a copy, its leading dimension, and whether it is stored transposed."""
     tensor = aligned(tensor)
     down, across = tensor.stride()[-2:]
@@ -92,8 +92,8 @@ def product_into(
         return round_into(
             out, product_into(total, a, b, addend, alpha, beta, tensor_cores, segment)
         )
-    a, lda, transposes_a = _operand(a, m, k)
-    b, ldb, transposes_b = _operand(b, k, n)
+    a, lda, transposes_a = operand(a, m, k)
+    b, ldb, transposes_b = operand(b, k, n)
     if transposes_a and transposes_b:
         # The library would write this product by columns, which is slower than copying an operand.
         if m < n:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import sgemm_bi
+from sgemm_bi.torch._launch import DTYPES
 from sgemm_bi.torch._uncovered import NotCovered, report
 
 COMPOSITE = "CompositeImplicitAutograd"
@@ -33,6 +34,29 @@ class Override:
     name: str  # in aten, with its overload
     run: Callable[..., Any]
     composite: bool = False
+    keys: tuple[str, ...] = ("CPU", "CUDA")  # of one that is not composite
+
+
+def require_covered_type(dtype: torch.dtype) -> None:
+    if dtype not in DTYPES:
+        raise (
+            NotCovered(str(dtype)) if dtype.is_floating_point or dtype.is_complex else NotCovered()
+        )
+
+
+def is_ordinary(*tensors: torch.Tensor | None) -> bool:
+    """A composite override also sees nested and sparse tensors, and those of other devices."""
+    return all(
+        item is None
+        or (item.layout == torch.strided and not item.is_nested and (item.is_cuda or item.is_cpu))
+        for item in tensors
+    )
+
+
+def fit_out(out: torch.Tensor, shape: tuple[int, ...]) -> None:
+    """Resizes an `out=` argument as PyTorch does, with its warning."""
+    if out.shape != shape:
+        torch._prims_common.wrappers._maybe_resize_out(out, shape)
 
 
 def _operator(name: str) -> Any:
@@ -98,10 +122,10 @@ def _register(library: torch.library.Library, override: Override, settings: Sett
     operator = _operator(override.name)
     if operator is None:  # this PyTorch is older than the operator
         return
-    for key in (COMPOSITE,) if override.composite else ("CPU", "CUDA"):
+    for key in (COMPOSITE,) if override.composite else override.keys:
         kernel = _kernel(override, settings, _stock_kernel(operator, key))
         library.impl(operator, kernel, key, with_keyset=True, allow_override=True)
-    if not override.composite and not operator._schema.is_mutable:
+    if not override.composite and "CUDA" in override.keys and not operator._schema.is_mutable:
         rule = _tracing_rule(override, settings)
         torch.library.register_torch_dispatch(operator, ProxyTorchDispatchMode, rule, lib=library)
 

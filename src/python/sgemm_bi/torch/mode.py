@@ -6,11 +6,11 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from sgemm_bi.torch import _aten_products
+from sgemm_bi.torch import _aten_products, _aten_rows, _attention
 from sgemm_bi.torch._overrides import Settings, installed
 from sgemm_bi.torch._versions import require_torch
 
-_OVERRIDES = _aten_products.OVERRIDES
+_OVERRIDES = (*_aten_products.OVERRIDES, *_aten_rows.OVERRIDES, *_attention.OVERRIDES)
 
 # One state for the process, because backward passes run on threads of their own.
 _settings: Settings | None = None
@@ -56,7 +56,7 @@ def is_batch_invariant_mode_enabled() -> bool:
 def set_batch_invariant_mode(
     enabled: bool = True, *, strict: bool = False, tensor_cores: bool = True
 ) -> Iterator[None]:
-    """Runs PyTorch's products in this library, on every thread, until the block ends.
+    """Runs products, attention, norms, softmaxes and sums here, on every thread, for a block.
 
     What is not covered raises `UncoveredError` if `strict`. Otherwise PyTorch runs it, it warns
     once, and `uncovered_operations` counts it. Without `tensor_cores`, 16-bit products use the

@@ -171,7 +171,7 @@ class _EagerQr(torch.autograd.Function):
 
 
 def qr(a: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
-    """(Q, R), as from `torch.linalg.qr`. Its derivatives are computed by PyTorch's own operators."""
+    """(Q, R), as from `torch.linalg.qr`. PyTorch's own operators compute its derivatives."""
     ordinary = not torch.compiler.is_compiling() and type(a) in (Tensor, torch.nn.Parameter)
     factors = _EagerQr.apply(a, mode) if ordinary and not a.is_meta else _qr_op(a, mode)
     return torch.return_types.linalg_qr(factors)

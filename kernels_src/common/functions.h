@@ -1,0 +1,45 @@
+// exp and log, from additions and multiplications alone, so that every GPU and the CPU agree on them.
+// The host and the device both compile this file.
+#ifndef SGB_KERNELS_FUNCTIONS_H
+#define SGB_KERNELS_FUNCTIONS_H
+
+#include "common/numbers.h"
+
+#define SGB_INFINITY sgb_from_bits(0x7F800000U)
+
+// NaNs are ignored. Which zero comes out is not defined, so add +0 to the last result.
+SGB_INLINE float sgb_larger(float so_far, float value) {
+#ifdef __CUDACC_RTC__
+    return fmaxf(so_far, value);
+#else
+    return value > so_far ? value : so_far;
+#endif
+}
+
+// For x up to 88. Below -87.68 it is 0. It is 2^n 2^f, for the nearest whole n and a polynomial in f.
+SGB_INLINE float sgb_exp(float x) {
+    const float log2e = 0x1.715476p0F, log2e_rest = 0x1.4ae0cp-26F, carrier = 0x1.8p23F + 127;
+#ifdef __CUDACC_RTC__
+    asm("max.NaN.f32 %0, %0, 0fC2B00000;" : "+f"(x));
+#else
+    x = x < -88.0F ? -88.0F : x;
+#endif
+    const float n = fmaf(x, log2e, carrier), f = fmaf(x, log2e_rest, fmaf(x, log2e, carrier - n));
+    float power = fmaf(0x1.41fb66p-13F, f, 0x1.5f3ed8p-10F);
+    power = fmaf(power, f, 0x1.3b2d4ep-7F);
+    power = fmaf(power, f, 0x1.c6aee8p-5F);
+    power = fmaf(power, f, 0x1.ebfbdcp-3F);
+    power = fmaf(power, f, 0x1.62e43p-1F);
+    return fmaf(power, f, 1.0F) * sgb_from_bits(sgb_to_bits(n) << 23);
+}
+
+// For a finite x from 1 up, or NaN. With x = 2^e (1 + f) and z = f / (2 + f), log(1 + f) is 2 atanh(z).
+SGB_INLINE float sgb_log(float x) {
+    const uint32_t root_half = 0x3F3504F3U, e = (sgb_to_bits(x) - root_half) >> 23;
+    const float f = sgb_from_bits(sgb_to_bits(x) - (e << 23)) - 1.0F, z = f / (2.0F + f), square = z * z;
+    const float series = square * fmaf(fmaf(fmaf(2.0F / 9, square, 2.0F / 7), square, 2.0F / 5), square, 2.0F / 3);
+    const float logarithm = fmaf((float)e, 0x1.62e43p-1F, fmaf((float)e, -0x1.05c61p-29F, fmaf(z, series - f, f)));
+    return x != x ? x : logarithm;
+}
+
+#endif

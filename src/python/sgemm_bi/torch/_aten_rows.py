@@ -1,0 +1,173 @@
+"""The mode's overrides of PyTorch's sums, means, softmaxes and norms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import canonicalize_dim
+
+from sgemm_bi.torch import _rows
+from sgemm_bi.torch._launch import DTYPES, BadInputError, check_beside
+from sgemm_bi.torch._overrides import Override, Settings, fit_out, is_ordinary, require_covered_type
+from sgemm_bi.torch._uncovered import NotCovered
+
+
+def _reduce(
+    operation: int,
+    settings: Settings,
+    x: Tensor,
+    dim: Sequence[int] | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """The reduced dimensions make one row, in row-major order."""
+    dtype = dtype or x.dtype
+    require_covered_type(dtype)
+    dims = sorted(canonicalize_dim(x.dim(), each) for each in dim or range(x.dim()))
+    if len(set(dims)) != len(dims):
+        raise BadInputError(f"dim is {dim}, which names a dimension twice")
+    dims = dims if x.dim() else []
+    kept = [each for each in range(x.dim()) if each not in dims]
+    shape = [1 if i in dims else size for i, size in enumerate(x.shape) if keepdim or i in kept]
+    if x.dtype != dtype and (dtype != torch.float32 or x.dtype not in DTYPES):
+        x = x.to(dtype)
+    before = [each for each in kept if not dims or each < dims[-1]]
+    after = kept[len(before) :]
+    sizes = [math.prod(x.shape[each] for each in part) for part in (before, dims, after)]
+    run = _rows.reduce_op if settings.tracing else _rows.reduce_middle
+    reduced: Tensor = run(x.permute(before + dims + after).reshape(sizes), operation, dtype)
+    # Autograd must not take the result for a view.
+    return (
+        torch.ops.aten._unsafe_view(reduced, shape) if settings.tracing else reduced.resize_(shape)
+    )  # type: ignore[no-any-return]
+
+
+def _along(
+    operation: int, settings: Settings, x: Tensor, grad: Tensor | None, dim: int, dtype: torch.dtype
+) -> Tensor:
+    require_covered_type(x.dtype)
+    run = _rows.softmax_op if settings.tracing else _rows.softmax_last
+    if x.dim() and canonicalize_dim(x.dim(), dim) == x.dim() - 1:
+        result: Tensor = run(x, grad, operation, dtype)
+        return result
+    rows, grads = (
+        None if item is None else torch.atleast_1d(item).transpose(dim, -1) for item in (x, grad)
+    )
+    assert rows is not None
+    result = run(rows, grads, operation, dtype).transpose(dim, -1).reshape(x.shape)
+    return result.clone(memory_format=torch.contiguous_format)
+
+
+def _softmax(operation: int, settings: Settings, x: Tensor, dim: int, to_float: bool) -> Tensor:
+    if not x.is_floating_point():
+        raise NotCovered  # for PyTorch to refuse
+    return _along(operation, settings, x, None, dim, torch.float32 if to_float else x.dtype)
+
+
+def _softmax_backward(
+    operation: int, settings: Settings, grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype
+) -> Tensor:
+    return _along(operation, settings, y, grad, dim, dtype)
+
+
+def _with_out(run: Callable[..., Tensor], name: str, takes_its_type: bool) -> Callable[..., Tensor]:
+    def into(settings: Settings, first: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        out: Tensor = kwargs.pop(name)
+        if takes_its_type:
+            kwargs["dtype"] = kwargs.get("dtype") or out.dtype
+        result = run(settings, first, *args, **kwargs)
+        check_beside(name, out, result.dtype, "the input", first)
+        fit_out(out, result.shape)
+        return out.copy_(result)
+
+    return into
+
+
+def _norm(
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    centred: bool,
+    epsilon: float,
+) -> Tensor:
+    if not is_ordinary(x, weight, bias):
+        raise NotCovered if x.is_meta else NotCovered("a nested, sparse or other special tensor")
+    require_covered_type(x.dtype)
+    shapes = [x.shape[-len(shape) :], *(item.shape for item in (weight, bias) if item is not None)]
+    if not shape or any(list(each) != list(shape) for each in shapes):
+        raise BadInputError(
+            f"normalized_shape is {list(shape)}, but x is {list(x.shape)} and the parameters are "
+            f"{[list(each) for each in shapes[1:]]}"
+        )
+    weight, bias = (None if item is None else item.flatten() for item in (weight, bias))
+    y: Tensor = _rows.norm_op(x.flatten(-len(shape)), weight, bias, centred, epsilon)[0]
+    return y if len(shape) == 1 else y.view(x.shape)
+
+
+def _layer_norm(
+    settings: Settings,
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Tensor:
+    return _norm(x, shape, weight, bias, True, eps)
+
+
+def _rms_norm(
+    settings: Settings,
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    return _norm(
+        x, shape, weight, None, False, torch.finfo(torch.float32).eps if eps is None else eps
+    )
+
+
+def _direct_norm(settings: Settings, x: Tensor, *args: Any) -> None:
+    """layer_norm and rms_norm come here only with what they have reported."""
+    raise NotCovered("use layer_norm or rms_norm") if x.dtype in DTYPES else NotCovered()
+
+
+def _silu(settings: Settings, x: Tensor) -> Tensor:
+    """On a CPU, PyTorch's own computes a tensor's last few elements another way."""
+    if x.dtype not in DTYPES:
+        raise NotCovered
+    wide = x.float()
+    return (wide / (1 + (-wide).exp())).to(x.dtype)
+
+
+def _overrides() -> Iterator[Override]:
+    for name, out, operation in (
+        ("sum.dim_IntList", "sum.IntList_out", _rows.SUM),
+        ("mean.dim", "mean.out", _rows.MEAN),
+    ):
+        yield Override(name, partial(_reduce, operation))
+        yield Override(out, _with_out(partial(_reduce, operation), "out", True))
+    for name, out, operation in (
+        ("_softmax", "grad_input", _rows.SOFTMAX),
+        ("_log_softmax", "out", _rows.LOG_SOFTMAX),
+    ):
+        forward, backward = partial(_softmax, operation), partial(_softmax_backward, operation)
+        yield Override(name, forward)
+        yield Override(f"{name}.out", _with_out(forward, "out", False))
+        yield Override(f"{name}_backward_data", backward)
+        yield Override(f"{name}_backward_data.out", _with_out(backward, out, False))
+    yield Override("layer_norm", _layer_norm, composite=True)
+    yield Override("rms_norm", _rms_norm, composite=True)
+    yield Override("native_layer_norm", _direct_norm)
+    yield Override("silu", _silu, keys=("CPU",))
+
+
+OVERRIDES = tuple(_overrides())

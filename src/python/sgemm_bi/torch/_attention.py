@@ -1,0 +1,250 @@
+"""Attention on tensors, its custom ops, and the mode's override of PyTorch's."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgemm_bi.torch._launch import (
+    DTYPES,
+    BadInputError,
+    Operation,
+    aligned,
+    check_beside,
+    check_floating,
+)
+from sgemm_bi.torch._overrides import Override, Settings, is_ordinary, require_covered_type
+from sgemm_bi.torch._uncovered import NotCovered
+
+MOST_DEPTH = 256
+
+_FIELDS = f"{'Q3q ' * 5} Q {'Q3q ' * 4} 8q 5i f"
+_FORWARD, _BACKWARD = Operation("attention", _FIELDS), Operation("attention_backward", _FIELDS)
+_BOOLEAN, _ADDITIVE = 1, 2
+
+
+def _like_a_projection(q: Tensor, heads: int, positions: int, depth: int) -> Tensor:
+    """[batch, heads, positions, depth] with each position's heads side by side, as models want."""
+    return q.new_empty_strided(
+        (q.shape[0], heads, positions, depth), (positions * heads * depth, depth, heads * depth, 1)
+    )
+
+
+def _rows_of(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy whose rows are contiguous. What is broadcast stays so."""
+    if tensor.stride(3) == 1 or tensor.shape[3] == 1:
+        return aligned(tensor)
+    distinct = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride()[:3])]
+    return distinct.contiguous().expand(tensor.shape)
+
+
+def _launch(
+    operation: Operation,
+    inputs: tuple[Tensor, ...],
+    mask: Tensor | None,
+    statistics: Tensor,
+    gradients: tuple[Tensor, ...],
+    causal: bool,
+    scale: float,
+    tensor_cores: bool,
+) -> None:
+    """`inputs` is out, q, k and v, and `gradients` is those of the four, or empty."""
+    out, q, k, _ = inputs
+    kind = 0 if mask is None else _BOOLEAN if mask.dtype == torch.bool else _ADDITIVE
+    mask = None if mask is None else mask.expand(*q.shape[:3], k.shape[2])
+    tensors = [None if item is None else _rows_of(item) for item in (*inputs, mask, *gradients)]
+    places = [0] * 36
+    for i, tensor in enumerate(tensors):
+        if tensor is not None:
+            places[4 * i : 4 * i + 4] = tensor.data_ptr(), *tensor.stride()[:3]
+    dtype = DTYPES[q.dtype]
+    # fmt: off
+    operation(
+        q.device, *places[:20], statistics.data_ptr(), *places[20:],
+        q.shape[0], q.shape[1], k.shape[1], q.shape[2], k.shape[2], q.shape[3], out.shape[3], 0,
+        causal, kind, 0 if mask is None else DTYPES.get(mask.dtype, 0), dtype,
+        bool(tensor_cores and dtype), scale,
+    )
+    # fmt: on
+
+
+def _check_mask(mask: Tensor, q: Tensor, shape: tuple[int, ...]) -> None:
+    check_beside(
+        "the mask",
+        mask,
+        mask.dtype if mask.dtype in (torch.bool, torch.float32) else q.dtype,
+        "q",
+        q,
+    )
+    sizes = zip(reversed(mask.shape), reversed(shape), strict=False)
+    if mask.dim() > len(shape) or any(mine != full and mine != 1 for mine, full in sizes):
+        raise BadInputError(
+            f"the mask is {list(mask.shape)}, which does not broadcast to {list(shape)}"
+        )
+
+
+def _empty_results(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+    tensor_cores: bool,
+) -> tuple[Tensor, Tensor]:
+    check_floating("q", q)
+    check_beside("k", k, q.dtype, "q", q)
+    check_beside("v", v, q.dtype, "q", q)
+    if not (
+        q.dim() == k.dim() == v.dim() == 4
+        and k.shape[:3] == v.shape[:3]
+        and (q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3])
+        and (q.shape[1] % k.shape[1] if k.shape[1] else q.shape[1]) == 0
+    ):
+        raise BadInputError(
+            f"q, k and v are {list(q.shape)}, {list(k.shape)} and {list(v.shape)}, "
+            "which do not fit together"
+        )
+    if mask is not None:
+        _check_mask(mask, q, (*q.shape[:3], k.shape[2]))
+    out = _like_a_projection(q, q.shape[1], q.shape[2], v.shape[3])
+    return out, q.new_empty((*q.shape[:3], 2), dtype=torch.float32)
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+    tensor_cores: bool,
+) -> tuple[Tensor, Tensor]:
+    """For [batch, heads, positions, depth]. It also gives what the backward pass needs."""
+    out, statistics = _empty_results(q, k, v, mask, causal, scale, tensor_cores)
+    if out.numel():
+        _launch(_FORWARD, (out, q, k, v), mask, statistics, (), causal, scale, tensor_cores)
+    return out, statistics
+
+
+def _empty_gradients(
+    grad: Tensor,
+    out: Tensor,
+    statistics: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+    tensor_cores: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    dq, dk, dv = (_like_a_projection(q, *item.shape[1:]) for item in (q, k, v))
+    return dq, dk, dv
+
+
+def _gradients(
+    grad: Tensor,
+    out: Tensor,
+    statistics: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+    tensor_cores: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    settings = causal, scale, tensor_cores
+    dq, dk, dv = _empty_gradients(grad, out, statistics, q, k, v, mask, *settings)
+    if not out.numel():
+        return dq.zero_(), dk.zero_(), dv.zero_()
+    _launch(_BACKWARD, (out, q, k, v), mask, statistics.contiguous(), (grad, dq, dk, dv), *settings)
+    return dq, dk, dv
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.settings = inputs[4:]
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*output, *inputs[:4])
+
+
+def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    results = [None] * 3 if grad is None else _gradients_op(grad, *ctx.saved_tensors, *ctx.settings)
+    return *results, None, None, None, None
+
+
+attention_op = torch.library.custom_op("sgemm_bi::attention", _attend, mutates_args=())
+attention_op.register_fake(_empty_results)
+attention_op.register_autograd(_backward, setup_context=_keep)
+_gradients_op = torch.library.custom_op("sgemm_bi::attention_backward", _gradients, mutates_args=())
+_gradients_op.register_fake(_empty_gradients)
+
+
+def _require_covered(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> None:
+    if not is_ordinary(q, k, v, mask):
+        raise NotCovered if q.is_meta else NotCovered("a nested, sparse or other special tensor")
+    require_covered_type(q.dtype)
+    if min(q.dim(), k.dim(), v.dim()) < 2:
+        raise NotCovered  # for PyTorch to refuse
+    if dropout:
+        raise NotCovered("dropout")
+    if mask is not None and mask.requires_grad and torch.is_grad_enabled():
+        raise NotCovered("a mask that needs a gradient")
+    if q.shape[-1] == 0 or max(q.shape[-1], v.shape[-1]) > MOST_DEPTH:
+        raise NotCovered(f"a depth outside 1 to {MOST_DEPTH}")
+
+
+def _sdpa(
+    settings: Settings,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    _require_covered(q, k, v, mask, dropout)
+    rest = causal, 1 / math.sqrt(q.shape[-1]) if scale is None else scale, settings.tensor_cores
+    if (
+        q.dim() == k.dim() == v.dim() == 4
+        and q.shape[0] == k.shape[0]
+        and k.shape[:2] == v.shape[:2]
+        and (enable_gqa or q.shape[1] == k.shape[1])
+    ):
+        out: Tensor = attention_op(q, k, v, mask, *rest)[0]
+        return out
+
+    # Any other rank, and dimensions that broadcast.
+    rank, given = max(q.dim(), k.dim(), v.dim()), [list(item.shape) for item in (q, k, v)]
+    q, k, v = (item[(None,) * (max(rank, 3) - item.dim())] for item in (q, k, v))
+    try:
+        batch = torch.broadcast_shapes(*(item.shape[:-3] for item in (q, k, v)))
+        (key_heads,) = torch.broadcast_shapes(k.shape[-3:-2], v.shape[-3:-2])
+        (heads,) = (
+            q.shape[-3:-2] if enable_gqa else torch.broadcast_shapes(q.shape[-3:-2], [key_heads])
+        )
+    except RuntimeError:
+        raise BadInputError(
+            f"q, k and v are {given}, whose batches or heads do not match "
+            f"with enable_gqa={enable_gqa}"
+        ) from None
+
+    def flat(item: Tensor, *shape: int) -> Tensor:
+        return item.expand(*batch, *shape).reshape(math.prod(batch), *shape)
+
+    if mask is not None:
+        scores = heads, q.shape[-2], k.shape[-2]
+        _check_mask(mask, q, (*batch, *scores))
+        mask = flat(mask, *(1, 1, 1, *mask.shape)[-3:])
+    keys, values = (flat(item, key_heads, *item.shape[-2:]) for item in (k, v))
+    out = attention_op(flat(q, heads, *q.shape[-2:]), keys, values, mask, *rest)[0]
+    return out.reshape((*batch, *out.shape[1:])[-rank:])
+
+
+OVERRIDES = (Override("scaled_dot_product_attention", _sdpa, composite=True),)

@@ -1,0 +1,206 @@
+"""Sums, softmaxes and norms on tensors, and their custom ops."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgemm_bi.torch._launch import (
+    DTYPES,
+    BadInputError,
+    Operation,
+    address,
+    check_beside,
+    check_floating,
+    check_type,
+    dense,
+)
+
+SUM, MEAN, RMS_NORM, LAYER_NORM, SOFTMAX, LOG_SOFTMAX = range(6)
+
+_FORWARD = Operation("rows", "9Q 3q 4i f 4x")
+_BACKWARD = Operation("rows_backward", "9Q 3q 4i f 4x")
+
+
+def _launch(
+    operation: int,
+    rows: int,
+    length: int,
+    x: Tensor,
+    out: Tensor | None,
+    *,
+    inner: int = 1,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    mean: Tensor | None = None,
+    rstd: Tensor | None = None,
+    grad: Tensor | None = None,
+    dweight: Tensor | None = None,
+    dbias: Tensor | None = None,
+    epsilon: float = 0.0,
+) -> None:
+    """For dense tensors. A `grad` makes it the backward pass."""
+    parameters = [item for item in (weight, bias, dweight, dbias) if item is not None]
+    places = map(address, (out, x, weight, bias, mean, rstd, grad, dweight, dbias))
+    kinds = [DTYPES[item.dtype] for item in (x, x if out is None else out, *parameters, x)[:3]]
+    run = _FORWARD if grad is None else _BACKWARD
+    run(x.device, *places, rows, length, inner, operation, *kinds, epsilon)
+
+
+def _empty_reduced(x: Tensor, operation: int, dtype: torch.dtype) -> Tensor:
+    check_floating("x", x)
+    check_type("dtype", dtype)
+    rows, _, inner = x.shape
+    return x.new_empty((rows, inner), dtype=dtype)
+
+
+def reduce_middle(x: Tensor, operation: int, dtype: torch.dtype) -> Tensor:
+    """The sums or means of x[rows, length, inner] along its length."""
+    out = _empty_reduced(x, operation, dtype)
+    if out.numel():
+        _launch(operation, x.shape[0], x.shape[1], dense(x), out, inner=x.shape[2])
+    return out
+
+
+def _empty_softmax(x: Tensor, grad: Tensor | None, operation: int, dtype: torch.dtype) -> Tensor:
+    check_floating("x", x)
+    check_type("dtype", dtype)
+    if grad is not None:
+        check_beside("the gradient", grad, x.dtype, "the result", x)
+        if grad.shape != x.shape:
+            raise BadInputError(f"the gradient is {list(grad.shape)}, not {list(x.shape)}")
+    return x.new_empty(x.shape, dtype=dtype)
+
+
+def softmax_last(x: Tensor, grad: Tensor | None, operation: int, dtype: torch.dtype) -> Tensor:
+    """Along the last dimension. With a `grad`, x is the result, and this gives the gradient."""
+    out = _empty_softmax(x, grad, operation, dtype)
+    if out.numel():
+        length, grad = x.shape[-1], None if grad is None else dense(grad)
+        _launch(operation, x.numel() // length, length, dense(x), out, grad=grad)
+    return out
+
+
+def _empty_normalised(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, centred: bool, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    check_floating("x", x)
+    parameters = [item for item in (weight, bias) if item is not None]
+    for parameter in parameters:
+        check_floating("a norm's parameter", parameter)
+        check_beside("a norm's parameter", parameter, parameters[0].dtype, "x", x)
+        if parameter.shape != x.shape[-1:]:
+            raise BadInputError(
+                f"a norm's parameter is {list(parameter.shape)}, but x is {list(x.shape)}"
+            )
+    return x.new_empty(x.shape), x.new_empty((2, math.prod(x.shape[:-1])), dtype=torch.float32)
+
+
+def _normalise(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, centred: bool, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    """Along the last dimension. It also gives each row's mean and reciprocal deviation."""
+    out, statistics = _empty_normalised(x, weight, bias, centred, epsilon)
+    weight, bias = (None if item is None else dense(item) for item in (weight, bias))
+    mean, rstd = (statistics if centred else statistics.zero_()).unbind()
+    _launch(
+        LAYER_NORM if centred else RMS_NORM,
+        len(rstd),
+        x.shape[-1],
+        dense(x),
+        out,
+        weight=weight,
+        bias=bias,
+        mean=mean if centred else None,
+        rstd=rstd,
+        epsilon=epsilon,
+    )
+    return out, statistics
+
+
+def _empty_norm_gradients(
+    grad: Tensor,
+    x: Tensor,
+    statistics: Tensor,
+    weight: Tensor | None,
+    dtype: torch.dtype,
+    centred: bool,
+    wanted: list[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    dweight, dbias = (x.new_empty(x.shape[-1] if each else 0, dtype=dtype) for each in wanted[1:])
+    return x.new_empty(x.shape if wanted[0] else 0), dweight, dbias
+
+
+def _norm_gradients(
+    grad: Tensor,
+    x: Tensor,
+    statistics: Tensor,
+    weight: Tensor | None,
+    dtype: torch.dtype,
+    centred: bool,
+    wanted: list[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    results = _empty_norm_gradients(grad, x, statistics, weight, dtype, centred, wanted)
+    dx, dweight, dbias = (item if item.numel() else None for item in results)
+    mean, rstd = dense(statistics).unbind()
+    _launch(
+        LAYER_NORM if centred else RMS_NORM,
+        len(rstd),
+        x.shape[-1],
+        dense(x),
+        dx,
+        weight=None if weight is None else dense(weight),
+        mean=mean if centred else None,
+        rstd=rstd,
+        grad=dense(grad),
+        dweight=dweight,
+        dbias=dbias,
+    )
+    return results
+
+
+def _keep_for_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, weight, bias, ctx.centred, ctx.epsilon = inputs
+    ctx.dtype = next(item.dtype for item in (weight, bias, x) if item is not None)
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(x, output[1], weight)
+
+
+def _differentiable_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The same formulas from PyTorch's operators, for a backward pass that is differentiated."""
+    x, _, weight = ctx.saved_tensors
+
+    def centre(values: Tensor) -> Tensor:
+        return values - values.mean(-1, True) if ctx.centred else values
+
+    rstd = (centre(x.float()).square().mean(-1, True) + ctx.epsilon).rsqrt()
+    unit, weighted = centre(x.float()) * rstd, grad.float() * (1 if weight is None else weight)
+    dx = (centre(weighted) - unit * (weighted * unit).mean(-1, True)) * rstd
+    return dx, (grad * unit).sum_to_size(x.shape[-1:]), grad.float().sum_to_size(x.shape[-1:])
+
+
+def _norm_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    wanted = list(ctx.needs_input_grad[:3])
+    if torch.is_grad_enabled():
+        results = _differentiable_gradients(ctx, grad)
+    else:
+        results = _norm_gradients_op(grad, *ctx.saved_tensors, ctx.dtype, ctx.centred, wanted)
+    return *(item if each else None for item, each in zip(results, wanted, strict=True)), None, None
+
+
+reduce_op = torch.library.custom_op("sgemm_bi::reduce", reduce_middle, mutates_args=())
+reduce_op.register_fake(_empty_reduced)
+softmax_op = torch.library.custom_op("sgemm_bi::softmax", softmax_last, mutates_args=())
+softmax_op.register_fake(_empty_softmax)
+norm_op = torch.library.custom_op("sgemm_bi::norm", _normalise, mutates_args=())
+norm_op.register_fake(_empty_normalised)
+norm_op.register_autograd(_norm_backward, setup_context=_keep_for_norm)
+_norm_gradients_op = torch.library.custom_op(
+    "sgemm_bi::norm_backward",
+    _norm_gradients,
+    mutates_args=(),
+    schema="(Tensor grad, Tensor x, Tensor statistics, Tensor? weight, ScalarType dtype, "
+    "bool centred, bool[] wanted) -> (Tensor, Tensor, Tensor)",
+)
+_norm_gradients_op.register_fake(_empty_norm_gradients)
