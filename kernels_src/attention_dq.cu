@@ -11,14 +11,23 @@ SGB_INLINE void add_keys(Outputs &chains, const SgbAttentionArgs &args, const Sg
     Scores scores, along;
     multiply_rows<FORMAT>(scores, shared_start(), key_tile(stage));
     multiply_rows<FORMAT>(along, shared_start() + KEPT_BYTES, key_tile(stage) + STREAMED_BYTES);
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        float added[STEP / 4];
-        find_added(added, args, facts[half].keys, masks[half], key + lane_column());
+    const auto differentiate = [&](int half, const float (&added)[STEP / 4]) {
 #pragma unroll
         for (int i = 0; i < STEP / 4; i++) {
             float &chain = scores[i / 2][2 * half + i % 2];
             chain = sgb_score_gradient(&facts[half], sgb_probability(&facts[half], chain, args.scale, added[i]), along[i / 2][2 * half + i % 2], added[i]);
+        }
+    };
+    const auto is_plain = [&](const SgbKeyRange &range) { return range.plain && range.first <= key && range.end >= key + STEP; };
+    if (__all_sync(~0U, is_plain(facts[0].keys) && is_plain(facts[1].keys))) {
+        differentiate(0, {});
+        differentiate(1, {});
+    } else {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            float added[STEP / 4];
+            find_added(added, args, facts[half].keys, masks[half], key + lane_column());
+            differentiate(half, added);
         }
     }
     add_weighted<FORMAT>(chains, scores, key_tile(stage));

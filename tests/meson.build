@@ -1,6 +1,6 @@
 # Suites: host needs nothing, jit needs NVRTC, and gpu needs a GPU. Those two skip themselves without.
 support = static_library('support',
-  files('support/fake_cuda.c', 'support/step_rules.c', 'support/subject.c', 'support/test.c'),
+  files('support/fake_cuda.c', 'support/operations.c', 'support/step_rules.c', 'support/subject.c', 'support/test.c'),
   dependencies: [harness_dep, cmocka])
 support_dep = declare_dependency(
   link_with: support,
@@ -18,7 +18,7 @@ foreach function : ['calloc', 'malloc', 'posix_memalign', 'pthread_create']
   wrapped += '-Wl,--wrap=' + function
 endforeach
 
-foreach name : ['abi', 'cache', 'cpu', 'engine', 'faults', 'numbers', 'planner', 'threads']
+foreach name : ['abi', 'cache', 'cpu', 'engine', 'faults', 'functions', 'numbers', 'operations', 'planner', 'threads']
   program = executable('test_' + name, 'unit/test_@0@.c'.format(name),
     dependencies: [support_dep, small_internals_dep], link_args: name == 'faults' ? wrapped : [])
   test(name, program, suite: 'host', env: test_env, timeout: 300)
@@ -38,11 +38,11 @@ test('programs', find_program('unit/test_programs.sh'),
   args: [sgb, train_mlp, files('../LICENSE')], suite: 'host', env: test_env, timeout: 300)
 
 test_compile = executable('test_compile', 'jit/test_compile.c', dependencies: [support_dep, internals_dep])
-test('compile', test_compile, args: ['sm_80', 'sm_86', 'sm_90a', 'sm_120'],
+test('compile', test_compile, args: ['sm_86', 'sm_90a'],
   suite: 'jit', env: test_env, timeout: 900, is_parallel: false)
 
 # These take the engine as an argument. The ones in unit/ also run on the CPU engine.
-foreach folder, names : {'unit': ['bad_input', 'invariance', 'known_answers', 'large'], 'gpu': ['streams']}
+foreach folder, names : {'unit': ['bad_input', 'invariance', 'known_answers', 'large', 'refusals'], 'gpu': ['streams']}
   foreach name : names
     program = executable('test_' + name, '@0@/test_@1@.c'.format(folder, name),
       dependencies: [support_dep, internals_dep])

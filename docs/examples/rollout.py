@@ -35,6 +35,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="a name or a folder; by default a small random Llama")
     parser.add_argument("--device", default="cuda")
+    parser.add_argument("--width", type=int, default=2048, help="of that Llama")
     parser.add_argument("--steps", type=int, default=32)
     options = parser.parse_args()
     if options.device.startswith("cuda") and not torch.cuda.is_available():
@@ -45,16 +46,16 @@ def main() -> None:
         model = transformers.AutoModelForCausalLM.from_pretrained(options.model)
     else:
         sizes = {
-            "hidden_size": 512,
-            "intermediate_size": 1408,
+            "hidden_size": options.width,
+            "intermediate_size": 3 * options.width,
             "num_hidden_layers": 4,
             "vocab_size": 4000,
         }
         model = transformers.LlamaForCausalLM(
-            transformers.LlamaConfig(**sizes, num_attention_heads=8, num_key_value_heads=2)
+            transformers.LlamaConfig(**sizes, num_attention_heads=16, num_key_value_heads=4)
         )
     model = model.to(options.device, torch.bfloat16).eval()
-    prompts = torch.randint(model.config.vocab_size, (4, 24)).to(options.device)
+    prompts = torch.randint(model.config.vocab_size, (4, 100)).to(options.device)
     for enabled in (False, True):
         with sgemm_bi.set_batch_invariant_mode(enabled, strict=True):
             difference = largest_difference(model, prompts, options.steps)

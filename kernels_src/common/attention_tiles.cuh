@@ -25,24 +25,28 @@ SGB_INLINE void with_tile_format(int type, Body body) {
     with_format<SGB_SCALAR ? SGB_TYPE_F32 : SGB_TYPE_16>(type, body);
 }
 
-// Starts to load `count` of COUNT rows, of `width` elements each, and zeros for the rest.
+// The chunks of 16 bytes that the block's threads load at once.
+constexpr int CHUNKS_ACROSS = SGB_DEPTH * SIZE / 16, CHUNKS_DOWN = THREADS / CHUNKS_ACROSS;
+
+// Starts to load `count` of COUNT rows, of `width` elements each, and zeros for the rest. address(turn) is that of
+// the thread's row in each turn.
 template <int COUNT, class Address>
 SGB_INLINE void load_tile(const SgbAttentionArgs &args, uint32_t tile, int count, int width, Address address) {
-    constexpr int RUN = 16 / SIZE, ACROSS = SGB_DEPTH / RUN, DOWN = THREADS / ACROSS;
+    constexpr int RUN = 16 / SIZE, ACROSS = CHUNKS_ACROSS, DOWN = CHUNKS_DOWN;
     const int column = (int)threadIdx.x % ACROSS * RUN, top = (int)threadIdx.x / ACROSS;
     const uint32_t to = tile + top * PITCH + column * SIZE;
     if (args.aligned && (!SGB_SCALAR || args.type == SGB_TYPE_F32)) {
 #pragma unroll 4
         for (int down = 0; down < COUNT; down += DOWN) {
             const bool exists = top + down < count && column < width;
-            copy_chunk_or_zeros(to + down * PITCH, exists ? address(top + down) + column * SIZE : args.q.base, exists);
+            copy_chunk_or_zeros(to + down * PITCH, exists ? address(down / DOWN) + column * SIZE : args.q.base, exists);
         }
         return;
     }
 #pragma unroll 1
     for (int down = 0; down < COUNT; down += DOWN) {
         const int present = top + down < count ? width - column : 0, size = sgb_type_size(args.type);
-        const uint64_t from = address(top + down) + column * size;
+        const uint64_t from = address(down / DOWN) + column * size;
         if constexpr (SGB_SCALAR) {
 #pragma unroll
             for (int i = 0; i < RUN; i++)
@@ -55,13 +59,21 @@ SGB_INLINE void load_tile(const SgbAttentionArgs &args, uint32_t tile, int count
 
 template <int COUNT>
 SGB_INLINE void load_queries(const SgbAttentionArgs &args, uint32_t tile, const SgbHeadsView &view, const SgbAttentionUnit &unit, int first, int width) {
-    load_tile<COUNT>(args, tile, unit.rows - first, width, [&](int i) { return sgb_query_address(&view, sgb_query_of(&args, &unit, first + i)); });
+    const auto address = [&](int i) { return sgb_query_address(&view, sgb_query_of(&args, &unit, first + i)); };
+    // A thread's rows are evenly spaced if they belong to one head.
+    const int top = (int)threadIdx.x / CHUNKS_ACROSS, queries = (int)sgb_divide(CHUNKS_DOWN, &args.group);
+    if (queries * args.group.value == CHUNKS_DOWN) {
+        const uint64_t start = address(top), step = queries * view.row;
+        load_tile<COUNT>(args, tile, unit.rows - first, width, [&](int turn) { return start + turn * step; });
+    } else {
+        load_tile<COUNT>(args, tile, unit.rows - first, width, [&](int turn) { return address(top + turn * CHUNKS_DOWN); });
+    }
 }
 
 template <int COUNT>
 SGB_INLINE void load_keys(const SgbAttentionArgs &args, uint32_t tile, const SgbHeadsView &view, const SgbAttentionUnit &unit, int first, int end, int width) {
-    const uint64_t start = sgb_key_address(&view, &unit, first);
-    load_tile<COUNT>(args, tile, end - first, width, [&](int i) { return start + i * view.row; });
+    const uint64_t start = sgb_key_address(&view, &unit, first + (int)threadIdx.x / CHUNKS_ACROSS), step = CHUNKS_DOWN * view.row;
+    load_tile<COUNT>(args, tile, end - first, width, [&](int turn) { return start + turn * step; });
 }
 
 // Calls load(stage, row) and then use(stage, row) for each step from `first` to before `end`. Loads that the block

@@ -181,10 +181,8 @@ static void name_kernel(Plan *plan) {
         snprintf(info->kernel, sizeof info->kernel, "%s_cpu", plan->operation->name);
     else
         snprintf(info->kernel, sizeof info->kernel, "none");
-    const SgbKernelSet *set = plan->family ? &engine->state->kernels[__builtin_ctz(plan->family)] : NULL;
-    for (int i = 0; set && i < set->count; i++)
-        if (set->specs[i].slot == plan->slot)
-            memcpy(info->kernel, set->specs[i].info.name, sizeof info->kernel);
+    if (plan->family)
+        sgb_plan_name(info, engine, (SgbFamilyIndex)__builtin_ctz(plan->family), plan->slot);
 }
 
 int32_t sgb_operation_plan(const SgbOperation *operation, const SgbEngine *engine, const void *descriptor,

@@ -18,6 +18,13 @@ void sgb_plan_guarantee(SgbPlan *plan, int tier, int dtype) {
     info->verified = !tensor || sgb_engine_is_verified(plan->engine);
 }
 
+void sgb_plan_name(SgbPlanInfo *info, const SgbEngine *engine, SgbFamilyIndex family, int slot) {
+    const SgbKernelSet *set = &engine->state->kernels[family];
+    for (int i = 0; i < set->count; i++)
+        if (set->specs[i].slot == slot)
+            memcpy(info->kernel, set->specs[i].info.name, sizeof info->kernel);
+}
+
 int32_t sgb_plan_info(const SgbPlan *plan, SgbPlanInfo *info) {
     SGB_REQUIRE(plan);
     return sgb_write_struct(info, &plan->info, sizeof *info, SGB_SIZE_THROUGH(SgbPlanInfo, verified),

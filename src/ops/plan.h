@@ -16,4 +16,7 @@ struct SgbPlan {
 // Fills in the architecture and the guarantee of an operation on values of `dtype`.
 void sgb_plan_guarantee(SgbPlan *plan, int tier, int dtype);
 
+// Names it after a loaded kernel.
+void sgb_plan_name(SgbPlanInfo *info, const SgbEngine *engine, SgbFamilyIndex family, int slot);
+
 #endif

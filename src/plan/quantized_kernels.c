@@ -24,8 +24,6 @@ const SgbQuantizedVariant sgb_quantized_variants[] = {
     {{"quantized_mma_32x64_dx",     SGB_MMA,    32,  64,  64,  1, 8, 6, 2, .cost = {14.0F, 14.0F, 50, 6000, 1.2F}}, 1 << SGB_FP8_DX | 1 << SGB_FP4_DX},
     {{"quantized_mma_32x128_dx",    SGB_MMA,    32, 128,  64,  1, 8, 6, 2, .cost = {24.0F, 24.0F, 50, 6000, 1.2F}}, 1 << SGB_SIGNS_DX},
 
-    {{"quantized_wgmma_16x32k512",  SGB_WGMMA,  16,  32, 512,  1, 4, 4, 2, .cost = {2.5F, 2.8F, 50, 7000, 1.2F}}, FP4},
-    {{"quantized_wgmma_16x64k512",  SGB_WGMMA,  16,  64, 512,  1, 4, 3, 2, .cost = {3.7F, 3.9F, 50, 7000, 1.2F}}, FP4},
     {{"quantized_wgmma_16x64",      SGB_WGMMA,  16,  64, 256,  1, 4, 6, 2, .cost = {3.6F, 3.8F, 50, 7000, 1.2F}}, FP4 | FP4_64},
     {{"quantized_wgmma_16x128",     SGB_WGMMA,  16, 128, 256,  1, 8, 5, 1, .cost = {6.9F, 6.9F, 50, 7000, 1.2F}}, FP4},
     {{"quantized_wgmma_64x32",      SGB_WGMMA,  64,  32, 256,  1, 4, 6, 1, .cost = {3.6F, 3.6F, 300, 7000, 1.2F}}, FP8 | FP4 | FP4_64},

@@ -6,6 +6,7 @@
 
 #include "base/device.h"
 #include "cuda/nvrtc.h"
+#include "ops/families.h"
 #include "support/test.h"
 
 typedef struct {
@@ -16,7 +17,7 @@ typedef struct {
 static void check_kernel(void *user, const SgbKernelInfo *kernel) {
     Tally *tally = user;
     const SgbDevice device = sgb_typical_device((int)strtol(tally->architecture + 3, NULL, 10));
-    tally->kernels++;
+    tally->kernels += kernel->family == SGB_FAMILY_DENSE;
     if (kernel->spill_bytes > 0 || kernel->shared_bytes > device.shared_bytes ||
         kernel->registers * kernel->threads > 65536) {
         print_error("%s: %d bytes spilled, %d shared, %d registers\n", kernel->name, kernel->spill_bytes,
@@ -36,10 +37,13 @@ static void every_kernel_compiles_within_its_limits(void **state) {
     const bool has_locale = setlocale(LC_ALL, "C.UTF-8");
     for (char **architecture = *state; *architecture; architecture++) {
         Tally tally = {*architecture, 0, 0};
-        const SgbEngineOptions options = {
-            .size = sizeof options, .log = check_note, .log_user = &tally, .flags = SGB_ENGINE_EVERY_VARIANT};
+        const SgbEngineOptions options = {.size = sizeof options,
+                                          .families = (1U << SGB_FAMILY_COUNT) - 1,
+                                          .log = check_note,
+                                          .log_user = &tally,
+                                          .flags = SGB_ENGINE_EVERY_VARIANT};
         assert_ok(sgb_compile(*architecture, &options, check_kernel, &tally));
-        print_message("%s: %d kernels\n", *architecture, tally.kernels);
+        print_message("%s: %d dense kernels\n", *architecture, tally.kernels);
         assert_in_range(tally.kernels, 20, 160);
         assert_int_equal(tally.faults, 0);
         assert_string_equal(setlocale(LC_ALL, NULL), has_locale ? "C.UTF-8" : "C");

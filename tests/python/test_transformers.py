@@ -143,8 +143,7 @@ def test_check_invariance_names_the_first_module_that_differs(device, mode):
 def test_the_example_prints_no_difference_with_the_mode(device):
     example = Path(__file__).parents[2] / "docs" / "examples" / "rollout.py"
     code = "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
-    report = run_python(
-        code, str(example), "--device", device, "--steps", "32" if device == "cuda" else "2"
-    )
+    smaller = [] if device == "cuda" else ["--steps", "2", "--width", "64"]
+    report = run_python(code, str(example), "--device", device, *smaller)
     print(report)
     assert report.endswith("with the mode: 0")

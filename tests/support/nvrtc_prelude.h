@@ -16,6 +16,22 @@ __device__ unsigned __float_as_uint(float value);
 __device__ void *__cvta_global_to_generic(unsigned long address);
 __device__ void *__cvta_shared_to_generic(unsigned long address);
 __device__ unsigned long __cvta_generic_to_shared(const void *pointer);
+__device__ double fma(double a, double b, double c);
+__device__ double sqrt(double value);
+__device__ float sqrtf(float value);
+__device__ float fabsf(float value);
+__device__ float fminf(float a, float b);
+__device__ float fmaxf(float a, float b);
+__device__ float __fmul_rz(float a, float b);
+__device__ int __popc(unsigned bits);
+__device__ int __ffs(int bits);
+__device__ unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift);
+__device__ int __all_sync(unsigned mask, int predicate);
+__device__ int __reduce_add_sync(unsigned mask, int value);
+__device__ int __reduce_min_sync(unsigned mask, int value);
+__device__ int __reduce_max_sync(unsigned mask, int value);
 __device__ void __syncwarp();
 template <class T>
-__device__ T __shfl_sync(unsigned mask, T value, int lane);
+__device__ T __shfl_xor_sync(unsigned mask, T value, int distance);
+template <class T>
+__device__ T __shfl_sync(unsigned mask, T value, int lane, int width = 32);

@@ -74,6 +74,94 @@ TEST(plan_info_keeps_its_layout) {
     AT(run_to_run, 144, 4); AT(batch_invariant, 148, 4); AT(arithmetic, 152, 4); AT(verified, 156, 4);
 }
 
+TEST(quantized_keeps_its_layout) {
+    typedef SgbQuantized Struct;
+    AT(codes, 0, 8); AT(scales, 8, 8); AT(codes_bytes, 16, 8); AT(scales_bytes, 24, 8); AT(rows, 32, 8);
+    AT(columns, 40, 8); AT(format, 48, 4); AT(group_size, 52, 4); AT(version, 56, 4); AT(reserved, 60, 4);
+}
+
+TEST(quantization_keeps_its_layout) {
+    typedef SgbQuantization Struct;
+    AT(size, 0, 8); AT(weights, 8, 64); AT(values, 72, 8); AT(ldvalues, 80, 8); AT(dtype, 88, 4);
+    AT(reserved, 92, 4);
+}
+
+TEST(host_quantization_keeps_its_layout) {
+    typedef SgbHostQuantization Struct;
+    AT(size, 0, 8); AT(weights, 8, 64); AT(values, 72, 8); AT(values_bytes, 80, 8); AT(rows, 88, 8);
+    AT(columns, 96, 8); AT(dtype, 104, 4); AT(reserved, 108, 4);
+}
+
+TEST(quantized_product_keeps_its_layout) {
+    typedef SgbQuantizedProduct Struct;
+    AT(size, 0, 8); AT(weights, 8, 64); AT(out, 72, 8); AT(a, 80, 8); AT(bias, 88, 8); AT(m, 96, 8);
+    AT(ldout, 104, 8); AT(lda, 112, 8); AT(operation, 120, 4); AT(dtype, 124, 4); AT(out_dtype, 128, 4);
+    AT(reserved, 132, 4); AT(force, 136, 8);
+}
+
+TEST(signs_keeps_its_layout) {
+    typedef SgbSigns Struct;
+    AT(size, 0, 8); AT(bits, 8, 8); AT(values, 16, 8); AT(rows, 24, 8); AT(columns, 32, 8); AT(ldbits, 40, 8);
+    AT(ldvalues, 48, 8); AT(dtype, 56, 4); AT(reserved, 60, 4);
+}
+
+TEST(binary_product_keeps_its_layout) {
+    typedef SgbBinaryProduct Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(x, 16, 8); AT(w, 24, 8); AT(row_scales, 32, 8);
+    AT(column_scales, 40, 8); AT(bias, 48, 8); AT(m, 56, 8); AT(n, 64, 8); AT(k, 72, 8); AT(ldout, 80, 8);
+    AT(ldx, 88, 8); AT(ldw, 96, 8); AT(mode, 104, 4); AT(out_dtype, 108, 4); AT(force, 112, 8);
+}
+
+TEST(qr_factor_keeps_its_layout) {
+    typedef SgbQrFactor Struct;
+    AT(size, 0, 8); AT(a, 8, 8); AT(tau, 16, 8); AT(m, 24, 8); AT(n, 32, 8); AT(batch, 40, 8); AT(lda, 48, 8);
+    AT(a_stride, 56, 8); AT(tau_stride, 64, 8); AT(dtype, 72, 4); AT(reserved, 76, 4);
+}
+
+TEST(qr_apply_keeps_its_layout) {
+    typedef SgbQrApply Struct;
+    AT(size, 0, 8); AT(c, 8, 8); AT(a, 16, 8); AT(tau, 24, 8); AT(m, 32, 8); AT(n, 40, 8);
+    AT(reflectors, 48, 8); AT(batch, 56, 8); AT(ldc, 64, 8); AT(lda, 72, 8); AT(c_stride, 80, 8);
+    AT(a_stride, 88, 8); AT(tau_stride, 96, 8); AT(dtype, 104, 4); AT(flags, 108, 4);
+}
+
+TEST(qr_materialize_keeps_its_layout) {
+    typedef SgbQrMaterialize Struct;
+    AT(size, 0, 8); AT(q, 8, 8); AT(r, 16, 8); AT(a, 24, 8); AT(tau, 32, 8); AT(m, 40, 8); AT(n, 48, 8);
+    AT(batch, 56, 8); AT(ldq, 64, 8); AT(ldr, 72, 8); AT(lda, 80, 8); AT(q_stride, 88, 8);
+    AT(r_stride, 96, 8); AT(a_stride, 104, 8); AT(tau_stride, 112, 8); AT(dtype, 120, 4); AT(full, 124, 4);
+}
+
+TEST(rows_keeps_its_layout) {
+    typedef SgbRows Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(x, 16, 8); AT(weight, 24, 8); AT(bias, 32, 8); AT(mean, 40, 8);
+    AT(rstd, 48, 8); AT(grad, 56, 8); AT(dweight, 64, 8); AT(dbias, 72, 8); AT(rows, 80, 8);
+    AT(length, 88, 8); AT(inner, 96, 8); AT(operation, 104, 4); AT(dtype, 108, 4); AT(out_dtype, 112, 4);
+    AT(parameter_dtype, 116, 4); AT(epsilon, 120, 4); AT(reserved, 124, 4);
+}
+
+TEST(heads_keeps_its_layout) {
+    typedef SgbHeads Struct;
+    AT(base, 0, 8); AT(batch_stride, 8, 8); AT(head_stride, 16, 8); AT(row_stride, 24, 8);
+}
+
+TEST(attention_keeps_its_layout) {
+    typedef SgbAttention Struct;
+    AT(size, 0, 8); AT(out, 8, 32); AT(q, 40, 32); AT(k, 72, 32); AT(v, 104, 32); AT(mask, 136, 32);
+    AT(statistics, 168, 8); AT(dout, 176, 32); AT(dq, 208, 32); AT(dk, 240, 32); AT(dv, 272, 32);
+    AT(batch, 304, 8); AT(heads, 312, 8); AT(key_heads, 320, 8); AT(queries, 328, 8); AT(keys, 336, 8);
+    AT(depth, 344, 8); AT(value_depth, 352, 8); AT(causal_offset, 360, 8); AT(causal, 368, 4);
+    AT(mask_kind, 372, 4); AT(mask_dtype, 376, 4); AT(dtype, 380, 4); AT(tier, 384, 4); AT(scale, 388, 4);
+}
+
+TEST(grouped_product_keeps_its_layout) {
+    typedef SgbGroupedProduct Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(a, 16, 8); AT(b, 24, 8); AT(offsets, 32, 8); AT(m, 40, 8); AT(k, 48, 8);
+    AT(n, 56, 8); AT(groups, 64, 8); AT(ldout, 72, 8); AT(lda, 80, 8); AT(ldb, 88, 8);
+    AT(group_stride, 96, 8); AT(segment, 104, 8); AT(operation, 112, 4); AT(dtype, 116, 4);
+    AT(out_dtype, 120, 4); AT(tier, 124, 4); AT(transposed, 128, 4); AT(reserved, 132, 4);
+}
+
 TEST(constants_keep_their_values) {
     IS(SGB_OK, 0); IS(SGB_ERR_CUDA, 1); IS(SGB_ERR_UNCOVERED, 2); IS(SGB_ERR_DTYPE, 3);
     IS(SGB_ERR_UNSUPPORTED_ARCH, 4); IS(SGB_ERR_INVALID_ARG, 5); IS(SGB_ERR_PANIC, 6);
@@ -87,16 +175,41 @@ TEST(constants_keep_their_values) {
     IS(SGB_STREAM_PER_THREAD, 2); IS(SGB_NO_SCRATCH, -1); IS(SGB_ENGINE_PTX, 1); IS(SGB_KERNEL_PRODUCT, 0);
     IS(SGB_KERNEL_BIAS_GRADIENT, 1); IS(SGB_KERNEL_SUPPORT, 2);
     IS(SGB_ENGINE_EVERY_VARIANT, 2);
+    IS(SGB_F64, 3); IS(SGB_E4M3, 4); IS(SGB_I32, 5); IS(SGB_FAMILY_QUANTIZED, 2); IS(SGB_FAMILY_BINARY, 4);
+    IS(SGB_FAMILY_QR, 8); IS(SGB_FAMILY_ROWS, 16); IS(SGB_FAMILY_ATTENTION, 32); IS(SGB_FAMILY_GROUPED, 64);
+    IS(SGB_FORMAT_FP8, 1); IS(SGB_FORMAT_FP8_TENSOR, 2); IS(SGB_FORMAT_FP4, 3); IS(SGB_FORMAT_SIGN, 4);
+    IS(SGB_QUANTIZED_VERSION, 1); IS(SGB_BINARY_SIGN, 0); IS(SGB_BINARY_AND, 1); IS(SGB_QR_TRANSPOSE, 1);
+    IS(SGB_QR_RIGHT, 2); IS(SGB_ROW_SUM, 0); IS(SGB_ROW_MEAN, 1); IS(SGB_ROW_RMS_NORM, 2);
+    IS(SGB_ROW_LAYER_NORM, 3); IS(SGB_ROW_SOFTMAX, 4); IS(SGB_ROW_LOG_SOFTMAX, 5);
+    IS(SGB_ATTENTION_MAX_DEPTH, 256); IS(SGB_MASK_NONE, 0); IS(SGB_MASK_BOOLEAN, 1); IS(SGB_MASK_ADDITIVE, 2);
 }
 // clang-format on
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(gemm_keeps_its_layout),           cmocka_unit_test(product_keeps_its_layout),
-        cmocka_unit_test(bias_gradient_keeps_its_layout),  cmocka_unit_test(dense_addresses_keeps_its_layout),
-        cmocka_unit_test(engine_options_keeps_its_layout), cmocka_unit_test(engine_info_keeps_its_layout),
-        cmocka_unit_test(launch_keeps_its_layout),         cmocka_unit_test(kernel_info_keeps_its_layout),
-        cmocka_unit_test(cache_info_keeps_its_layout),     cmocka_unit_test(plan_info_keeps_its_layout),
+        cmocka_unit_test(gemm_keeps_its_layout),
+        cmocka_unit_test(product_keeps_its_layout),
+        cmocka_unit_test(bias_gradient_keeps_its_layout),
+        cmocka_unit_test(dense_addresses_keeps_its_layout),
+        cmocka_unit_test(engine_options_keeps_its_layout),
+        cmocka_unit_test(engine_info_keeps_its_layout),
+        cmocka_unit_test(launch_keeps_its_layout),
+        cmocka_unit_test(kernel_info_keeps_its_layout),
+        cmocka_unit_test(cache_info_keeps_its_layout),
+        cmocka_unit_test(plan_info_keeps_its_layout),
+        cmocka_unit_test(quantized_keeps_its_layout),
+        cmocka_unit_test(quantization_keeps_its_layout),
+        cmocka_unit_test(host_quantization_keeps_its_layout),
+        cmocka_unit_test(quantized_product_keeps_its_layout),
+        cmocka_unit_test(signs_keeps_its_layout),
+        cmocka_unit_test(binary_product_keeps_its_layout),
+        cmocka_unit_test(qr_factor_keeps_its_layout),
+        cmocka_unit_test(qr_apply_keeps_its_layout),
+        cmocka_unit_test(qr_materialize_keeps_its_layout),
+        cmocka_unit_test(rows_keeps_its_layout),
+        cmocka_unit_test(heads_keeps_its_layout),
+        cmocka_unit_test(attention_keeps_its_layout),
+        cmocka_unit_test(grouped_product_keeps_its_layout),
         cmocka_unit_test(constants_keep_their_values),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

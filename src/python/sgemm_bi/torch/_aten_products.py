@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sgemm_bi.torch._dense import check_product, product, product_into
+from sgemm_bi.torch._dense import check_product, product, product_into, quick_product
 from sgemm_bi.torch._grouped import grouped_op, grouped_product
 from sgemm_bi.torch._launch import DTYPES, BadInputError, check_beside, is_aligned
 from sgemm_bi.torch._overrides import Override, Settings, fit_out, is_ordinary, require_covered_type
@@ -112,6 +112,11 @@ def _multiply(
     return result if out is None else out.copy_(result)
 
 
+def _mm(settings: Settings, a: Tensor, b: Tensor) -> Tensor:
+    quick = None if settings.tracing else quick_product(a, b, settings.tensor_cores)
+    return _multiply("mm", settings, None, a, b) if quick is None else quick
+
+
 def _product_overrides(name: str) -> Iterator[Override]:
     def plain(settings: Settings, *args: Any, **kwargs: Any) -> Tensor:
         return _multiply(name, settings, None, *args, **kwargs)
@@ -121,7 +126,7 @@ def _product_overrides(name: str) -> Iterator[Override]:
 
     run: Callable[..., Tensor] = functools.partial(_multiply, name) if "add" in name else plain
     for overload in ("", ".out", ".dtype", ".dtype_out"):
-        yield Override(name + overload, run)
+        yield Override(name + overload, _mm if name + overload == "mm" else run)
     if "add" in name:
         yield Override(f"{name}_", in_place)
 

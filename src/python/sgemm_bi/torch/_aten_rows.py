@@ -27,9 +27,13 @@ def _reduce(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """The reduced dimensions make one row, in row-major order."""
+    if dim and len(dim) == 1 and dim[0] in (-1, x.ndim - 1) and not (dtype or settings.tracing):
+        quick = _rows.quick_reduction(x, operation, keepdim)
+        if quick is not None:
+            return quick
     dtype = dtype or x.dtype
     require_covered_type(dtype)
-    dims = sorted(canonicalize_dim(x.dim(), each) for each in dim or range(x.dim()))
+    dims = sorted(canonicalize_dim(x.ndim, each) for each in dim or range(x.dim()))
     if len(set(dims)) != len(dims):
         raise BadInputError(f"dim is {dim}, which names a dimension twice")
     dims = dims if x.dim() else []

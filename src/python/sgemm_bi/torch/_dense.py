@@ -116,6 +116,32 @@ def product_into(
     return out
 
 
+def quick_product(a: Tensor, b: Tensor, tensor_cores: bool) -> Tensor | None:
+    """a b in the fewest steps, for the matrices that models mostly have. None for any others."""
+    dtype, gpu = DTYPES.get(a.dtype), a.get_device()
+    if dtype is None or a.dtype != b.dtype or gpu != b.get_device() or not a.ndim == b.ndim == 2:
+        return None
+    (m, k), (terms, n), first, second = a.shape, b.shape, a.data_ptr(), b.data_ptr()
+    a_strides, b_strides = a.stride(), b.stride()
+    transposes_a, transposes_b = a_strides != (k, 1), b_strides != (n, 1)
+    if (
+        k != terms
+        or (first | second) % 4
+        or (transposes_a and (transposes_b or a_strides != (1, m)))
+        or (transposes_b and b_strides != (1, k))
+    ):
+        return None
+    out = a.new_empty(m, n)
+    # fmt: off
+    _PRODUCT.on(
+        gpu, out.data_ptr(), first, second, 0, m, n, k, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0,
+        dtype, dtype, 0, 0, tensor_cores and dtype > 0,
+        transposes_a * _TRANSPOSE_A | transposes_b * _TRANSPOSE_B, 1, 1,
+    )
+    # fmt: on
+    return out
+
+
 def round_into(out: Tensor, total: Tensor) -> Tensor:
     """Rounds f32 totals as a product with no terms. PyTorch's cast writes another NaN on a CPU."""
     return product_into(out, out[..., :0], out[..., :0, :], total)

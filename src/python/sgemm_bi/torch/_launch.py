@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 import threading
+from collections.abc import Callable
 
 import torch
 
@@ -47,15 +49,27 @@ def check_beside(
 
 
 def engine_for(device: torch.device) -> _native.Handle:
-    if device.type == "cuda":
-        key = (device.index, 0)
-    else:
-        key = (CPU_DEVICES[get_cpu_arithmetic()], torch.get_num_threads())
+    return _engine(device.index if device.type == "cuda" else -1)
+
+
+def _engine(gpu: int) -> _native.Handle:
+    key = (gpu, 0) if gpu >= 0 else (CPU_DEVICES[get_cpu_arithmetic()], torch.get_num_threads())
     if key not in _engines:
         with _creating:
             if key not in _engines:
                 _engines[key] = create_engine(*key)
     return _engines[key]
+
+
+@functools.cache
+def _allocator(gpu: int) -> Callable[[int], tuple[object, int, int]]:
+    """PyTorch gives a freed block out again only in this stream's order."""
+
+    def allocate(size: int) -> tuple[object, int, int]:
+        block = torch.empty(size, dtype=torch.uint8, device=gpu)
+        return block, block.data_ptr(), size
+
+    return allocate
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:
@@ -89,11 +103,10 @@ class Operation:
         self._layout = struct.Struct(f"=Q{fields}")
 
     def __call__(self, device: torch.device, *fields: float) -> None:
-        # The allocator gives a freed block out again only in this stream's order.
-        def allocate(size: int) -> tuple[object, int, int]:
-            block = torch.empty(size, dtype=torch.uint8, device=device)
-            return block, block.data_ptr(), size
+        self.on(device.index if device.type == "cuda" else -1, *fields)
 
-        stream = torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+    def on(self, gpu: int, *fields: float) -> None:
+        """For a number from `Tensor.get_device`, which is -1 for the CPU."""
+        stream = torch._C._cuda_getCurrentRawStream(gpu) if gpu >= 0 else 0
         descriptor = self._layout.pack(self._layout.size, *fields)
-        _native.run(engine_for(device), self._name, descriptor, stream, allocate)
+        _native.run(_engine(gpu), self._name, descriptor, stream, _allocator(gpu))

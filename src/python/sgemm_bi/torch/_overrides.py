@@ -70,16 +70,23 @@ def _declined(override: Override, settings: Settings, why: NotCovered) -> None:
 
 
 def _kernel(override: Override, settings: Settings, stock: Callable[..., Any]) -> Any:
+    from torch._C._dynamo import eval_frame
+
+    run = override.run
+
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         try:
-            return override.run(settings, *args, **kwargs)
+            return run(settings, *args, **kwargs)
         except NotCovered as why:
             declined = why.with_traceback(None)
         _declined(override, settings, declined)
         return stock(keys, *args, **kwargs)
 
-    # Eager stretches of a compiled function get here with Dynamo still watching for frames.
-    return torch.compiler.disable(kernel)
+    # Eager stretches of a compiled function get here with Dynamo still watching for frames. Unlike
+    # torch.compiler.disable, marking the code costs nothing for each call.
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(kernel.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return kernel
 
 
 def _tracing_rule(override: Override, settings: Settings) -> Callable[..., Any]:

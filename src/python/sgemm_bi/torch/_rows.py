@@ -63,6 +63,20 @@ def reduce_middle(x: Tensor, operation: int, dtype: torch.dtype) -> Tensor:
     return out
 
 
+def quick_reduction(x: Tensor, operation: int, keepdim: bool) -> Tensor | None:
+    """Along the last dimension in the fewest steps. None unless x is dense and has elements."""
+    dtype, start, count = DTYPES.get(x.dtype), x.data_ptr(), x.numel()
+    if dtype is None or start % 4 or not (count and x.ndim and x.is_contiguous()):
+        return None
+    *shape, length = x.shape
+    out = x.new_empty((*shape, 1) if keepdim else shape)
+    sizes = count // length, length, 1
+    _FORWARD.on(
+        x.get_device(), out.data_ptr(), start, *[0] * 7, *sizes, operation, dtype, dtype, 0, 0
+    )
+    return out
+
+
 def _empty_softmax(x: Tensor, grad: Tensor | None, operation: int, dtype: torch.dtype) -> Tensor:
     check_floating("x", x)
     check_type("dtype", dtype)

@@ -1,0 +1,117 @@
+// Bad input to the operations besides the dense ones gets its status and its values, and nothing is written.
+// It runs on the CPU engine and on the GPU.
+#include "support/operations.h"
+#include "support/subject.h"
+
+static const float UNTOUCHED = 7;
+static Array memory;
+
+static int set_up(void **state) {
+    (void)state;
+    memory = array_filled(SGB_F32, BUFFERS * BUFFER_BYTES / 4, UNTOUCHED);
+    for (int i = 0; i < OPERATIONS; i++)
+        assert_ok(sgb_engine_load(subject.engine, valid_call((Operation)i, 0).family));
+    return 0;
+}
+
+static int tear_down(void **state) {
+    (void)state;
+    assert_all_equal(&memory, UNTOUCHED);
+    array_free(&memory);
+    return 0;
+}
+
+// `change` is statements that spoil `d`.
+#define GIVES(operation, change, status, text)                                                               \
+    do {                                                                                                     \
+        Call call = valid_call(operation, memory.device);                                                    \
+        Descriptor *d = &call.d;                                                                             \
+        change;                                                                                              \
+        assert_refused(run_call(subject.engine, &call, NULL), status, text);                                 \
+    } while (0)
+#define INVALID(operation, change, text) GIVES(operation, change, SGB_ERR_INVALID_ARG, text)
+
+TEST(every_operation_checks_its_size_and_its_workspace) {
+    for (int i = 0; i < OPERATIONS; i++) {
+        const Call valid = valid_call((Operation)i, memory.device);
+        const SgbLaunch inside = {sizeof inside, 0, memory.device, (uint64_t)BUFFERS * BUFFER_BYTES};
+        INVALID((Operation)i, d->size = 8, "size is 8");
+        assert_refused(run_call(subject.engine, &valid, &inside), SGB_ERR_INVALID_ARG, "the workspace");
+        assert_refused(valid.plan(subject.engine, &valid.d, NULL), SGB_ERR_INVALID_ARG, "plan is NULL");
+    }
+}
+
+TEST(quantised_weights) {
+    for (Operation i = QUANTIZE; i <= QUANTIZED_PRODUCT; i++) { // each descriptor starts with its weights
+        INVALID(i, d->quantization.weights.version = 2, "version 2, but this release reads up to 1");
+        INVALID(i, d->quantization.weights.format = 0, "format is 0");
+        INVALID(i, d->quantization.weights.group_size = 32, "32, not 64 or 128");
+        INVALID(i, d->quantization.weights.codes_bytes = 768, "768, but this 6 x 128 matrix has 384");
+        INVALID(i, d->quantization.weights.group_size = 64,
+                "scales_bytes is 24, but this 6 x 128 matrix has 48");
+        INVALID(i, d->quantization.weights.scales = 0, "scales is NULL");
+    }
+    INVALID(QUANTIZE, d->quantization.weights.columns = 192, "192, not a multiple of the group size, 128");
+    INVALID(QUANTIZE, d->quantization.weights.format = SGB_FORMAT_SIGN, "sgb_pack_signs");
+    INVALID(DEQUANTIZE, d->quantization.values = d->quantization.weights.codes, "overlaps codes");
+    INVALID(FROM_HOST, d->host.rows = 5, "5 x 128, but the weights are 6 x 128");
+    INVALID(FROM_HOST, d->host.values_bytes = 1535, "1535, but this 6 x 128 matrix has 1536");
+    INVALID(QUANTIZED_PRODUCT, d->quantized.operation = SGB_BACKWARD_DW, "operation is 1");
+    INVALID(QUANTIZED_PRODUCT, d->quantized.lda = 100, "lda is 100, below the 128");
+    INVALID(QUANTIZED_PRODUCT, d->quantized.force = "quick", "quick");
+    GIVES(QUANTIZED_PRODUCT, d->quantized.dtype = SGB_F32, SGB_ERR_DTYPE, "dtype is 0");
+    GIVES(QUANTIZED_PRODUCT, d->quantized.dtype = SGB_E4M3, SGB_ERR_DTYPE, "dtype is 4");
+}
+
+TEST(one_bit_operands) {
+    INVALID(PACK_SIGNS, d->signs.ldbits = 2, "2 words, but rows of 70 bits need 3");
+    INVALID(UNPACK_SIGNS, d->signs.dtype = SGB_I32, "dtype is 5");
+    INVALID(BINARY_PRODUCT, d->binary.ldw = 2, "ldw is 2 words");
+    INVALID(BINARY_PRODUCT, d->binary.k = INT64_C(1) << 31, "2147483648, but an int32 sum");
+    INVALID(BINARY_PRODUCT, d->binary.x += 2, "not a multiple of its 4-byte element");
+    INVALID(BINARY_PRODUCT, d->binary.mode = 2, "mode is 2");
+    GIVES(BINARY_PRODUCT, d->binary.bias = d->binary.x, SGB_ERR_DTYPE, "floating-point output");
+}
+
+TEST(qr) {
+    GIVES(QR_FACTOR, d->factor.dtype = SGB_BF16, SGB_ERR_DTYPE, "dtype is 1");
+    INVALID(QR_FACTOR, d->factor.n = -3, "n is -3");
+    INVALID(QR_FACTOR, d->factor.lda = 4, "lda is 4, below the 5");
+    INVALID(QR_FACTOR, d->factor.a_stride = 14, "stride of 14");
+    INVALID(QR_FACTOR, d->factor.tau = d->factor.a + 8, "overlaps a");
+    INVALID(QR_APPLY, d->apply.reflectors = 6, "reflectors is 6, but a Q of order 5");
+    INVALID(QR_APPLY, d->apply.flags = 4, "flags is 0x4");
+    INVALID(QR_MATERIALIZE, d->materialize.r = d->materialize.q, "overlaps q");
+    INVALID(QR_MATERIALIZE, d->materialize.q = d->materialize.a, "overlaps a");
+    GIVES(QR_FACTOR, (d->factor.batch = 0, d->factor.a = 0), SGB_OK, "");
+    GIVES(QR_MATERIALIZE, d->materialize.batch = 0, SGB_OK, "");
+}
+
+TEST(rows_attention_and_groups) {
+    INVALID(ROWS, d->rows.inner = 2, "inner is 2");
+    INVALID(ROWS, d->rows.operation = SGB_ROW_SOFTMAX, "are for the norms");
+    INVALID(ROWS_BACKWARD, d->rows.rstd = 0, "rstd is NULL");
+    for (Operation i = ATTENTION; i <= ATTENTION_BACKWARD; i++) {
+        INVALID(i, d->attention.key_heads = 3, "heads is 4, not a positive multiple of key_heads, 3");
+        INVALID(i, d->attention.mask.base = 0, "the mask is NULL");
+        INVALID(i, d->attention.mask_kind = SGB_MASK_NONE, "mask_kind");
+        INVALID(i, d->attention.k.row_stride = -16, "-16");
+        GIVES(i, d->attention.depth = 257, SGB_ERR_UNCOVERED, "257");
+        GIVES(i, d->attention.dtype = SGB_F32, SGB_ERR_DTYPE, "tensor cores");
+    }
+    INVALID(ATTENTION, d->attention.out.head_stride = 0, "overlaps itself");
+    INVALID(ATTENTION_BACKWARD, d->attention.dv = d->attention.dk, "overlaps dk");
+    INVALID(ATTENTION_BACKWARD, d->attention.statistics = 0, "statistics is NULL");
+    INVALID(GROUPED_PRODUCT, d->grouped.offsets = 0, "offsets is NULL");
+    INVALID(GROUPED_PRODUCT, d->grouped.segment = 64, "segment is 64");
+    INVALID(GROUPED_PRODUCT, d->grouped.groups = -1, "groups is -1");
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {cmocka_unit_test(every_operation_checks_its_size_and_its_workspace),
+                                       cmocka_unit_test(quantised_weights),
+                                       cmocka_unit_test(one_bit_operands), cmocka_unit_test(qr),
+                                       cmocka_unit_test(rows_attention_and_groups)};
+    subject_open(argc, argv);
+    return subject_close(cmocka_run_group_tests(tests, set_up, tear_down));
+}
