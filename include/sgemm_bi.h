@@ -4,16 +4,16 @@
 #ifndef SGEMM_BI_H
 #define SGEMM_BI_H
 
+#include "sgemm_bi/attention.h"
 #include "sgemm_bi/binary.h"
 #include "sgemm_bi/core.h"
 #include "sgemm_bi/dense.h"
 #include "sgemm_bi/engine.h"
+#include "sgemm_bi/grouped.h"
 #include "sgemm_bi/kernels.h"
 #include "sgemm_bi/plan.h"
 #include "sgemm_bi/qr.h"
-#include "sgemm_bi/rows.h"
-#include "sgemm_bi/attention.h"
-#include "sgemm_bi/grouped.h"
 #include "sgemm_bi/quantized.h"
+#include "sgemm_bi/rows.h"
 
 #endif

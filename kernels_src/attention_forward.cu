@@ -1,29 +1,32 @@
-// Attention's forward pass. A block keeps a tile of rows and goes through their keys twice: for each row's true
-// maximum, and then for the weights and the values.
+// Attention's forward pass. A block keeps a tile of rows and goes through their keys twice: for each row's
+// true maximum, and then for the weights and the values.
 //
-// Steps and segments start at a row's first unmasked key, so the block takes its rows in turns, one for each first
-// key that they have. In the side-by-side phases it takes only segment blockIdx.y of each.
+// Steps and segments start at a row's first unmasked key, so the block takes its rows in turns, one for each
+// first key that they have. In the side-by-side phases it takes only segment blockIdx.y of each.
 #include "common/attention_tiles.cuh"
 
 constexpr uint32_t STAGES_START = KEPT_BYTES + ROWS * sizeof(SgbKeyRange);
-static_assert(STAGES_START + SGB_STAGES * 2 * STREAMED_BYTES <= SGB_SHARED_BYTES && SGB_KEY_SEGMENT % STEP == 0);
+static_assert(STAGES_START + SGB_STAGES * 2 * STREAMED_BYTES <= SGB_SHARED_BYTES &&
+              SGB_KEY_SEGMENT % STEP == 0);
 constexpr int NO_KEY = 0x7FFFFFFF;
 
 SGB_INLINE SgbKeyRange &range_at(int row) {
     return shared_at<SgbKeyRange>(shared_start() + KEPT_BYTES + row * sizeof(SgbKeyRange));
 }
 
-SGB_INLINE uint32_t key_tile(int stage) { return shared_start() + STAGES_START + stage * 2 * STREAMED_BYTES; }
+SGB_INLINE uint32_t key_tile(int stage) {
+    return shared_start() + STAGES_START + stage * 2 * STREAMED_BYTES;
+}
 
 // The rows whose first key is `origin`.
 struct Turn {
     const SgbAttentionArgs &args;
     const SgbAttentionUnit &unit;
-    int top;         // the tile's first row
+    int top; // the tile's first row
     int origin = -1;
-    int first, end;  // the keys that the block goes through
-    int warp_end;    // of those that this warp's rows have
-    int plain_end;   // of those that all of its rows have, with nothing added
+    int first, end; // the keys that the block goes through
+    int warp_end;   // of those that this warp's rows have
+    int plain_end;  // of those that all of its rows have, with nothing added
 
     // False when no row is left.
     SGB_METHOD bool advance() {
@@ -77,7 +80,10 @@ struct Turn {
     template <int FORMAT>
     SGB_METHOD void find_maxima(float (&maxima)[2]) const {
         stream(
-            first, end, [&](int stage, int key) { load_keys<STEP>(args, key_tile(stage), args.k, unit, key, end, args.depth); },
+            first, end,
+            [&](int stage, int key) {
+                load_keys<STEP>(args, key_tile(stage), args.k, unit, key, end, args.depth);
+            },
             [&](int stage, int key) {
                 if (key >= warp_end)
                     return;
@@ -93,7 +99,8 @@ struct Turn {
 #pragma unroll
         for (int half = 0; half < 2; half++)
 #pragma unroll 4
-            for (int i = (int)lane_index() % 4; has(half) && i < segments_in(range_at(lane_row() + 8 * half)); i += 4)
+            for (int i = (int)lane_index() % 4; has(half) && i < segments_in(range_at(lane_row() + 8 * half));
+                 i += 4)
                 maxima[half] = sgb_larger(maxima[half], segment_maxima(args, unit, row(half))[i]);
     }
 
@@ -106,7 +113,8 @@ struct Turn {
             first, end,
             [&](int stage, int key) {
                 load_keys<STEP>(args, key_tile(stage), args.k, unit, key, end, args.depth);
-                load_keys<STEP>(args, key_tile(stage) + STREAMED_BYTES, args.v, unit, key, end, args.value_depth);
+                load_keys<STEP>(args, key_tile(stage) + STREAMED_BYTES, args.v, unit, key, end,
+                                args.value_depth);
             },
             [&](int stage, int key) {
                 if (key >= warp_end)
@@ -133,7 +141,8 @@ struct Turn {
     SGB_METHOD void store(const Outputs &totals, int half, float maximum, float sum) const {
         const bool leads = lane_column() == 0 && slice_start() == 0, whole = args.phase == SGB_ALL_SEGMENTS;
         if (whole) {
-            store_outputs(args.type, sgb_query_address(&args.out, query(half)), args.value_depth, totals, half, 1.0F / sum);
+            store_outputs(args.type, sgb_query_address(&args.out, query(half)), args.value_depth, totals,
+                          half, 1.0F / sum);
             if (leads)
                 sgb_store_statistics(&args, query(half), maximum, 1.0F / sum);
             return;
@@ -141,7 +150,8 @@ struct Turn {
         float *const chains = segment_chains(args, unit, row(half), (int)blockIdx.y);
 #pragma unroll
         for (int i = 0; i < SLICE / 4; i++)
-            if (const int column = slice_start() + i / 2 * 8 + lane_column() + i % 2; column < args.value_depth)
+            if (const int column = slice_start() + i / 2 * 8 + lane_column() + i % 2;
+                column < args.value_depth)
                 chains[column] = totals[i / 2][2 * half + i % 2];
         if (leads)
             chains[args.value_depth] = sum;
@@ -186,7 +196,8 @@ SGB_INLINE void store_zeros(const SgbAttentionArgs &args, const SgbAttentionUnit
 }
 
 // Causal tiles with the most keys come first.
-extern "C" __global__ void __launch_bounds__(THREADS, 1) SGB_KERNEL(const __grid_constant__ SgbAttentionArgs args) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    SGB_KERNEL(const __grid_constant__ SgbAttentionArgs args) {
     const uint32_t units = (uint32_t)args.batch * args.key_heads;
     const SgbAttentionUnit unit = sgb_attention_unit(&args, blockIdx.x % units);
     const int top = (int)((gridDim.x - 1 - blockIdx.x) / units) * ROWS, row = top + (int)threadIdx.x;

@@ -22,7 +22,8 @@ SGB_INLINE void find_range(const SgbAttentionArgs &args, SgbQuery at) {
         global_at<SgbKeyRange>(sgb_query_address(&args.ranges, at)) = {first, end, zeros == end - first};
 }
 
-SGB_INLINE void add_segments(const SgbAttentionArgs &args, const SgbAttentionUnit &unit, int row, SgbQuery at) {
+SGB_INLINE void add_segments(const SgbAttentionArgs &args, const SgbAttentionUnit &unit, int row,
+                             SgbQuery at) {
     constexpr int OWN = 256 / 32;
     const int segments = segments_in(range_of(args, at));
     float totals[OWN] = {}, sum = 0.0F, maximum = -SGB_INFINITY;
@@ -39,21 +40,25 @@ SGB_INLINE void add_segments(const SgbAttentionArgs &args, const SgbAttentionUni
 #pragma unroll
     for (int i = 0; i < OWN; i++)
         if (const int column = 32 * i + (int)lane_index(); column < args.value_depth)
-            sgb_store(args.type, sgb_query_address(&args.out, at) + column * sgb_type_size(args.type), totals[i] * reciprocal);
+            sgb_store(args.type, sgb_query_address(&args.out, at) + column * sgb_type_size(args.type),
+                      totals[i] * reciprocal);
     if (lane_index() == 0)
         sgb_store_statistics(&args, at, segments ? maximum : 0.0F, reciprocal);
 }
 
-SGB_INLINE void gather_facts(const SgbAttentionArgs &args, const SgbAttentionUnit &unit, int row, SgbQuery at) {
+SGB_INLINE void gather_facts(const SgbAttentionArgs &args, const SgbAttentionUnit &unit, int row,
+                             SgbQuery at) {
     float own[SGB_ROW_LANES / 32] = {};
 #pragma unroll
     for (int i = 0; i < SGB_ROW_LANES / 32; i++)
         if (const int column = 32 * i + (int)lane_index(); column < args.value_depth)
             own[i] = fmaf(sgb_row_value(args.type, sgb_query_address(&args.dout, at), column, 0.0F),
                           sgb_row_value(args.type, sgb_query_address(&args.out, at), column, 0.0F), 0.0F);
-    const float delta = fold_warp(own, Add()), *const statistics = &global_at<const float>(sgb_statistics_address(&args, at));
+    const float delta = fold_warp(own, Add()), *const statistics =
+                                                   &global_at<const float>(sgb_statistics_address(&args, at));
     if (lane_index() == 0)
-        (&global_at<SgbRowFacts>(args.facts))[unit.number * unit.rows + row] = {range_of(args, at), statistics[0], statistics[1], delta};
+        (&global_at<SgbRowFacts>(args.facts))[unit.number * unit.rows + row] = {
+            range_of(args, at), statistics[0], statistics[1], delta};
 }
 
 extern "C" __global__ void __launch_bounds__(128) SGB_KERNEL(const __grid_constant__ SgbAttentionArgs args) {

@@ -99,7 +99,8 @@ SGB_INLINE void factor(const SgbQrArgs &args, int64_t matrix) {
             *sgb_real_at(&args.v, matrix, row, j) = column(j)[row];
 }
 
-extern "C" __global__ void __launch_bounds__(1024) SGB_KERNEL(const __grid_constant__ SgbQrArgs args) {
+extern "C" __global__ void __launch_bounds__(SGB_DOUBLE ? 512 : 1024, 1)
+    SGB_KERNEL(const __grid_constant__ SgbQrArgs args) {
     const int teams = (int)blockDim.x / 32 / args.warps;
     await_previous_kernel();
 #pragma unroll 1

@@ -21,22 +21,31 @@ struct Update {
 
     // 0 outside the panel.
     SGB_METHOD Real v(int row, int j) const {
-        return row < args.rows && j < args.reflectors ? sgb_reflector_row(sgb_real_at(&args.v, matrix, 0, j), j, row) : 0;
+        return row < args.rows && j < args.reflectors
+                   ? sgb_reflector_row(sgb_real_at(&args.v, matrix, 0, j), j, row)
+                   : 0;
     }
 
     SGB_METHOD void fetch(Real (&next)[WIDTH / WARPS], int top) const {
         const int row = top + (int)lane_index();
-        const uint64_t corner = opaque(sgb_address(&args.c, matrix, row, first + (int)threadIdx.x / 32 - PANEL));
+        const uint64_t corner =
+            opaque(sgb_address(&args.c, matrix, row, first + (int)threadIdx.x / 32 - PANEL));
 #pragma unroll
         for (int i = 0; i < WIDTH / WARPS; i++) {
             const int j = (int)threadIdx.x / 32 + i * WARPS, c = j - PANEL;
-            next[i] = i < PANEL / WARPS ? v(row, j) : row < args.rows && c < columns() ? global_at<Real>(corner + i * WARPS * args.c.column) : 0;
+            next[i] = i < PANEL / WARPS                  ? v(row, j)
+                      : row < args.rows && c < columns() ? global_at<Real>(corner + i * WARPS * args.c.column)
+                                                         : 0;
         }
     }
 
     // A thread has 4 x 4 chains: reflectors lane % 8 + 8i against columns 16 warp + lane / 8 + 4k.
-    SGB_INLINE int own_reflector() { return (int)lane_index() % 8; }
-    SGB_INLINE int own_column() { return (int)(threadIdx.x / 32 * 16 + lane_index() / 8); }
+    SGB_INLINE int own_reflector() {
+        return (int)lane_index() % 8;
+    }
+    SGB_INLINE int own_column() {
+        return (int)(threadIdx.x / 32 * 16 + lane_index() / 8);
+    }
 
     SGB_INLINE void add_stage(Real (&chains)[4][4], const Staged &staged) {
 #pragma unroll 1
@@ -49,7 +58,8 @@ struct Update {
             }
 #pragma unroll
             for (int i = 0; i < RUN * 16; i++)
-                chains[i / 4 % 4][i % 4] = sgb_fma(left[i / 4 % 4].at[i / 16], right[i % 4].at[i / 16], chains[i / 4 % 4][i % 4]);
+                chains[i / 4 % 4][i % 4] =
+                    sgb_fma(left[i / 4 % 4].at[i / 16], right[i % 4].at[i / 16], chains[i / 4 % 4][i % 4]);
         }
     }
 
@@ -130,7 +140,8 @@ struct Update {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, SGB_DOUBLE ? 1 : 2) SGB_KERNEL(const __grid_constant__ SgbQrArgs args) {
+extern "C" __global__ void __launch_bounds__(THREADS, SGB_DOUBLE ? 1 : 2)
+    SGB_KERNEL(const __grid_constant__ SgbQrArgs args) {
     static_assert(sizeof(Products) <= sizeof(Staged) && sizeof(Staged) <= SGB_SHARED_BYTES);
     Products &products = shared_at<Products>(shared_start());
     const int64_t tiles = ceil_div(args.columns, COLUMNS);

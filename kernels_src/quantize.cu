@@ -14,17 +14,19 @@ SGB_INLINE uint32_t encode_four(const float *values) {
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(high) : "f"(values[3]), "f"(values[2]));
     return low | (uint32_t)high << 16;
 #else
-    return sgb_encode_e4m3(values[0]) | sgb_encode_e4m3(values[1]) << 8 | sgb_encode_e4m3(values[2]) << 16 | sgb_encode_e4m3(values[3]) << 24;
+    return sgb_encode_e4m3(values[0]) | sgb_encode_e4m3(values[1]) << 8 | sgb_encode_e4m3(values[2]) << 16 |
+           sgb_encode_e4m3(values[3]) << 24;
 #endif
 }
 
-// Cut down to f32's least exponents, a magnitude has its code in bits 22 to 24. Adding 0 clears the sign of -0
-// and of NaN.
+// Cut down to f32's least exponents, a magnitude has its code in bits 22 to 24. Adding 0 clears the sign of
+// -0 and of NaN.
 SGB_INLINE uint32_t encode_eight(const float *values) {
     uint32_t word = 0;
 #pragma unroll
     for (int i = 7; i >= 0; i--) {
-        const uint32_t size = (sgb_to_bits(__fmul_rz(fminf(fabsf(values[i]), 6.0F), 0x1p-126F)) + 0x200000) << 6;
+        const uint32_t size = (sgb_to_bits(__fmul_rz(fminf(fabsf(values[i]), 6.0F), 0x1p-126F)) + 0x200000)
+                              << 6;
         word = __funnelshift_l(size | (sgb_to_bits(values[i] + 0.0F) & 0x80000000), word, 4);
     }
     return word;

@@ -9,11 +9,13 @@ constexpr int OWN = SGB_ROW_LANES / SGB_TEAM, BATCH = 8, SIZE = SGB_TYPE == SGB_
 template <int OPERATION>
 struct Row {
     static constexpr bool NORM = OPERATION % SGB_SUM_BACK == SGB_RMS || OPERATION % SGB_SUM_BACK == SGB_LAYER;
-    static constexpr bool HAS_X = OPERATION != SGB_SUM_BACK && OPERATION != SGB_MEAN_BACK, HAS_GRAD = HAS_X && SGB_BACKWARD;
+    static constexpr bool HAS_X = OPERATION != SGB_SUM_BACK && OPERATION != SGB_MEAN_BACK,
+                          HAS_GRAD = HAS_X && SGB_BACKWARD;
     const SgbRowArgs &args;
     int64_t row;
 
-    // Calls body(first column, columns from there on, elements) for each batch of a thread's columns, in order.
+    // Calls body(first column, columns from there on, elements) for each batch of a thread's columns, in
+    // order.
     template <class Body>
     SGB_METHOD void for_elements(Body body) const {
 #pragma unroll 1
@@ -38,7 +40,8 @@ struct Row {
         }
     }
 
-    SGB_METHOD void load_parameters(float (&to)[BATCH], uint64_t base, int64_t first, int left, float otherwise) const {
+    SGB_METHOD void load_parameters(float (&to)[BATCH], uint64_t base, int64_t first, int left,
+                                    float otherwise) const {
 #pragma unroll
         for (float &value : to)
             value = otherwise;
@@ -46,7 +49,8 @@ struct Row {
             with_type(args.parameter_type, [&](auto type) {
 #pragma unroll
                 for (int i = 0; i < BATCH; i++)
-                    to[i] = sgb_load(type.value, base + (first + (i * SGB_TEAM < left ? i * SGB_TEAM : 0)) * sgb_type_size(type.value));
+                    to[i] = sgb_load(type.value, base + (first + (i * SGB_TEAM < left ? i * SGB_TEAM : 0)) *
+                                                            sgb_type_size(type.value));
             });
     }
 
@@ -73,7 +77,9 @@ struct Row {
             for (int i = 0; i < SGB_ROW_LANES / 32; i++)
                 own[i] = all[lane_index() + 32 * i];
         }
-        sgb_row_end_pass(OPERATION, PASS, &args, fold_warp(own, [&](float a, float b) { return maximum ? sgb_larger(a, b) : a + b; }), &state);
+        sgb_row_end_pass(OPERATION, PASS, &args,
+                         fold_warp(own, [&](float a, float b) { return maximum ? sgb_larger(a, b) : a + b; }),
+                         &state);
     }
 
     SGB_METHOD void run() const {
@@ -107,14 +113,16 @@ SGB_INLINE void run_rows(const SgbRowArgs &args) {
     constexpr int TEAMS = SGB_ROW_LANES / SGB_TEAM;
     if (args.operation == OPERATION) {
 #pragma unroll 1
-        for (int64_t row = (int64_t)blockIdx.x * TEAMS + threadIdx.x / SGB_TEAM; row < args.rows; row += (int64_t)gridDim.x * TEAMS)
+        for (int64_t row = (int64_t)blockIdx.x * TEAMS + threadIdx.x / SGB_TEAM; row < args.rows;
+             row += (int64_t)gridDim.x * TEAMS)
             Row<OPERATION>{args, row}.run();
     } else if constexpr (OPERATION % SGB_SUM_BACK != SGB_LOG_SOFTMAX) {
         run_rows<OPERATION + 1>(args);
     }
 }
 
-extern "C" __global__ void __launch_bounds__(SGB_ROW_LANES, 3) SGB_KERNEL(const __grid_constant__ SgbRowArgs args) {
+extern "C" __global__ void __launch_bounds__(SGB_ROW_LANES, 3)
+    SGB_KERNEL(const __grid_constant__ SgbRowArgs args) {
     await_previous_kernel();
     run_rows<SGB_BACKWARD ? SGB_SUM_BACK : SGB_SUM>(args);
 }

@@ -11,8 +11,10 @@ from html import escape
 from pathlib import Path
 
 WIDTH, LEFT, RIGHT, TOP, ROW = 760, 110, 130, 56, 34
-SLOWEST, FASTEST = 0.35, 5.0
-TICKS = (0.5, 0.7, 1, 1.4, 2, 3, 4)
+SLOWEST, FASTEST = 0.35, 10.0
+TICKS = (0.5, 0.7, 1, 1.4, 2, 3, 5, 8)
+UNCAPPED = ("binary", "qr")  # their instructions' ceilings are not measured
+EXTRAS = ("quantize", "quantize_tensor", "with_packing", "packing")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Case:
     unsplit_speed: float | None
     rate: str
     share: float | None
+    extras: str
 
 
 def parse(line: str) -> Case | None:
@@ -37,10 +40,24 @@ def parse(line: str) -> Case | None:
         return None
     rate = ""
     if "ceiling" in row:
-        by_memory = row["ceiling"] == "memory"
-        rate = f"{row['gb_per_s']:.0f} GB/s" if by_memory else f"{row['tflops']:.0f} TFLOP/s"
+        by_memory = row["ceiling"] == "memory" and row["suite"] not in UNCAPPED
+        rate = (
+            f"{row['gb_per_s']:.0f} GB/s"
+            if by_memory
+            else f"{row['tflops']:.{1 if row['tflops'] < 10 else 0}f} TFLOP/s"
+        )
+        rate = rate.replace("FLOP", "OP") if row["suite"] == "binary" else rate
+    suite = row["suite"]
+    if suite in ("fp8", "fp4"):
+        suite += ", M ≤ 16" if row["m"] <= 16 else f", M = {row['m']}"
+    extras = [
+        f"{name.replace('_', ' ')}: {row[f'{name}_us']:.1f} µs"
+        + (f" ({row[f'{name}_copy_share']:.0%} of a copy)" if f"{name}_copy_share" in row else "")
+        for name in EXTRAS
+        if f"{name}_us" in row
+    ]
     return Case(
-        suite=row["suite"],
+        suite=suite,
         label=f"{row['op']} {row['dtype']}" + (" nk" if row["layout"] == "nk" else ""),
         shape=f"{row['m']}, {row['k']}, {row['n']}",
         device=row["device"],
@@ -48,7 +65,8 @@ def parse(line: str) -> Case | None:
         speed=row["baseline_us"] / row["us"],
         unsplit_speed=row["unsplit_us"] / row["us"] if row["unsplit_us"] else None,
         rate=rate,
-        share=row.get("ceiling_share"),
+        share=None if suite in UNCAPPED else row.get("ceiling_share"),
+        extras="; ".join(extras),
     )
 
 
@@ -60,7 +78,7 @@ def position(speed: float) -> float:
 
 def chart(suites: dict[str, list[Case]]) -> str:
     """Draws a dot for every case and a bar at each suite's geometric mean."""
-    suites = {name: cases for name, cases in suites.items() if name != "host"}
+    suites = {name: cases for name, cases in suites.items() if name not in ("host", "qr")}
     bottom = TOP + ROW * len(suites)
     device = escape(next(iter(suites.values()))[0].device)
     parts = [
@@ -103,10 +121,13 @@ def tables(suites: dict[str, list[Case]]) -> str:
         lines.append(f"| {name} | {len(cases)} | {mean:.2f} | {min(speeds):.2f} | {against} |")
     for name, cases in suites.items():
         lines += ["", f"<details><summary>{name}</summary>", ""]
-        lines.append("| Product | M, K, N | µs | Speed | Against unsplit | Rate | Of ceiling |")
+        # A suite has either related timings or an unsplit baseline.
+        extended = any(case.extras for case in cases)
+        further = "Also" if extended else "Against unsplit"
+        lines.append(f"| Product | M, K, N | µs | Speed | {further} | Rate | Of ceiling |")
         lines.append("|---|---|--:|--:|--:|--:|--:|")
         for case in cases:
-            against = f"{case.unsplit_speed:.2f}" if case.unsplit_speed else ""
+            against = f"{case.unsplit_speed:.2f}" if case.unsplit_speed else case.extras
             share = f"{case.share:.0%}" if case.share else ""
             lines.append(
                 f"| {case.label} | {case.shape} | {case.us:.1f} | {case.speed:.2f} | {against}"
@@ -129,7 +150,7 @@ def main() -> None:
                 suites.setdefault(case.suite, []).append(case)
     except (OSError, ValueError, KeyError) as error:
         sys.exit(f"{arguments.results} is not the output of sgb bench --json: {error!r}")
-    if not suites.keys() - {"host"}:
+    if not suites.keys() - {"host", "qr"}:
         sys.exit(f"{arguments.results} has no kernel time with a cuBLAS baseline")
     print(tables(suites) if arguments.tables else chart(suites))
 

@@ -9,8 +9,8 @@
 
 #define SGB_ATTENTION_MAX_DEPTH 256
 
-/* [batch, heads, positions, depth], with adjacent elements along the depth. Strides count elements, and 0 repeats
- * an input. */
+/* [batch, heads, positions, depth], with adjacent elements along the depth. Strides count elements, and 0
+ * repeats an input. */
 typedef struct SgbHeads {
     uint64_t base;
     int64_t batch_stride, head_stride, row_stride;
@@ -23,8 +23,8 @@ typedef struct SgbHeads {
 typedef struct SgbAttention {
     uint64_t size;
     SgbHeads out, q, k, v;
-    SgbHeads mask; /* [batch, heads, queries, keys] */
-    uint64_t statistics; /* f32 [batch, heads, queries, 2], which only a backward pass needs */
+    SgbHeads mask;             /* [batch, heads, queries, keys] */
+    uint64_t statistics;       /* f32 [batch, heads, queries, 2], which only a backward pass needs */
     SgbHeads dout, dq, dk, dv; /* for the backward pass alone */
     int64_t batch, heads;
     int64_t key_heads; /* of k and v; it divides `heads`, which is the default */
@@ -38,12 +38,15 @@ typedef struct SgbAttention {
     float scale; /* usually 1 / sqrt(depth); it has no default */
 } SgbAttention;
 
-/* Writes `out`, and `statistics` if they are given. With a mask it needs workspace: 16 bytes for each of its rows. */
-SGB_API int32_t sgb_attention(const SgbEngine *engine, const SgbAttention *attention, const SgbLaunch *launch);
+/* Writes `out`, and `statistics` if they are given. A mask needs 16 bytes of workspace a row. */
+SGB_API int32_t sgb_attention(const SgbEngine *engine, const SgbAttention *attention,
+                              const SgbLaunch *launch);
 SGB_API int32_t sgb_attention_plan(const SgbEngine *engine, const SgbAttention *attention, SgbPlan **plan);
 
 /* Overwrites dq, dk and dv. It needs 32 more bytes of workspace for each query of each head. */
-SGB_API int32_t sgb_attention_backward(const SgbEngine *engine, const SgbAttention *attention, const SgbLaunch *launch);
-SGB_API int32_t sgb_attention_backward_plan(const SgbEngine *engine, const SgbAttention *attention, SgbPlan **plan);
+SGB_API int32_t sgb_attention_backward(const SgbEngine *engine, const SgbAttention *attention,
+                                       const SgbLaunch *launch);
+SGB_API int32_t sgb_attention_backward_plan(const SgbEngine *engine, const SgbAttention *attention,
+                                            SgbPlan **plan);
 
 #endif

@@ -1,8 +1,8 @@
 /* Householder QR of a batch of matrices (SGB_FAMILY_QR), in SGB_F32 or SGB_F64.
  *
- * Matrices are column-major. Leading dimensions, by default a column's length, and strides count elements. A stride
- * of 0 repeats an input, and a batch of 0 is empty. The packed form is that of LAPACK's geqrf, for K = min(m, n)
- * reflectors. Nothing here needs workspace. */
+ * Matrices are column-major. Leading dimensions, by default a column's length, and strides count elements. A
+ * stride of 0 repeats an input, and a batch of 0 is empty. The packed form is that of LAPACK's geqrf, for K =
+ * min(m, n) reflectors. Nothing here needs workspace. */
 #ifndef SGEMM_BI_QR_H
 #define SGEMM_BI_QR_H
 
@@ -51,7 +51,9 @@ typedef struct SgbQrMaterialize {
     int32_t full; /* 1 for q[m,m] */
 } SgbQrMaterialize;
 
-SGB_API int32_t sgb_qr_materialize(const SgbEngine *engine, const SgbQrMaterialize *materialize, const SgbLaunch *launch);
-SGB_API int32_t sgb_qr_materialize_plan(const SgbEngine *engine, const SgbQrMaterialize *materialize, SgbPlan **plan);
+SGB_API int32_t sgb_qr_materialize(const SgbEngine *engine, const SgbQrMaterialize *materialize,
+                                   const SgbLaunch *launch);
+SGB_API int32_t sgb_qr_materialize_plan(const SgbEngine *engine, const SgbQrMaterialize *materialize,
+                                        SgbPlan **plan);
 
 #endif

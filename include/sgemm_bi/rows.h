@@ -35,8 +35,8 @@ typedef struct SgbRows {
 SGB_API int32_t sgb_rows(const SgbEngine *engine, const SgbRows *rows, const SgbLaunch *launch);
 SGB_API int32_t sgb_rows_plan(const SgbEngine *engine, const SgbRows *rows, SgbPlan **plan);
 
-/* Writes x's gradient to out[rows, length]. A norm reads x, `mean` and `rstd`, and its `out` is optional. For a
- * softmax, x is the forward pass's result. A sum or a mean has no x. */
+/* Writes x's gradient to out[rows, length]. A norm reads x, `mean` and `rstd`, and its `out` is optional. For
+ * a softmax, x is the forward pass's result. A sum or a mean has no x. */
 SGB_API int32_t sgb_rows_backward(const SgbEngine *engine, const SgbRows *rows, const SgbLaunch *launch);
 SGB_API int32_t sgb_rows_backward_plan(const SgbEngine *engine, const SgbRows *rows, SgbPlan **plan);
 

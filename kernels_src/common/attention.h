@@ -32,7 +32,7 @@ typedef struct {
     float maximum, reciprocal, delta;
 } SgbRowFacts;
 
-// A forward pass with few rows runs its segments side by side: the first two of these, and then their ordered sum.
+// A forward pass with few rows runs its segments side by side: the first two of these, then their sum.
 enum { SGB_ALL_SEGMENTS, SGB_SEGMENT_MAXIMA, SGB_SEGMENT_CHAINS };
 
 // The jobs of the support kernel.
@@ -65,12 +65,14 @@ typedef struct {
 } SgbAttentionUnit;
 
 SGB_INLINE SgbAttentionUnit sgb_attention_unit(const SgbAttentionArgs *args, int64_t number) {
-    const SgbAttentionUnit unit = {number / args->key_heads, number, (int32_t)(number % args->key_heads), args->queries * (int32_t)args->group.value};
+    const SgbAttentionUnit unit = {number / args->key_heads, number, (int32_t)(number % args->key_heads),
+                                   args->queries * (int32_t)args->group.value};
     return unit;
 }
 
 SGB_INLINE SgbQuery sgb_query_of(const SgbAttentionArgs *args, const SgbAttentionUnit *unit, int row) {
-    const int32_t query = (int32_t)sgb_divide((uint32_t)row, &args->group), group = (int32_t)args->group.value;
+    const int32_t query = (int32_t)sgb_divide((uint32_t)row, &args->group),
+                  group = (int32_t)args->group.value;
     const SgbQuery found = {unit->batch, unit->key_head * group + row - query * group, query};
     return found;
 }
@@ -84,7 +86,9 @@ SGB_INLINE uint64_t sgb_key_address(const SgbHeadsView *view, const SgbAttention
 }
 
 SGB_INLINE uint64_t sgb_statistics_address(const SgbAttentionArgs *args, SgbQuery at) {
-    return args->statistics + 8 * (uint64_t)((at.batch * args->key_heads * args->group.value + at.head) * args->queries + at.query);
+    return args->statistics +
+           8 * (uint64_t)((at.batch * args->key_heads * args->group.value + at.head) * args->queries +
+                          at.query);
 }
 
 SGB_INLINE int sgb_causal_end(const SgbAttentionArgs *args, int query) {
@@ -96,13 +100,17 @@ SGB_INLINE float sgb_mask_value(int type, uint64_t row, int key) {
     if (type == SGB_BOOLEAN)
         return *(const unsigned char *)sgb_pointer(row + (uint64_t)key) ? 0.0F : -SGB_INFINITY;
     const float value = sgb_load(type, row + (uint64_t)key * (uint64_t)sgb_type_size(type));
-    const float lowest = type == SGB_TYPE_F32 ? -0x1.fffffep127F : type == SGB_TYPE_BF16 ? -0x1.fep127F : -65504.0F;
+    const float lowest = type == SGB_TYPE_F32    ? -0x1.fffffep127F
+                         : type == SGB_TYPE_BF16 ? -0x1.fep127F
+                                                 : -65504.0F;
     return value <= lowest ? -SGB_INFINITY : value + 0.0F;
 }
 
 // Likewise for any key. `row` is read only if the range is not plain.
 SGB_INLINE float sgb_added_to(const SgbAttentionArgs *args, const SgbKeyRange *range, uint64_t row, int key) {
-    return key < range->first || key >= range->end ? -SGB_INFINITY : range->plain ? 0.0F : sgb_mask_value(args->mask_type, row, key);
+    return key < range->first || key >= range->end ? -SGB_INFINITY
+           : range->plain                          ? 0.0F
+                                                   : sgb_mask_value(args->mask_type, row, key);
 }
 
 // `chain` is the query times the key.
@@ -110,16 +118,18 @@ SGB_INLINE float sgb_score(float chain, float scale, float added) {
     return added == -SGB_INFINITY ? added : fmaf(chain, scale, added);
 }
 
-// In the backward pass, a key's probability, and the gradient of its score. `along` is dout times the key's value.
+// In the backward pass, a key's probability, and the gradient of its score. `along` is dout times its value.
 SGB_INLINE float sgb_probability(const SgbRowFacts *facts, float chain, float scale, float added) {
-    return added == -SGB_INFINITY ? 0.0F : sgb_exp(fmaf(chain, scale, added) - facts->maximum) * facts->reciprocal;
+    return added == -SGB_INFINITY ? 0.0F
+                                  : sgb_exp(fmaf(chain, scale, added) - facts->maximum) * facts->reciprocal;
 }
 
 SGB_INLINE float sgb_score_gradient(const SgbRowFacts *facts, float probability, float along, float added) {
     return added == -SGB_INFINITY ? 0.0F : probability * (along - facts->delta);
 }
 
-SGB_INLINE void sgb_store_statistics(const SgbAttentionArgs *args, SgbQuery at, float maximum, float reciprocal) {
+SGB_INLINE void sgb_store_statistics(const SgbAttentionArgs *args, SgbQuery at, float maximum,
+                                     float reciprocal) {
     if (args->statistics) {
         sgb_store(SGB_TYPE_F32, sgb_statistics_address(args, at), maximum);
         sgb_store(SGB_TYPE_F32, sgb_statistics_address(args, at) + 4, reciprocal);

@@ -57,8 +57,9 @@ struct CodeLoader : AsyncLoader<Shape, THREADS> {
     }
 };
 
-// The scales that change along the reduction, which follow a Shape's codes in a stage. K-major weights have one
-// for every GROUP terms of each row. Others have one for every term, in a tile that lies within one group.
+// The scales that change along the reduction, which follow a Shape's codes in a stage. K-major weights have
+// one for every GROUP terms of each row. Others have one for every term, in a tile that lies within one
+// group.
 template <class Codes, int GROUP>
 struct ScaledTile {
     using Shape = Codes;
@@ -66,7 +67,9 @@ struct ScaledTile {
     static constexpr int PER_ROW = !Shape::K_MAJOR ? 1 : GROUP ? SGB_TILE_K / larger(GROUP, 1) : 0;
     static constexpr int BYTES = Shape::BYTES + ceil_div(ROWS * PER_ROW, 32) * 128;
 
-    SGB_INLINE constexpr uint32_t scale_at(int row, int group) { return Shape::BYTES + 4 * (group * ROWS + row); }
+    SGB_INLINE constexpr uint32_t scale_at(int row, int group) {
+        return Shape::BYTES + 4 * (group * ROWS + row);
+    }
 };
 
 // Copies the scales of one stage after another. Those past the end are 0.
@@ -82,8 +85,8 @@ struct ScaleLoader {
     SGB_INLINE int group() { return (int)threadIdx.x % LANES; }
 
     SGB_METHOD ScaleLoader(uint32_t tile, const SgbCodes &matrix, int64_t first)
-        : weights(matrix),
-          from(K_MAJOR ? sgb_scale_address(&matrix, first + first_row(), group() * GROUP) : sgb_scale_address(&matrix, first_row(), first)),
+        : weights(matrix), from(K_MAJOR ? sgb_scale_address(&matrix, first + first_row(), group() * GROUP)
+                                        : sgb_scale_address(&matrix, first_row(), first)),
           to(tile + Tile::scale_at(first_row(), group())) {}
 
     // For a tile of `extent` columns of the output and `terms` terms.
@@ -97,7 +100,9 @@ struct ScaleLoader {
             if (CODE == SGB_CODE_SIGN && !weights.scales)
                 shared_at<float>(to + stage + 4 * down) = 1.0F;
             else
-                copy_async_padded<4>(to + stage + 4 * down, exists ? from + 4 * down * weights.groups : weights.scales, exists ? 4 : 0);
+                copy_async_padded<4>(to + stage + 4 * down,
+                                     exists ? from + 4 * down * weights.groups : weights.scales,
+                                     exists ? 4 : 0);
         }
         from += K_MAJOR ? 4 * Tile::PER_ROW : 4 * Tile::ROWS * weights.groups;
     }
@@ -111,7 +116,8 @@ struct WeightLoader : CodeLoader<CODE, typename Scaled::Shape, THREADS> {
     ScaleLoader<CODE, Tile, THREADS> scales;
     int terms = SGB_TILE_K;
 
-    SGB_METHOD WeightLoader(uint32_t tile, const SgbOperandArgs &args, uint32_t batch, int64_t first, int64_t size, int64_t term, const SgbQuantizedArgs &all)
+    SGB_METHOD WeightLoader(uint32_t tile, const SgbOperandArgs &args, uint32_t batch, int64_t first,
+                            int64_t size, int64_t term, const SgbQuantizedArgs &all)
         : Base(tile, args, batch, first, size, term), scales(tile, all.weights, first) {}
 
     SGB_METHOD void copy_if_ragged(uint32_t stage, int depth, int type) {

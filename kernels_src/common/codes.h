@@ -88,7 +88,8 @@ SGB_INLINE float sgb_larger_size(float size, float value) {
 #ifdef __CUDACC_RTC__
     return fmaxf(size, fabsf(value));
 #else
-    return fabsf(value) > size ? fabsf(value) : size; // the C library's fmaxf does not ignore a signalling one
+    return fabsf(value) > size ? fabsf(value)
+                               : size; // the C library's fmaxf does not ignore a signalling one
 #endif
 }
 

@@ -2,8 +2,8 @@
 // scale in f32, rounded to FORMAT. A lane has terms 2 (lane % 4) + {0, 1, 8, 9} of each step of 16, in column
 // lane / 4 of each of ACROSS fragments.
 //
-// fetch() reads a Raw of STEPS steps, from a term of a stage on. decode() then gives each step's two registers for
-// every fragment, and is called in ascending order.
+// fetch() reads a Raw of STEPS steps, from a term of a stage on. decode() then gives each step's two
+// registers for every fragment, and is called in ascending order.
 #pragma once
 
 #include "common/code_loaders.cuh"
@@ -57,7 +57,8 @@ struct Decoder<SGB_CODE_E4M3, Tile, STEPS, true> {
     uint32_t start;
     float scales[ACROSS];
 
-    SGB_METHOD Decoder(uint32_t tile, const SgbCodes &weights, int64_t first) : start(pinned(tile + Shape::at(lane_column(), lane_term()))) {
+    SGB_METHOD Decoder(uint32_t tile, const SgbCodes &weights, int64_t first)
+        : start(pinned(tile + Shape::at(lane_column(), lane_term()))) {
         load_row_scales(scales, weights, first);
     }
 
@@ -66,7 +67,8 @@ struct Decoder<SGB_CODE_E4M3, Tile, STEPS, true> {
         for (int step = 0; step < STEPS; step++)
 #pragma unroll
             for (int i = 0; i < ACROSS * 2; i++)
-                raw[step][i] = shared_at<uint16_t>(start + stage + Shape::at(i / 2 * 8, term + 16 * step + i % 2 * 8));
+                raw[step][i] =
+                    shared_at<uint16_t>(start + stage + Shape::at(i / 2 * 8, term + 16 * step + i % 2 * 8));
     }
 
     template <int FORMAT>
@@ -102,7 +104,8 @@ struct Decoder<SGB_CODE_E2M1, Tile, STEPS, true> {
                 raw.scales[j] = shared_at<float>(scales + stage + Tile::scale_at(8 * j, term / GROUP));
 #pragma unroll
             for (int i = 0; i < STEPS / AT_ONCE; i++)
-                raw.words[j][i] = shared_at<Vector<uint32_t, 2 * AT_ONCE>>(start + stage + Shape::at(8 * j, term / 2 + 8 * AT_ONCE * i));
+                raw.words[j][i] = shared_at<Vector<uint32_t, 2 * AT_ONCE>>(
+                    start + stage + Shape::at(8 * j, term / 2 + 8 * AT_ONCE * i));
         }
     }
 
@@ -112,7 +115,8 @@ struct Decoder<SGB_CODE_E2M1, Tile, STEPS, true> {
 #pragma unroll
         for (uint32_t half = 0; half < 2; half++) {
             const auto weight = [&](uint32_t i) { return sgb_decode(SGB_CODE_E2M1, 4 * half + i) * scale; };
-            const uint32_t first = round_pair<FORMAT>(weight(0), weight(1)), second = round_pair<FORMAT>(weight(2), weight(3));
+            const uint32_t first = round_pair<FORMAT>(weight(0), weight(1)),
+                           second = round_pair<FORMAT>(weight(2), weight(3));
             table.low[half] = permuted(first, second, 0x6420);
             table.high[half] = permuted(first, second, 0x7531);
         }
@@ -127,9 +131,11 @@ struct Decoder<SGB_CODE_E2M1, Tile, STEPS, true> {
                 tables[j] = table_for<FORMAT>(raw.scales[j]);
             const Table &table = tables[j];
             const uint32_t *words = raw.words[j][step / AT_ONCE].at + step % AT_ONCE * 2;
-            const uint32_t codes = permuted(words[0], words[1], own_bytes); // the lane's four, in the low half
+            const uint32_t codes =
+                permuted(words[0], words[1], own_bytes); // the lane's four, in the low half
             const uint32_t sizes = codes & 0x7777, signs = permuted(codes << 4, codes, 0x5140) & 0x80808080;
-            const uint32_t low = permuted(table.low[0], table.low[1], sizes), high = permuted(table.high[0], table.high[1], sizes) ^ signs;
+            const uint32_t low = permuted(table.low[0], table.low[1], sizes),
+                           high = permuted(table.high[0], table.high[1], sizes) ^ signs;
             to[2 * j] = permuted(low, high, 0x5140);
             to[2 * j + 1] = permuted(low, high, 0x7362);
         }
@@ -162,7 +168,8 @@ struct Decoder<SGB_CODE_SIGN, Tile, STEPS, true> {
 #pragma unroll
         for (int i = 0; i < ACROSS * 2; i++) {
             const uint32_t word = raw[i / 2][step / 2] << shift, byte = 3 - (term / 8 + 2 * step + i % 2) % 4;
-            to[i] = round_pair<FORMAT>(scales[i / 2], scales[i / 2]) ^ (permuted(word, word << 1, 0x4000 + byte * 0x1010) & 0x80008000);
+            to[i] = round_pair<FORMAT>(scales[i / 2], scales[i / 2]) ^
+                    (permuted(word, word << 1, 0x4000 + byte * 0x1010) & 0x80008000);
         }
     }
 };
@@ -181,9 +188,12 @@ struct Decoder<CODE, Tile, STEPS, false> {
         for (int step = 0; step < STEPS; step++)
 #pragma unroll
             for (int i = 0; i < ACROSS * 4; i++) {
-                const int column = first_column + i / 4 * 8, row = term + 16 * step + i / 2 % 2 * 8 + i % 2 + lane_term();
-                const unsigned char byte = shared_at<unsigned char>(tile + stage + Tile::Shape::at((int)sgb_code_byte(CODE, column), row));
-                raw[step][i] = sgb_decode(CODE, sgb_code_of(CODE, byte, column % (8 / CODE))) * shared_at<float>(tile + stage + Tile::scale_at(row, 0));
+                const int column = first_column + i / 4 * 8,
+                          row = term + 16 * step + i / 2 % 2 * 8 + i % 2 + lane_term();
+                const unsigned char byte = shared_at<unsigned char>(
+                    tile + stage + Tile::Shape::at((int)sgb_code_byte(CODE, column), row));
+                raw[step][i] = sgb_decode(CODE, sgb_code_of(CODE, byte, column % (8 / CODE))) *
+                               shared_at<float>(tile + stage + Tile::scale_at(row, 0));
             }
     }
 
@@ -217,6 +227,8 @@ struct E4m3RowReader {
 // gives what tensor cores would without the padding. The whole block calls it, after its stores.
 SGB_INLINE void redo_infinite_columns(const SgbQuantizedArgs &args) {
     const SgbGemmArgs &gemm = args.gemm;
+    if (SGB_LAYOUT_B != SGB_K_MAJOR || SGB_GROUP || gemm.k % SGB_TILE_K == 0)
+        return;
     const SgbEpilogueArgs &e = gemm.epilogue;
     const SgbUnit unit = sgb_locate(&gemm.order, blockIdx.x);
     const int64_t column = (int64_t)unit.column * SGB_TILE_N + threadIdx.x,
@@ -226,8 +238,6 @@ SGB_INLINE void redo_infinite_columns(const SgbQuantizedArgs &args) {
                          gemm.type == SGB_TYPE_BF16 ? sgb_round_bf16(value) : sgb_round_f16(value));
     };
     static_assert(THREADS >= SGB_TILE_N);
-    if (SGB_LAYOUT_B != SGB_K_MAJOR || SGB_GROUP || gemm.k % SGB_TILE_K == 0)
-        return;
     __syncthreads();
     if (threadIdx.x >= SGB_TILE_N || column >= e.n)
         return;

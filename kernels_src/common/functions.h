@@ -37,8 +37,10 @@ SGB_INLINE float sgb_exp(float x) {
 SGB_INLINE float sgb_log(float x) {
     const uint32_t root_half = 0x3F3504F3U, e = (sgb_to_bits(x) - root_half) >> 23;
     const float f = sgb_from_bits(sgb_to_bits(x) - (e << 23)) - 1.0F, z = f / (2.0F + f), square = z * z;
-    const float series = square * fmaf(fmaf(fmaf(2.0F / 9, square, 2.0F / 7), square, 2.0F / 5), square, 2.0F / 3);
-    const float logarithm = fmaf((float)e, 0x1.62e43p-1F, fmaf((float)e, -0x1.05c61p-29F, fmaf(z, series - f, f)));
+    const float series =
+        square * fmaf(fmaf(fmaf(2.0F / 9, square, 2.0F / 7), square, 2.0F / 5), square, 2.0F / 3);
+    const float logarithm =
+        fmaf((float)e, 0x1.62e43p-1F, fmaf((float)e, -0x1.05c61p-29F, fmaf(z, series - f, f)));
     return x != x ? x : logarithm;
 }
 

@@ -10,7 +10,8 @@
 SGB_INLINE void store_zeros(const SgbEpilogueArgs &e, const SgbUnit &unit) {
 #pragma unroll 1
     for (int i = (int)threadIdx.x; i < SGB_TILE_M * SGB_TILE_N; i += (int)blockDim.x) {
-        const int64_t row = (int64_t)unit.row * SGB_TILE_M + i / SGB_TILE_N, column = (int64_t)unit.column * SGB_TILE_N + i % SGB_TILE_N;
+        const int64_t row = (int64_t)unit.row * SGB_TILE_M + i / SGB_TILE_N,
+                      column = (int64_t)unit.column * SGB_TILE_N + i % SGB_TILE_N;
         if (row < e.m && column < e.n)
             sgb_store(e.out.type, sgb_address(&e.out, unit.matrix, row, column), 0.0F);
     }
@@ -25,7 +26,8 @@ SGB_INLINE void select_group(SgbGemmArgs &args, const SgbGroups &groups, const S
 #pragma unroll 1
     for (;; group++, start = end) {
         end = sgb_group_end(&groups, group, start, size);
-        if (BY_ROWS ? group == groups.count || tiles + ceil_div(end - start, SGB_TILE_M) > unit.row : group == (int)unit.matrix)
+        if (BY_ROWS ? group == groups.count || tiles + ceil_div(end - start, SGB_TILE_M) > unit.row
+                    : group == (int)unit.matrix)
             break;
         tiles += ceil_div(end - start, SGB_TILE_M);
     }
@@ -51,7 +53,8 @@ SGB_INLINE void run_tile(const SgbGroupedArgs &all) {
     SgbGemmArgs &args = shared_at<SgbGemmArgs>(own);
     const SgbUnit unit = sgb_locate(&all.gemm.order, blockIdx.x);
     if (threadIdx.x < sizeof args / 4)
-        shared_at<uint32_t>(own + 4 * threadIdx.x) = reinterpret_cast<const uint32_t *>(&all.gemm)[threadIdx.x];
+        shared_at<uint32_t>(own + 4 * threadIdx.x) =
+            reinterpret_cast<const uint32_t *>(&all.gemm)[threadIdx.x];
     __syncthreads();
     await_previous_kernel();
     if (threadIdx.x == 0)

@@ -12,13 +12,16 @@ SGB_INLINE SgbKeyRange range_of(const SgbAttentionArgs &args, SgbQuery at) {
     return range;
 }
 
-// A row's results for each segment, when segments run side by side. The chains end with the sum of the weights.
+// A row's results for each segment, when segments run side by side. The chains end with the sum of the
+// weights.
 SGB_INLINE float *segment_maxima(const SgbAttentionArgs &args, const SgbAttentionUnit &unit, int row) {
     return &global_at<float>(args.maxima) + (unit.number * unit.rows + row) * args.segments;
 }
 
-SGB_INLINE float *segment_chains(const SgbAttentionArgs &args, const SgbAttentionUnit &unit, int row, int segment) {
-    return &global_at<float>(args.chains) + ((unit.number * unit.rows + row) * args.segments + segment) * (args.value_depth + 1);
+SGB_INLINE float *segment_chains(const SgbAttentionArgs &args, const SgbAttentionUnit &unit, int row,
+                                 int segment) {
+    return &global_at<float>(args.chains) +
+           ((unit.number * unit.rows + row) * args.segments + segment) * (args.value_depth + 1);
 }
 
 SGB_INLINE int segments_in(const SgbKeyRange &range) {

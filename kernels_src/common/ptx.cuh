@@ -185,7 +185,9 @@ SGB_INLINE void copy_async_padded(uint32_t to, uint64_t from, int bytes) {
 
 // `from` is not read for zeros, but must be a valid address.
 SGB_INLINE void copy_chunk_or_zeros(uint32_t to, uint64_t from, bool copies) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" : : "r"(to), "l"(from), "r"(copies ? 16 : 0));
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                 :
+                 : "r"(to), "l"(from), "r"(copies ? 16 : 0));
 }
 
 SGB_INLINE void commit_copies() {

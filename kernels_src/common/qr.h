@@ -6,10 +6,10 @@
 
 // These decide the bits. See docs/contract.md.
 enum {
-    SGB_QR_LANES = 32,  // accumulators of a column's sum
+    SGB_QR_LANES = 32,   // accumulators of a column's sum
     SGB_QR_CHUNK = 1024, // rows that are summed before they are added to the total
-    SGB_QR_SHORT = 128, // the most rows for which reflectors are applied one at a time
-    SGB_QR_PANEL = 32   // reflectors that are otherwise applied together
+    SGB_QR_SHORT = 128,  // the most rows for which reflectors are applied one at a time
+    SGB_QR_PANEL = 32    // reflectors that are otherwise applied together
 };
 
 // These only share out the work: the columns that a warp reflects, and those that a block updates.

@@ -71,7 +71,8 @@ typedef struct {
 SGB_INLINE SgbReflector sgb_reflector(Real alpha, Real scale, Real squares) {
     const Real scaled = alpha * scale, norm = SGB_REAL(sqrt)(sgb_fma(scaled, scaled, squares));
     const Real beta = sgb_real_bits(alpha) == sgb_size_bits(alpha) ? -norm : norm;
-    const SgbReflector made = {sgb_settled(beta / scale), sgb_settled((beta - scaled) / beta), 1 / (scaled - beta)};
+    const SgbReflector made = {sgb_settled(beta / scale), sgb_settled((beta - scaled) / beta),
+                               1 / (scaled - beta)};
     return made;
 }
 

@@ -11,8 +11,18 @@ enum { SGB_ROW_LANES = 256 };
 
 // The first six are the public SGB_ROW_ values, and the next six their backward passes.
 enum {
-    SGB_SUM, SGB_MEAN, SGB_RMS, SGB_LAYER, SGB_SOFTMAX, SGB_LOG_SOFTMAX,
-    SGB_SUM_BACK, SGB_MEAN_BACK, SGB_RMS_BACK, SGB_LAYER_BACK, SGB_SOFTMAX_BACK, SGB_LOG_SOFTMAX_BACK,
+    SGB_SUM,
+    SGB_MEAN,
+    SGB_RMS,
+    SGB_LAYER,
+    SGB_SOFTMAX,
+    SGB_LOG_SOFTMAX,
+    SGB_SUM_BACK,
+    SGB_MEAN_BACK,
+    SGB_RMS_BACK,
+    SGB_LAYER_BACK,
+    SGB_SOFTMAX_BACK,
+    SGB_LOG_SOFTMAX_BACK,
     SGB_WEIGHT_GRADIENT // a sum down columns, of the gradient times the normalised x
 };
 
@@ -34,7 +44,9 @@ typedef struct {
 } SgbRowElement;
 
 SGB_INLINE int sgb_row_passes(int operation) {
-    return operation == SGB_SUM_BACK || operation == SGB_MEAN_BACK ? 0 : (operation >= SGB_LAYER && operation <= SGB_LOG_SOFTMAX) || operation == SGB_LAYER_BACK ? 2 : 1;
+    return operation == SGB_SUM_BACK || operation == SGB_MEAN_BACK                                   ? 0
+           : (operation >= SGB_LAYER && operation <= SGB_LOG_SOFTMAX) || operation == SGB_LAYER_BACK ? 2
+                                                                                                     : 1;
 }
 
 SGB_INLINE int sgb_row_is_norm(int operation) {
@@ -65,7 +77,8 @@ SGB_INLINE float sgb_normalised(const SgbRowState *state, float x) {
 }
 
 // Takes an element into its accumulator, which starts at +0, or at minus infinity for a maximum.
-SGB_INLINE float sgb_row_take(int operation, int pass, const SgbRowState *state, SgbRowElement e, float so_far) {
+SGB_INLINE float sgb_row_take(int operation, int pass, const SgbRowState *state, SgbRowElement e,
+                              float so_far) {
     const float centred = e.x - state->centre;
     if (sgb_row_finds_maximum(operation, pass))
         return sgb_larger(so_far, e.x);
@@ -78,7 +91,8 @@ SGB_INLINE float sgb_row_take(int operation, int pass, const SgbRowState *state,
         return so_far + sgb_exp(centred);
     case SGB_RMS_BACK:
     case SGB_LAYER_BACK:
-        return pass ? so_far + e.grad * e.weight : fmaf(e.grad * e.weight, sgb_normalised(state, e.x), so_far);
+        return pass ? so_far + e.grad * e.weight
+                    : fmaf(e.grad * e.weight, sgb_normalised(state, e.x), so_far);
     case SGB_SOFTMAX_BACK:
         return fmaf(e.grad, e.x, so_far);
     case SGB_LOG_SOFTMAX_BACK:
@@ -90,7 +104,8 @@ SGB_INLINE float sgb_row_take(int operation, int pass, const SgbRowState *state,
     }
 }
 
-SGB_INLINE void sgb_row_end_pass(int operation, int pass, const SgbRowArgs *args, float total, SgbRowState *state) {
+SGB_INLINE void sgb_row_end_pass(int operation, int pass, const SgbRowArgs *args, float total,
+                                 SgbRowState *state) {
     const float mean = total / (float)args->length;
     if (sgb_row_finds_maximum(operation, pass))
         state->centre = total + 0.0F;
@@ -101,11 +116,14 @@ SGB_INLINE void sgb_row_end_pass(int operation, int pass, const SgbRowArgs *args
     else if (operation == SGB_SOFTMAX)
         state->scale = 1.0F / total;
     else
-        state->totals[pass] = operation == SGB_LOG_SOFTMAX ? sgb_log(total) : operation == SGB_MEAN || sgb_row_is_norm(operation) ? mean : total;
+        state->totals[pass] = operation == SGB_LOG_SOFTMAX                          ? sgb_log(total)
+                              : operation == SGB_MEAN || sgb_row_is_norm(operation) ? mean
+                                                                                    : total;
 }
 
 // The result for one element, or the only one of a sum or a mean.
-SGB_INLINE float sgb_row_result(int operation, const SgbRowArgs *args, const SgbRowState *state, SgbRowElement e, float bias) {
+SGB_INLINE float sgb_row_result(int operation, const SgbRowArgs *args, const SgbRowState *state,
+                                SgbRowElement e, float bias) {
     switch (operation) {
     case SGB_RMS:
         return sgb_normalised(state, e.x) * e.weight;
@@ -119,7 +137,8 @@ SGB_INLINE float sgb_row_result(int operation, const SgbRowArgs *args, const Sgb
         return state->totals[0] / (float)args->length;
     case SGB_RMS_BACK:
     case SGB_LAYER_BACK:
-        return (fmaf(-sgb_normalised(state, e.x), state->totals[0], e.grad * e.weight) - state->totals[1]) * state->scale;
+        return (fmaf(-sgb_normalised(state, e.x), state->totals[0], e.grad * e.weight) - state->totals[1]) *
+               state->scale;
     case SGB_SOFTMAX_BACK:
         return (e.grad - state->totals[0]) * e.x;
     case SGB_LOG_SOFTMAX_BACK:
@@ -134,7 +153,8 @@ SGB_INLINE void sgb_row_store(const SgbRowArgs *args, int64_t index, float value
 }
 
 // What a row has one of: a sum, a mean, or a forward norm's statistics.
-SGB_INLINE void sgb_row_store_once(int operation, const SgbRowArgs *args, int64_t row, const SgbRowState *state) {
+SGB_INLINE void sgb_row_store_once(int operation, const SgbRowArgs *args, int64_t row,
+                                   const SgbRowState *state) {
     if (operation <= SGB_MEAN)
         sgb_row_store(args, row, state->totals[0]);
     if (operation == SGB_LAYER && args->mean)

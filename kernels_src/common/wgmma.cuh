@@ -83,16 +83,23 @@ SGB_INLINE void wgmma(float (&d)[SGB_WGMMA_N / 2], uint64_t a, uint64_t b, int k
                      : "n"(LAYOUT_A), "n"(LAYOUT_B));
 }
 
-#define SGB_WGMMA_FROM_REGISTERS(types) \
-    "wgmma.mma_async.sync.aligned.m64n" SGB_TEXT(SGB_WGMMA_N) "k16.f32" types " {" SGB_JOIN(SGB_NAMES_, SGB_WGMMA_N) "}, {%1, %2, " SGB_JOIN(SGB_AFTER_, SGB_WGMMA_N) "}, %0, 1, 1, 1, 0;"
+#define SGB_WGMMA_FROM_REGISTERS(types)                                                                      \
+    "wgmma.mma_async.sync.aligned.m64n" SGB_TEXT(SGB_WGMMA_N) "k16.f32" types " {" SGB_JOIN(                 \
+        SGB_NAMES_, SGB_WGMMA_N) "}, {%1, %2, " SGB_JOIN(SGB_AFTER_, SGB_WGMMA_N) "}, %0, 1, 1, 1, 0;"
 
-// d += A B, for a K-major B and an A in the registers that mma.sync would take. They must not change until it ends.
+// d += A B, for a K-major B and an A in the registers that mma.sync would take. They must not change until it
+// ends.
 template <int FORMAT>
-SGB_INLINE void wgmma_from_registers(float (&d)[SGB_WGMMA_N / 2], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint64_t b) {
+SGB_INLINE void wgmma_from_registers(float (&d)[SGB_WGMMA_N / 2], uint32_t a0, uint32_t a1, uint32_t a2,
+                                     uint32_t a3, uint64_t b) {
     if constexpr (FORMAT == SGB_TYPE_BF16)
-        asm volatile(SGB_WGMMA_FROM_REGISTERS(".bf16.bf16") : "+l"(b), "+r"(a0), "+r"(a1), SGB_JOIN(SGB_BINDS_, SGB_WGMMA_N)("+f") : "r"(a2), "r"(a3));
+        asm volatile(SGB_WGMMA_FROM_REGISTERS(".bf16.bf16")
+                     : "+l"(b), "+r"(a0), "+r"(a1), SGB_JOIN(SGB_BINDS_, SGB_WGMMA_N)("+f")
+                     : "r"(a2), "r"(a3));
     else
-        asm volatile(SGB_WGMMA_FROM_REGISTERS(".f16.f16") : "+l"(b), "+r"(a0), "+r"(a1), SGB_JOIN(SGB_BINDS_, SGB_WGMMA_N)("+f") : "r"(a2), "r"(a3));
+        asm volatile(SGB_WGMMA_FROM_REGISTERS(".f16.f16")
+                     : "+l"(b), "+r"(a0), "+r"(a1), SGB_JOIN(SGB_BINDS_, SGB_WGMMA_N)("+f")
+                     : "r"(a2), "r"(a3));
 }
 
 // Like wgmma(), for 256 bits of K-major rows: d counts those that are set in both.

@@ -9,7 +9,8 @@ static SgbView from(SgbView view, int64_t row, int64_t column) {
 static SgbQrArgs panel_of(const SgbQrArgs *whole, int32_t first, int32_t column) {
     SgbQrArgs panel = *whole;
     panel.rows -= first;
-    panel.reflectors = (int32_t)sgb_min(whole->reflectors - first, whole->rows > SGB_QR_SHORT ? SGB_QR_PANEL : SGB_QR_SHORT);
+    panel.reflectors =
+        (int32_t)sgb_min(whole->reflectors - first, whole->rows > SGB_QR_SHORT ? SGB_QR_PANEL : SGB_QR_SHORT);
     panel.columns -= column;
     panel.v = from(whole->v, first, first);
     panel.tau = from(whole->tau, first, 0);
@@ -22,9 +23,11 @@ void sgb_qr_stages(const SgbQrProblem *p, SgbQrVisit *visit, void *context) {
     const bool factors = !whole.c.base && !p->r.base, blocked = whole.rows > SGB_QR_SHORT;
     const int32_t panels = (int32_t)sgb_ceil_div(whole.reflectors, blocked ? SGB_QR_PANEL : SGB_QR_SHORT);
     if (p->r.base)
-        visit(context, SGB_QR_START, &(SgbQrArgs){whole.v, .c = p->r, whole.batch, whole.reflectors, .columns = p->width});
+        visit(context, SGB_QR_START,
+              &(SgbQrArgs){whole.v, .c = p->r, whole.batch, whole.reflectors, .columns = p->width});
     if (whole.triangular)
-        visit(context, SGB_QR_START, &(SgbQrArgs){.c = whole.c, whole.batch, whole.rows, .columns = whole.columns});
+        visit(context, SGB_QR_START,
+              &(SgbQrArgs){.c = whole.c, whole.batch, whole.rows, .columns = whole.columns});
     if (factors) {
         whole.c = whole.v;
         whole.columns = p->width;

@@ -1,4 +1,4 @@
-// A QR operation that has passed validation, and the stages that the planner and the CPU engine both run for it.
+// A QR operation that has passed validation, and its stages, which the planner and the CPU engine share.
 #ifndef SGB_BASE_QR_H
 #define SGB_BASE_QR_H
 

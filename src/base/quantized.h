@@ -22,7 +22,8 @@ typedef struct {
 
 // Makes the values of an operand, which lie in `rows`, the dense product's A or B.
 static inline void sgb_give_values(SgbProblem *dense, bool weights, SgbView rows) {
-    *(weights ? &dense->b : &dense->a) = weights && dense->b_layout == SGB_K_MAJOR ? sgb_transposed(rows) : rows;
+    *(weights ? &dense->b : &dense->a) =
+        weights && dense->b_layout == SGB_K_MAJOR ? sgb_transposed(rows) : rows;
 }
 
 #endif

@@ -32,13 +32,22 @@ static SgbView own_rows(const void *base, int type, int64_t first, int64_t pitch
 }
 
 static SgbView key_rows(const Work *w, const SgbHeadsView *view) {
-    return (SgbView){sgb_key_address(view, &w->unit, w->patch.first), view->row, sgb_type_size(w->args->type), 0, w->args->type};
+    return (SgbView){sgb_key_address(view, &w->unit, w->patch.first), view->row, sgb_type_size(w->args->type),
+                     0, w->args->type};
 }
 
 // The scalar tier takes operands of different types.
 static void multiply(Work *w, float *out, SgbView a, SgbView b, int m, int n, int k, int segment) {
-    const SgbProblem product = {own_rows(out, SGB_F32, 0, n), a, b, .batch = 1, .m = m, .n = n, .k = k,
-                                .segment = segment ? sgb_min(segment, k) : k, .alpha = 1, .tier = w->tier};
+    const SgbProblem product = {own_rows(out, SGB_F32, 0, n),
+                                a,
+                                b,
+                                .batch = 1,
+                                .m = m,
+                                .n = n,
+                                .k = k,
+                                .segment = segment ? sgb_min(segment, k) : k,
+                                .alpha = 1,
+                                .tier = w->tier};
     if (w->status == SGB_OK)
         w->status = sgb_cpu_product(&product, w->cpu->arithmetic, w->cpu->path, w->cpu->threads);
 }
@@ -58,7 +67,8 @@ static void gather_row(const void *work, int64_t row) {
     const SgbQuery at = sgb_query_of(args, &w->unit, (int)row);
     const int64_t size = sgb_type_size(args->type);
     w->facts[row] = (SgbRowFacts){find_range(args, at)};
-    memcpy(w->q + row * args->depth * size, sgb_pointer(sgb_query_address(&args->q, at)), (size_t)(args->depth * size));
+    memcpy(w->q + row * args->depth * size, sgb_pointer(sgb_query_address(&args->q, at)),
+           (size_t)(args->depth * size));
     if (!args->dout.base)
         return;
     float lanes[SGB_ROW_LANES] = {0};
@@ -72,7 +82,9 @@ static void gather_row(const void *work, int64_t row) {
 
 static float added_to(const Work *w, int64_t i, int j) {
     const int row = w->patch.top + (int)i;
-    return sgb_added_to(w->args, &w->facts[row].keys, sgb_query_address(&w->args->mask, sgb_query_of(w->args, &w->unit, row)), w->patch.first + j);
+    return sgb_added_to(w->args, &w->facts[row].keys,
+                        sgb_query_address(&w->args->mask, sgb_query_of(w->args, &w->unit, row)),
+                        w->patch.first + j);
 }
 
 static void put_weight(const Work *w, const char *matrix, int64_t index, float value) {
@@ -96,7 +108,8 @@ static void differentiate_row(const void *work, int64_t i) {
     const SgbRowFacts *facts = &w->facts[w->patch.top + i];
     for (int j = 0; j < w->patch.keys; j++) {
         const int64_t at = i * w->patch.keys + j;
-        const float added = added_to(w, i, j), probability = sgb_probability(facts, w->scores[at], w->args->scale, added);
+        const float added = added_to(w, i, j),
+                    probability = sgb_probability(facts, w->scores[at], w->args->scale, added);
         put_weight(w, w->weights, at, probability);
         put_weight(w, w->gradients, at, sgb_score_gradient(facts, probability, w->along[at], added));
     }
@@ -109,15 +122,19 @@ SGB_FUSED_TASK(differentiate_row)
 static void fill_patch(Work *w, Patch patch) {
     const SgbAttentionArgs *args = w->args;
     w->patch = patch;
-    multiply(w, w->scores, own_rows(w->q, args->type, patch.top, args->depth), sgb_transposed(key_rows(w, &args->k)), patch.rows, patch.keys, args->depth, 0);
+    multiply(w, w->scores, own_rows(w->q, args->type, patch.top, args->depth),
+             sgb_transposed(key_rows(w, &args->k)), patch.rows, patch.keys, args->depth, 0);
     if (args->dout.base)
-        multiply(w, w->along, own_rows(w->dout, args->type, patch.top, args->value_depth), sgb_transposed(key_rows(w, &args->v)), patch.rows, patch.keys, args->value_depth, 0);
-    sgb_cpu_for(w->cpu, patch.rows, 8 * (int64_t)patch.keys, args->dout.base ? differentiate_row_for(w->cpu) : weigh_row_for(w->cpu), w);
+        multiply(w, w->along, own_rows(w->dout, args->type, patch.top, args->value_depth),
+                 sgb_transposed(key_rows(w, &args->v)), patch.rows, patch.keys, args->value_depth, 0);
+    sgb_cpu_for(w->cpu, patch.rows, 8 * (int64_t)patch.keys,
+                args->dout.base ? differentiate_row_for(w->cpu) : weigh_row_for(w->cpu), w);
 }
 
 static void store_row(const Work *w, uint64_t to, int i, int width, float factor) {
     for (int j = 0; w->status == SGB_OK && j < width; j++)
-        sgb_store(w->args->type, to + (uint64_t)(j * sgb_type_size(w->args->type)), w->totals[i * width + j] * factor);
+        sgb_store(w->args->type, to + (uint64_t)(j * sgb_type_size(w->args->type)),
+                  w->totals[i * width + j] * factor);
 }
 
 // The next rows from `top` on that have one first key, or have none, with all of their keys.
@@ -139,8 +156,10 @@ static void forward(Work *w) {
         const Patch patch = next_turn(w, top);
         const SgbView weights = own_rows(w->weights, w->weight_type, 0, patch.keys);
         fill_patch(w, patch);
-        multiply(w, w->totals, weights, key_rows(w, &args->v), patch.rows, args->value_depth, patch.keys, SGB_KEY_SEGMENT);
-        multiply(w, w->sums, weights, own_rows(w->ones, w->weight_type, 0, 0), patch.rows, 1, patch.keys, SGB_KEY_SEGMENT);
+        multiply(w, w->totals, weights, key_rows(w, &args->v), patch.rows, args->value_depth, patch.keys,
+                 SGB_KEY_SEGMENT);
+        multiply(w, w->sums, weights, own_rows(w->ones, w->weight_type, 0, 0), patch.rows, 1, patch.keys,
+                 SGB_KEY_SEGMENT);
         for (int i = 0; i < patch.rows && w->status == SGB_OK; i++) {
             const SgbQuery at = sgb_query_of(args, &w->unit, top + i);
             const float reciprocal = patch.keys ? 1.0F / w->sums[i] : 0.0F;
@@ -157,30 +176,42 @@ static void backward(Work *w) {
         for (int i = 0; i < patch.rows; i++)
             patch.keys = (int)sgb_max(patch.keys, w->facts[top + i].keys.end);
         fill_patch(w, patch);
-        multiply(w, w->totals, own_rows(w->gradients, w->weight_type, 0, patch.keys), key_rows(w, &args->k), patch.rows, args->depth, patch.keys, 0);
+        multiply(w, w->totals, own_rows(w->gradients, w->weight_type, 0, patch.keys), key_rows(w, &args->k),
+                 patch.rows, args->depth, patch.keys, 0);
         for (int i = 0; i < patch.rows; i++)
-            store_row(w, sgb_query_address(&args->dq, sgb_query_of(args, &w->unit, top + i)), i, args->depth, args->scale);
+            store_row(w, sgb_query_address(&args->dq, sgb_query_of(args, &w->unit, top + i)), i, args->depth,
+                      args->scale);
     }
     for (int first = 0; first < args->keys; first += STRIP) {
         const Patch patch = {0, w->unit.rows, first, (int)sgb_min(STRIP, args->keys - first)};
         fill_patch(w, patch);
         for (int values = 0; values < 2; values++) {
             const int width = values ? args->value_depth : args->depth;
-            multiply(w, w->totals, sgb_transposed(own_rows(values ? w->weights : w->gradients, w->weight_type, 0, patch.keys)),
-                     own_rows(values ? w->dout : w->q, args->type, 0, width), patch.keys, width, patch.rows, 0);
+            multiply(
+                w, w->totals,
+                sgb_transposed(own_rows(values ? w->weights : w->gradients, w->weight_type, 0, patch.keys)),
+                own_rows(values ? w->dout : w->q, args->type, 0, width), patch.keys, width, patch.rows, 0);
             for (int i = 0; i < patch.keys; i++)
-                store_row(w, sgb_key_address(values ? &args->dv : &args->dk, &w->unit, first + i), i, width, values ? 1.0F : args->scale);
+                store_row(w, sgb_key_address(values ? &args->dv : &args->dk, &w->unit, first + i), i, width,
+                          values ? 1.0F : args->scale);
         }
     }
 }
 
 static int32_t run(const SgbCpu *cpu, const SgbAttentionProblem *p, void (*pass)(Work *)) {
     const SgbAttentionArgs *args = &p->args;
-    const size_t rows = (size_t)args->queries * args->group.value, depth = (size_t)sgb_max(args->depth, args->value_depth);
-    const size_t patch = pass == forward ? (size_t)sgb_min(STRIP, (int64_t)rows) * (size_t)args->keys : STRIP * (size_t)sgb_max((int64_t)rows, args->keys);
+    const size_t rows = (size_t)args->queries * args->group.value,
+                 depth = (size_t)sgb_max(args->depth, args->value_depth);
+    const size_t patch = pass == forward ? (size_t)sgb_min(STRIP, (int64_t)rows) * (size_t)args->keys
+                                         : STRIP * (size_t)sgb_max((int64_t)rows, args->keys);
     SgbRowFacts *facts = sgb_allocate(rows + 1, sizeof *facts);
     float *room = sgb_allocate(4 * patch + 2 * rows * depth + STRIP * (depth + 1) + 1, sizeof *room);
-    Work w = {cpu, args, p->tier, p->tier == SGB_TIER_TENSOR ? args->type : SGB_F32, .status = facts && room ? SGB_OK : SGB_ERR_NO_MEMORY, facts};
+    Work w = {cpu,
+              args,
+              p->tier,
+              p->tier == SGB_TIER_TENSOR ? args->type : SGB_F32,
+              .status = facts && room ? SGB_OK : SGB_ERR_NO_MEMORY,
+              facts};
     if (w.status == SGB_OK) {
         w.scores = room;
         w.along = room + patch;

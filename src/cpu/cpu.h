@@ -10,7 +10,7 @@ typedef struct SgbPanelRoutines SgbPanelRoutines;
 typedef struct {
     const char *name;
     const SgbPanelRoutines *routines; // NULL for the plain loops
-    bool fuses; // it needs AVX2 and FMA
+    bool fuses;                       // it needs AVX2 and FMA
 } SgbCpuPath;
 
 // The paths that this CPU can run, fastest first; NULL past the last.
@@ -29,21 +29,22 @@ typedef struct {
 
 typedef void SgbCpuTask(const void *problem, int64_t task);
 
-// Defines `task`_for(cpu), which gives a copy of the task that is compiled for fused multiply-adds in hardware
-// if the engine's path has them. The bits are the same.
+// Defines `task`_for(cpu), which gives a copy of the task that is compiled for fused multiply-adds in
+// hardware if the engine's path has them. The bits are the same.
 #ifdef __x86_64__
-#define SGB_FUSED_TASK(task) \
-    __attribute__((flatten, target("avx2,fma"))) static void task##_fused(const void *problem, int64_t index) { \
-        task(problem, index); \
-    } \
-    static SgbCpuTask *task##_for(const SgbCpu *cpu) { \
-        return cpu->path->fuses ? task##_fused : (task); \
+#define SGB_FUSED_TASK(task)                                                                                 \
+    __attribute__((flatten, target("avx2,fma"))) static void task##_fused(const void *problem,               \
+                                                                          int64_t index) {                   \
+        task(problem, index);                                                                                \
+    }                                                                                                        \
+    static SgbCpuTask *task##_for(const SgbCpu *cpu) {                                                       \
+        return cpu->path->fuses ? task##_fused : (task);                                                     \
     }
 #else
-#define SGB_FUSED_TASK(task) \
-    static SgbCpuTask *task##_for(const SgbCpu *cpu) { \
-        (void)cpu; \
-        return (task); \
+#define SGB_FUSED_TASK(task)                                                                                 \
+    static SgbCpuTask *task##_for(const SgbCpu *cpu) {                                                       \
+        (void)cpu;                                                                                           \
+        return (task);                                                                                       \
     }
 #endif
 

@@ -8,7 +8,8 @@ int32_t sgb_cpu_grouped_product(const SgbCpu *cpu, const void *problem) {
     const bool by_rows = whole->a_layout == SGB_K_MAJOR;
     int32_t start = 0;
     for (int32_t group = 0; group < grouped->groups.count + by_rows; group++) {
-        const int32_t end = sgb_group_end(&grouped->groups, group, start, (int32_t)(by_rows ? whole->m : whole->k));
+        const int32_t end =
+            sgb_group_end(&grouped->groups, group, start, (int32_t)(by_rows ? whole->m : whole->k));
         const int32_t row = by_rows ? start : 0, term = by_rows ? 0 : start;
         SgbProblem part = *whole;
         part.out.base = sgb_address(&whole->out, group, row, 0);

@@ -18,7 +18,9 @@ static Real column_sum(Terms t) {
     for (int top = 0; top < t.rows; top += SGB_QR_CHUNK) {
         Real lanes[SGB_QR_LANES] = {0};
         for (int row = (int)sgb_max(top, t.first); row < sgb_min(t.rows, top + SGB_QR_CHUNK); row++)
-            lanes[row % SGB_QR_LANES] = sgb_fma(row == t.one ? 1 : t.left[row] * t.scale, t.right[row * t.right_step] * t.scale, lanes[row % SGB_QR_LANES]);
+            lanes[row % SGB_QR_LANES] =
+                sgb_fma(row == t.one ? 1 : t.left[row] * t.scale, t.right[row * t.right_step] * t.scale,
+                        lanes[row % SGB_QR_LANES]);
         for (int half = SGB_QR_LANES / 2; half > 0; half /= 2)
             for (int i = 0; i < half; i++)
                 lanes[i] += lanes[i + half];
@@ -34,8 +36,10 @@ static Real make_reflector(Real *column, int j, int rows) {
         largest = sgb_size_bits(column[row]) > largest ? sgb_size_bits(column[row]) : largest;
     if (largest == 0)
         return 0;
-    const Real scale = sgb_column_scale(sgb_size_bits(column[j]) > largest ? sgb_size_bits(column[j]) : largest);
-    const SgbReflector made = sgb_reflector(column[j], scale, column_sum((Terms){column, column, 1, scale, j + 1, rows, -1}));
+    const Real scale =
+        sgb_column_scale(sgb_size_bits(column[j]) > largest ? sgb_size_bits(column[j]) : largest);
+    const SgbReflector made =
+        sgb_reflector(column[j], scale, column_sum((Terms){column, column, 1, scale, j + 1, rows, -1}));
     for (int row = j + 1; row < rows; row++)
         column[row] = sgb_settled(column[row] * scale * made.factor);
     column[j] = made.beta;
@@ -46,7 +50,8 @@ static void reflect(const SgbQrArgs *args, int64_t matrix, int j, const SgbView 
     const Real *v = sgb_real_at(&args->v, matrix, 0, j);
     Real *c = sgb_real_at(target, matrix, 0, column);
     const int64_t step = target->row / (int64_t)sizeof(Real);
-    const Real weight = *sgb_real_at(&args->tau, matrix, j, 0) * column_sum((Terms){v, c, step, 1, j, args->rows, j});
+    const Real weight =
+        *sgb_real_at(&args->tau, matrix, j, 0) * column_sum((Terms){v, c, step, 1, j, args->rows, j});
     for (int row = j; row < args->rows; row++)
         c[row * step] = sgb_settled(sgb_fma(-sgb_reflector_row(v, j, row), weight, c[row * step]));
 }
@@ -54,7 +59,8 @@ static void reflect(const SgbQrArgs *args, int64_t matrix, int j, const SgbView 
 static void factor_panel(const void *problem, int64_t matrix) {
     const SgbQrArgs *args = problem;
     for (int j = 0; j < args->reflectors; j++) {
-        *sgb_real_at(&args->tau, matrix, j, 0) = make_reflector(sgb_real_at(&args->v, matrix, 0, j), j, args->rows);
+        *sgb_real_at(&args->tau, matrix, j, 0) =
+            make_reflector(sgb_real_at(&args->v, matrix, 0, j), j, args->rows);
         for (int later = j + 1; later < args->reflectors; later++)
             reflect(args, matrix, j, &args->v, later);
     }
@@ -77,14 +83,15 @@ static void reflect_column(const void *problem, int64_t task) {
 typedef struct {
     const SgbQrArgs *args;
     int64_t matrix;
-    int first, width;                       // the panel included
+    int first, width;                      // the panel included
     Real products[PANEL][PANEL + COLUMNS]; // V^T [V C]
 } Tile;
 
 static void read_row(const Tile *tile, int row, Real *values) {
     const SgbQrArgs *args = tile->args;
     for (int j = 0; j < PANEL; j++)
-        values[j] = j < args->reflectors ? sgb_reflector_row(sgb_real_at(&args->v, tile->matrix, 0, j), j, row) : 0;
+        values[j] =
+            j < args->reflectors ? sgb_reflector_row(sgb_real_at(&args->v, tile->matrix, 0, j), j, row) : 0;
     for (int c = PANEL; c < tile->width; c++)
         values[c] = *sgb_real_at(&args->c, tile->matrix, row, tile->first + c - PANEL);
 }
@@ -160,7 +167,8 @@ void SGB_CPU_QR(void *context, SgbQrStage stage, const SgbQrArgs *args) {
     else if (stage == SGB_QR_REFLECT)
         sgb_cpu_for(cpu, args->batch * args->columns, terms, reflect_column_for(cpu), args);
     else if (stage == SGB_QR_UPDATE)
-        sgb_cpu_for(cpu, args->batch * sgb_ceil_div(args->columns, COLUMNS), terms * PANEL, update_tile_for(cpu), args);
+        sgb_cpu_for(cpu, args->batch * sgb_ceil_div(args->columns, COLUMNS), terms * PANEL,
+                    update_tile_for(cpu), args);
     else
         sgb_cpu_for(cpu, args->batch * args->columns, args->rows, start_column, args);
 }

@@ -11,12 +11,15 @@ float sgb_fold_lanes(float *lanes) {
 
 // `output` numbers the rows, and within each the inner positions.
 static int64_t index_of(const SgbRowArgs *args, int64_t output, int64_t column) {
-    return args->inner == 1 ? output * args->length + column : (output / args->inner * args->length + column) * args->inner + output % args->inner;
+    return args->inner == 1
+               ? output * args->length + column
+               : (output / args->inner * args->length + column) * args->inner + output % args->inner;
 }
 
 static SgbRowElement element_at(const SgbRowArgs *args, int64_t index, int64_t column) {
     const bool spreads = sgb_row_passes(args->operation) == 0;
-    return (SgbRowElement){sgb_row_value(args->type, args->x, index, 0), sgb_row_value(args->type, spreads ? 0 : args->grad, index, 0),
+    return (SgbRowElement){sgb_row_value(args->type, args->x, index, 0),
+                           sgb_row_value(args->type, spreads ? 0 : args->grad, index, 0),
                            sgb_row_value(args->parameter_type, args->weight, column, 1)};
 }
 
@@ -25,9 +28,11 @@ static float reduce(const SgbRowArgs *args, int pass, int64_t output, const SgbR
     const bool maximum = sgb_row_finds_maximum(operation, pass);
     float lanes[SGB_ROW_LANES] = {maximum ? -INFINITY : 0};
     for (int64_t column = 0; column < args->length; column++) {
-        const SgbRowState own = operation == SGB_WEIGHT_GRADIENT ? sgb_row_start(operation, args, column) : *state;
+        const SgbRowState own =
+            operation == SGB_WEIGHT_GRADIENT ? sgb_row_start(operation, args, column) : *state;
         float *lane = &lanes[maximum ? 0 : column % SGB_ROW_LANES];
-        *lane = sgb_row_take(operation, pass, &own, element_at(args, index_of(args, output, column), column), *lane);
+        *lane = sgb_row_take(operation, pass, &own, element_at(args, index_of(args, output, column), column),
+                             *lane);
     }
     return maximum ? lanes[0] : sgb_fold_lanes(lanes);
 }
@@ -41,7 +46,9 @@ static void run_row(const void *problem, int64_t row) {
     sgb_row_store_once(operation, args, row, &state);
     for (int64_t column = 0; operation > SGB_MEAN && column < args->length; column++) {
         const int64_t index = row * args->length + column;
-        sgb_row_store(args, index, sgb_row_result(operation, args, &state, element_at(args, index, column), sgb_row_value(args->parameter_type, args->bias, column, 0)));
+        sgb_row_store(args, index,
+                      sgb_row_result(operation, args, &state, element_at(args, index, column),
+                                     sgb_row_value(args->parameter_type, args->bias, column, 0)));
     }
 }
 

@@ -122,7 +122,9 @@ static void describe(const SgbEngine *engine, const Planned *planned, SgbPlanInf
     } else if (planned->cpu) {
         snprintf(info->kernel, sizeof info->kernel, "gemm_cpu_%s", planned->cpu->name);
     } else {
-        sgb_plan_name(info, engine, SGB_DENSE, choice->variant ? sgb_dense_slot(choice->variant, p->b.type, sgb_dense_layouts(p)) : SGB_SLOT_SUM_SEGMENTS);
+        sgb_plan_name(info, engine, SGB_DENSE,
+                      choice->variant ? sgb_dense_slot(choice->variant, p->b.type, sgb_dense_layouts(p))
+                                      : SGB_SLOT_SUM_SEGMENTS);
         info->workspace_bytes = choice->workspace_bytes;
         info->launches = (int32_t)(sgb_ceil_div(p->batch, sgb_dense_batch_limit(p, choice)) *
                                    (1 + choice->copies_a + choice->copies_b + choice->side_by_side));

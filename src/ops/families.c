@@ -1,17 +1,19 @@
 #include "ops/families.h"
 
 #include "base/error.h"
+#include "plan/attention.h"
 #include "plan/binary.h"
 #include "plan/dense_kernels.h"
-#include "plan/qr.h"
-#include "plan/rows.h"
-#include "plan/attention.h"
 #include "plan/grouped.h"
+#include "plan/qr.h"
 #include "plan/quantized.h"
+#include "plan/rows.h"
 
-const SgbFamily *const sgb_families[SGB_FAMILY_COUNT] = {[SGB_DENSE] = &sgb_dense_family,
-                                                         [SGB_QUANTIZED] = &sgb_quantized_family,
-                                                         [SGB_BINARY] = &sgb_binary_family, [SGB_QR] = &sgb_qr_family, [SGB_ROWS] = &sgb_rows_family, [SGB_ATTENTION] = &sgb_attention_family, [SGB_GROUPED] = &sgb_grouped_family};
+const SgbFamily *const sgb_families[SGB_FAMILY_COUNT] = {
+    [SGB_DENSE] = &sgb_dense_family,    [SGB_QUANTIZED] = &sgb_quantized_family,
+    [SGB_BINARY] = &sgb_binary_family,  [SGB_QR] = &sgb_qr_family,
+    [SGB_ROWS] = &sgb_rows_family,      [SGB_ATTENTION] = &sgb_attention_family,
+    [SGB_GROUPED] = &sgb_grouped_family};
 
 int32_t sgb_check_families(uint32_t families) {
     if ((families & ~SGB_FAMILY_NONE) >> SGB_FAMILY_COUNT)

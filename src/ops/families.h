@@ -4,7 +4,16 @@
 
 #include "plan/steps.h"
 
-typedef enum { SGB_DENSE, SGB_QUANTIZED, SGB_BINARY, SGB_QR, SGB_ROWS, SGB_ATTENTION, SGB_GROUPED, SGB_FAMILY_COUNT } SgbFamilyIndex;
+typedef enum {
+    SGB_DENSE,
+    SGB_QUANTIZED,
+    SGB_BINARY,
+    SGB_QR,
+    SGB_ROWS,
+    SGB_ATTENTION,
+    SGB_GROUPED,
+    SGB_FAMILY_COUNT
+} SgbFamilyIndex;
 
 extern const SgbFamily *const sgb_families[SGB_FAMILY_COUNT];
 

@@ -89,8 +89,10 @@ static int count_slots(void) {
     return SGB_SUPPORT_SLOTS + sgb_variant_count * SLOTS_PER_VARIANT;
 }
 
-void sgb_describe_dense(SgbKernelSpec *spec, const SgbVariant *v, int type, SgbLayouts layouts, int shared_bytes) {
-    sgb_start_spec(spec, SGB_FAMILY_DENSE, sgb_dense_slot(v, type, layouts), v->name, FAMILIES[v->family].file);
+void sgb_describe_dense(SgbKernelSpec *spec, const SgbVariant *v, int type, SgbLayouts layouts,
+                        int shared_bytes) {
+    sgb_start_spec(spec, SGB_FAMILY_DENSE, sgb_dense_slot(v, type, layouts), v->name,
+                   FAMILIES[v->family].file);
     SgbKernelInfo *info = &spec->info;
     const unsigned served = v->family == SGB_WGMMA ? v->narrow_layouts : 1U << layouts;
     if (v->family != SGB_WGMMA)

@@ -26,6 +26,7 @@ bool sgb_variant_takes(const SgbVariant *variant, int type, SgbLayouts layouts);
 int sgb_dense_slot(const SgbVariant *variant, int type, SgbLayouts layouts);
 
 // `type` is SGB_TYPE_F32 or SGB_TYPE_16.
-void sgb_describe_dense(SgbKernelSpec *spec, const SgbVariant *variant, int type, SgbLayouts layouts, int shared_bytes);
+void sgb_describe_dense(SgbKernelSpec *spec, const SgbVariant *variant, int type, SgbLayouts layouts,
+                        int shared_bytes);
 
 #endif

@@ -15,10 +15,15 @@ static const struct {
 
 enum {
     MOST_BLOCKS = 1 << 24,
-    BUSY_WARPS = 32,  // that keep a multiprocessor busy
-    LEAST_WARPS = 8,  // of a block of small matrices
-    EXCHANGED = 64    // values before the panels in kernels_src/qr_factor.cu
+    BUSY_WARPS = 32, // that keep a multiprocessor busy
+    LEAST_WARPS = 8, // of a block of small matrices
+    EXCHANGED = 64   // values before the panels in kernels_src/qr_factor.cu
 };
+
+// In f64, a block that factors needs more registers for each thread.
+static int most_threads(int kernel, int doubles) {
+    return KERNELS[kernel].threads >> (doubles && (kernel == SGB_QR_FACTOR || kernel == TALL_FACTOR));
+}
 
 static int update_bytes(int size) {
     return (SGB_QR_PANEL + SGB_QR_BLOCK_COLUMNS) * (32 * size + 16);
@@ -34,7 +39,7 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     sgb_start_spec(spec, SGB_FAMILY_QR, slot, "", KERNELS[kernel].file);
     snprintf(spec->info.name, sizeof spec->info.name, "%s_%s", KERNELS[kernel].name, doubles ? "f64" : "f32");
     spec->info.dtypes = 1U << (doubles ? SGB_F64 : SGB_F32);
-    spec->info.threads = KERNELS[kernel].threads;
+    spec->info.threads = most_threads(kernel, doubles);
     spec->info.shared_bytes = kernel == SGB_QR_UPDATE ? update_bytes(4 << doubles) : 0;
     sgb_define(spec, "DOUBLE", doubles);
     sgb_define(spec, "TALL", kernel == TALL_FACTOR);
@@ -52,12 +57,15 @@ typedef struct {
 static void start_factoring(SgbStep *step, const Planner *planner, SgbQrArgs args) {
     const SgbDevice *device = planner->sink->device;
     const int size = 4 << planner->doubles;
-    const int64_t bytes = (int64_t)args.rows * args.reflectors * size, room = device->shared_bytes - EXCHANGED * size;
+    const int64_t bytes = (int64_t)args.rows * args.reflectors * size,
+                  room = device->shared_bytes - EXCHANGED * size;
     const bool tall = args.rows / SGB_QR_CHUNK > args.reflectors / 2;
     args.in_shared = !tall && bytes <= room;
     // As few warps for each matrix as keep the GPU busy, given how many matrices it holds at once.
     const int64_t held = sgb_min(args.batch, device->multiprocessors * (args.in_shared ? room / bytes : 1));
-    for (args.warps = tall ? 32 : 1; args.warps < sgb_min(32, args.reflectors) && args.warps * held < device->multiprocessors * BUSY_WARPS;)
+    const int most = most_threads(SGB_QR_FACTOR, planner->doubles) / 32;
+    for (args.warps = tall ? most : 1; args.warps < sgb_min(most, args.reflectors) &&
+                                       args.warps * held < device->multiprocessors * BUSY_WARPS;)
         args.warps *= 2;
     const int64_t teams = args.in_shared ? sgb_min(sgb_max(LEAST_WARPS / args.warps, 1), room / bytes) : 1;
     sgb_start_step(step, 2 * (tall ? TALL_FACTOR : SGB_QR_FACTOR) + planner->doubles, &args, sizeof args);
@@ -76,9 +84,11 @@ static void emit_stage(void *context, SgbQrStage stage, const SgbQrArgs *args) {
         sgb_spread_over_cells(&step, args->batch, args->columns, args->rows);
     } else {
         const bool updates = stage == SGB_QR_UPDATE;
-        const int64_t units = args->batch * sgb_ceil_div(args->columns, updates ? SGB_QR_BLOCK_COLUMNS : SGB_QR_WARP_COLUMNS);
+        const int64_t units =
+            args->batch * sgb_ceil_div(args->columns, updates ? SGB_QR_BLOCK_COLUMNS : SGB_QR_WARP_COLUMNS);
         step.block[0] = (uint32_t)KERNELS[stage].threads;
-        step.grid[0] = (uint32_t)sgb_min(updates ? units : sgb_ceil_div(units, step.block[0] / 32), MOST_BLOCKS);
+        step.grid[0] =
+            (uint32_t)sgb_min(updates ? units : sgb_ceil_div(units, step.block[0] / 32), MOST_BLOCKS);
         step.shared_bytes = updates ? (uint32_t)update_bytes(4 << planner->doubles) : 0;
     }
     sgb_emit(planner->sink, SGB_FAMILY_QR, &step);

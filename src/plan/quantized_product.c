@@ -41,7 +41,8 @@ static bool can_run(const SgbTiled *product) {
     const SgbProblem *p = &product->problem;
     if (product->variant->family != SGB_WGMMA)
         return product->tiling.units <= SGB_MAX_UNITS && p->k / SGB_MAX_UNITS < product->variant->tile_k;
-    return product->a.args.alignment == 16 && product->b.args.alignment == 16 && product->b.row_bytes % 16 == 0 && !(product->a.args.pitch >> 40) &&
+    return product->a.args.alignment == 16 && product->b.args.alignment == 16 &&
+           product->b.row_bytes % 16 == 0 && !(product->a.args.pitch >> 40) &&
            sgb_max(sgb_max(p->m, p->n), sgb_max(p->k, product->tiling.units)) <= SGB_MAX_UNITS;
 }
 
@@ -52,8 +53,10 @@ static void emit_fused(SgbSink *sink, const SgbQuantizedProblem *p, const SgbQua
     sgb_start_blocks(&step, &product);
     memcpy(step.args + offsetof(SgbQuantizedArgs, weights), &p->weights, sizeof p->weights);
     if (v->family == SGB_WGMMA) {
-        sgb_add_map(&step, offsetof(SgbTmaQuantizedArgs, a_map), &product.a, 2, 64, (int)sgb_min(p->dense.m, v->tile_m));
-        sgb_add_map(&step, offsetof(SgbTmaQuantizedArgs, codes_map), &product.b, 2, v->tile_k * p->weights.code / 16 + 8, v->tile_n);
+        sgb_add_map(&step, offsetof(SgbTmaQuantizedArgs, a_map), &product.a, 2, 64,
+                    (int)sgb_min(p->dense.m, v->tile_m));
+        sgb_add_map(&step, offsetof(SgbTmaQuantizedArgs, codes_map), &product.b, 2,
+                    v->tile_k * p->weights.code / 16 + 8, v->tile_n);
     }
     sgb_emit(sink, SGB_FAMILY_QUANTIZED, &step);
 }

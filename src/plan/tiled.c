@@ -57,7 +57,7 @@ void sgb_start_blocks(SgbStep *step, const SgbTiled *product) {
 }
 
 void sgb_add_map(SgbStep *step, size_t offset, const SgbStored *rows, int element_bytes, int box_width,
-                    int box_rows) {
+                 int box_rows) {
     const uint64_t pitch = (uint64_t)rows->args.pitch;
     step->maps[step->map_count++] =
         (SgbMapSpec){.offset = offset,
@@ -79,7 +79,8 @@ static void add_operand_maps(SgbStep *step, size_t offset, const SgbStored *oper
     if (operand->rows >= extent)
         sgb_add_map(step, offset, operand, 2, 64, extent >> shared);
     if (operand->rows % extent)
-        sgb_add_map(step, offset + offsetof(SgbOperandMaps, edge), operand, 2, 64, (int)(operand->rows % extent));
+        sgb_add_map(step, offset + offsetof(SgbOperandMaps, edge), operand, 2, 64,
+                    (int)(operand->rows % extent));
 }
 
 static void add_output_map(SgbStep *step, const SgbTiled *product) {
@@ -90,7 +91,7 @@ static void add_output_map(SgbStep *step, const SgbTiled *product) {
                             p->m,
                             p->n * size};
     sgb_add_map(step, offsetof(SgbTmaGemmArgs, out_map), &rows, size,
-            sgb_power_of_two_in((uint64_t)product->variant->tile_n, 128 / size), 16);
+                sgb_power_of_two_in((uint64_t)product->variant->tile_n, 128 / size), 16);
 }
 
 static void start_persistent(SgbStep *step, const SgbTiled *product) {

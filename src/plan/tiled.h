@@ -23,7 +23,8 @@ void sgb_tiled_step(SgbStep *step, const SgbTiled *product, const void *extra, s
 void sgb_start_blocks(SgbStep *step, const SgbTiled *product);
 
 // Asks for a tensor map at `offset` in the arguments. The box's width counts elements.
-void sgb_add_map(SgbStep *step, size_t offset, const SgbStored *rows, int element_bytes, int box_width, int box_rows);
+void sgb_add_map(SgbStep *step, size_t offset, const SgbStored *rows, int element_bytes, int box_width,
+                 int box_rows);
 
 // Describes a product kernel, with the macros of its tile. Its `stages` and `shared_bytes` go together.
 void sgb_describe_tile(SgbKernelSpec *spec, const SgbVariant *variant, int shared_bytes);

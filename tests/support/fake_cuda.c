@@ -234,8 +234,9 @@ static int cuTensorMapEncodeTiled(void *map, int type, uint32_t rank, uint64_t b
                                   int interleave, int swizzle, int promotion, int fill) {
     const uint32_t row_bytes = box[0] * (type == CU_TENSOR_FLOAT32 ? 4 : 2);
     require((uintptr_t)map % 64 == 0 && rank == 3 && (base | strides[0] | strides[1]) % 16 == 0 && sizes[0] &&
-                sizes[1] && sizes[2] && steps[0] == 1 && row_bytes == 16U << swizzle && swizzle <= 3 &&
-                !interleave && promotion <= 3 && !fill,
+                sizes[1] && sizes[2] && steps[0] == 1 &&
+                (swizzle ? row_bytes == 16U << swizzle : row_bytes % 16 == 0) && swizzle <= 3 &&
+                box[0] <= 256 && box[1] <= 256 && !interleave && promotion <= 3 && !fill,
             __func__);
     return RESULT;
 }

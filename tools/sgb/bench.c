@@ -148,8 +148,13 @@ static void close_suite(Report *report, const char *suite) {
 static void report_case(Report *report, const Case *of, bool every_variant) {
     Measurement m;
     // The 1-bit instruction and f64 have ceilings of their own, which are not measured.
-    const double ceiling = of->family == SGB_FAMILY_BINARY || of->dtype == SGB_F64 ? INFINITY : compute_ceiling(report, of->tier);
-    Measure *measure = of->family == SGB_FAMILY_QUANTIZED ? measure_quantized : of->family == SGB_FAMILY_BINARY ? measure_binary : of->family == SGB_FAMILY_QR ? measure_qr : measure_dense;
+    const double ceiling = of->family == SGB_FAMILY_BINARY || of->dtype == SGB_F64
+                               ? INFINITY
+                               : compute_ceiling(report, of->tier);
+    Measure *measure = of->family == SGB_FAMILY_QUANTIZED ? measure_quantized
+                       : of->family == SGB_FAMILY_BINARY  ? measure_binary
+                       : of->family == SGB_FAMILY_QR      ? measure_qr
+                                                          : measure_dense;
     measure(&report->bench, of, every_variant, &m);
     const double compute = m.flops / m.ours.us / ceiling,
                  memory = m.bytes / m.ours.us / report->ceilings.bytes;

@@ -96,7 +96,8 @@ bool cublas_open(const SgbEngine *engine) {
 static struct {
     void *handle;
     int (*create)(void **handle), (*destroy)(void *handle), (*set_stream)(void *handle, CuHandle stream);
-    int (*factor[2])(void *handle, int m, int n, uint64_t matrices, int lda, uint64_t taus, int *info, int batch);
+    int (*factor[2])(void *handle, int m, int n, uint64_t matrices, int lda, uint64_t taus, int *info,
+                     int batch);
 } classic;
 
 bool cublas_can_factor(void) {
@@ -115,7 +116,9 @@ bool cublas_can_factor(void) {
 void cublas_factor(const SgbQrFactor *f, uint64_t matrices, uint64_t taus, CuHandle stream) {
     int info = 0;
     lt_must("cublasSetStream", classic.set_stream(classic.handle, stream));
-    lt_must("geqrfBatched", classic.factor[f->dtype == SGB_F64](classic.handle, (int)f->m, (int)f->n, matrices, (int)f->m, taus, &info, (int)f->batch));
+    lt_must("geqrfBatched",
+            classic.factor[f->dtype == SGB_F64](classic.handle, (int)f->m, (int)f->n, matrices, (int)f->m,
+                                                taus, &info, (int)f->batch));
     lt_must("geqrfBatched's check of its arguments", info);
 }
 

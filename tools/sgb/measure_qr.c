@@ -32,7 +32,8 @@ static double element(const Work *work, const char *matrix, int64_t i) {
     return work->factor.dtype == SGB_F64 ? ((const double *)matrix)[i] : ((const float *)matrix)[i];
 }
 
-// Ours has the CPU engine's bytes in the first, a middle and the last matrix. The baseline's are close to them.
+// Ours has the CPU engine's bytes in the first, a middle and the last matrix. The baseline's are close to
+// them.
 static bool is_right(const Runner *runner, const SgbLaunch *launch) {
     const Work *work = runner->work;
     const SgbQrFactor *f = &work->factor;
@@ -48,7 +49,8 @@ static bool is_right(const Runner *runner, const SgbLaunch *launch) {
             error += fabs(fabs(element(work, got, j)) - fabs(element(work, expected, j)));
             norm += fabs(element(work, expected, j));
         }
-        right = right && (runner->own ? memcmp(got, expected, work->matrix_bytes) == 0 : error <= 1e-2 * norm);
+        right =
+            right && (runner->own ? memcmp(got, expected, work->matrix_bytes) == 0 : error <= 1e-2 * norm);
     }
     free(got);
     return right;
@@ -64,10 +66,13 @@ static void fill(Work *work, const SgbEngine *reference, size_t size) {
             ((double *)work->expected)[i] = random_double(VALUES_ORDINARY, 1, i);
         else
             store_value(SGB_F32, (uintptr_t)work->expected + 4 * i, VALUES_ORDINARY, false, 1, i);
-    must(sgb_upload(work->engine, work->source, work->expected, (uint64_t)sgb_min(DISTINCT, small.batch) * work->matrix_bytes));
+    must(sgb_upload(work->engine, work->source, work->expected,
+                    (uint64_t)sgb_min(DISTINCT, small.batch) * work->matrix_bytes));
     for (size_t i = 0; i < batch; i++) {
         if (i >= DISTINCT)
-            CUDA(cuMemcpyDtoDAsync, work->source + i * work->matrix_bytes, work->source + i % DISTINCT * work->matrix_bytes, work->matrix_bytes, sgb_engine_stream(work->engine));
+            CUDA(cuMemcpyDtoDAsync, work->source + i * work->matrix_bytes,
+                 work->source + i % DISTINCT * work->matrix_bytes, work->matrix_bytes,
+                 sgb_engine_stream(work->engine));
         pointers[i] = small.a + i * work->matrix_bytes;
         pointers[batch + i] = small.tau + i * (size_t)small.tau_stride * size;
     }
@@ -85,7 +90,9 @@ void measure_qr(const Bench *bench, const Case *of, bool every_variant, Measurem
     const size_t size = of->dtype == SGB_F64 ? 8 : 4, batch = (size_t)of->k;
     const int64_t k = sgb_min(of->m, of->n);
     Race race = {bench, of, result};
-    Work work = {bench->engine, {sizeof work.factor, .m = of->m, .n = of->n, .batch = of->k, .a_stride = of->m * of->n, .tau_stride = k, .dtype = of->dtype},
+    Work work = {bench->engine,
+                 {sizeof work.factor, .m = of->m, .n = of->n, .batch = of->k, .a_stride = of->m * of->n,
+                  .tau_stride = k, .dtype = of->dtype},
                  .matrix_bytes = (size_t)(of->m * of->n) * size};
     uint64_t *const buffers[] = {&work.source, &work.factor.a, &work.factor.tau, &work.pointers};
     const size_t each[] = {work.matrix_bytes, work.matrix_bytes, (size_t)k * size, 16};
@@ -93,7 +100,8 @@ void measure_qr(const Bench *bench, const Case *of, bool every_variant, Measurem
         must(sgb_alloc(bench->engine, (uint64_t)sgb_times(of->k, (int64_t)each[i]), buffers[i]));
     fill(&work, bench->reference, size);
 
-    *result = (Measurement){.flops = 2.0 * (double)batch * (double)(k * k) * ((double)sgb_max(of->m, of->n) - (double)k / 3),
+    *result = (Measurement){.flops = 2.0 * (double)batch * (double)(k * k) *
+                                     ((double)sgb_max(of->m, of->n) - (double)k / 3),
                             .bytes = 2.0 * (double)(batch * work.matrix_bytes)};
     const Runner runner = {"cuBLAS", &result->baseline_us, enqueue, is_right, .work = &work};
     SgbPlan *plan = NULL;

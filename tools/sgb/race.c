@@ -7,7 +7,13 @@
 #include "base/sizes.h"
 #include "harness/values.h"
 
-enum { VARIANT_ROUNDS = 5, GRAPH_MICROSECONDS = 1500, SLOW_MICROSECONDS = 50000, HOST_CALLS = 200, FAR_BEHIND = 3 };
+enum {
+    VARIANT_ROUNDS = 5,
+    GRAPH_MICROSECONDS = 1500,
+    SLOW_MICROSECONDS = 50000,
+    HOST_CALLS = 200,
+    FAR_BEHIND = 3
+};
 
 static int ascending(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
@@ -81,7 +87,8 @@ static void prepare_graph(const Race *race, Runner *runner) {
     if (runner->estimate < SLOW_MICROSECONDS)
         runner->estimate = graph_microseconds(trial, race->launch.stream) / calls;
     CUDA(cuGraphExecDestroy, trial);
-    if (runner->estimate >= SLOW_MICROSECONDS || (runner->is_variant && runner->estimate > FAR_BEHIND * race->runners[0].estimate))
+    if (runner->estimate >= SLOW_MICROSECONDS ||
+        (runner->is_variant && runner->estimate > FAR_BEHIND * race->runners[0].estimate))
         return;
     runner->calls = sgb_round_up(sgb_max(2, (int64_t)(GRAPH_MICROSECONDS / runner->estimate)),
                                  sgb_max(runner->copies, 1));

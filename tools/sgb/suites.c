@@ -20,7 +20,8 @@ static const Shape DECODE[] = {{0, 4096, 4096}, {0, 14336, 4096}, {0, 4096, 1433
 static const Shape F32_DECODE[] = {{0, 4096, 4096}, {0, 14336, 4096}, {0, 768, 3072}, {0}};
 static const Shape HOST[] = {{128, 256, 256}, {0}};
 // K is the batch.
-static const Shape QR[] = {{32, 1024, 32}, {64, 256, 64}, {128, 64, 128}, {512, 16, 512}, {1024, 64, 32}, {512, 640, 512}, {0}};
+static const Shape QR[] = {
+    {32, 1024, 32}, {64, 256, 64}, {128, 64, 128}, {512, 16, 512}, {1024, 64, 32}, {512, 640, 512}, {0}};
 static const Shape QUANTIZED[] = {{0, 4096, 14336}, {0, 14336, 4096}, {0, 8192, 8192}, {0}};
 static const Shape BINARY[] = {{32, 1024, 1024},   {32, 2048, 2048},   {128, 5120, 13824}, {128, 13824, 5120},
                                {128, 8192, 22016}, {128, 22016, 8192}, {8192, 8192, 8192}, {0}};
@@ -100,7 +101,8 @@ static void add_shape(Cases *cases, Case like, Shape shape, const int64_t *rows)
         for (int nk = like.family != 0; nk < 2; nk++)
             add(cases, like, SGB_FORWARD, (Shape){*rows, shape.k, shape.n}, nk);
     for (size_t i = 0; shape.m && i < (like.family ? 1 : SGB_COUNT(ORDER)); i++)
-        add(cases, like, ORDER[i], shape, like.family == SGB_FAMILY_QUANTIZED || like.family == SGB_FAMILY_BINARY);
+        add(cases, like, ORDER[i], shape,
+            like.family == SGB_FAMILY_QUANTIZED || like.family == SGB_FAMILY_BINARY);
 }
 
 // With an `own` shape, the suite only says what to run on it.

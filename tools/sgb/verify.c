@@ -24,10 +24,10 @@ static const struct {
               {SGB_FAMILY_QUANTIZED, "quantisers", verify_quantizers, true},
               {SGB_FAMILY_QUANTIZED, "quantised products", verify_quantized_products, true},
               {SGB_FAMILY_BINARY, "1-bit packing and products", verify_binary, true},
-{SGB_FAMILY_QR, "QR", verify_qr, true},
-{SGB_FAMILY_ROWS, "row operations", verify_rows, true},
-{SGB_FAMILY_ATTENTION, "attention", verify_attention, true},
-{SGB_FAMILY_GROUPED, "grouped products", verify_grouped, false}};
+              {SGB_FAMILY_QR, "QR", verify_qr, true},
+              {SGB_FAMILY_ROWS, "row operations", verify_rows, true},
+              {SGB_FAMILY_ATTENTION, "attention", verify_attention, true},
+              {SGB_FAMILY_GROUPED, "grouped products", verify_grouped, false}};
 
 static const struct {
     uint32_t family;
@@ -39,10 +39,10 @@ static const struct {
                {SGB_FAMILY_QUANTIZED, "quantized", SGB_TIER_SCALAR, digest_quantizers},
                {SGB_FAMILY_QUANTIZED, "quantized", SGB_TIER_TENSOR, digest_quantized_products},
                {SGB_FAMILY_BINARY, "binary", SGB_TIER_SCALAR, digest_binary},
-{SGB_FAMILY_QR, "qr", SGB_TIER_SCALAR, digest_qr},
-{SGB_FAMILY_ROWS, "rows", SGB_TIER_SCALAR, digest_rows},
-{SGB_FAMILY_ATTENTION, "attention", SGB_TIER_SCALAR, digest_scalar_attention},
-{SGB_FAMILY_ATTENTION, "attention", SGB_TIER_TENSOR, digest_tensor_attention}};
+               {SGB_FAMILY_QR, "qr", SGB_TIER_SCALAR, digest_qr},
+               {SGB_FAMILY_ROWS, "rows", SGB_TIER_SCALAR, digest_rows},
+               {SGB_FAMILY_ATTENTION, "attention", SGB_TIER_SCALAR, digest_scalar_attention},
+               {SGB_FAMILY_ATTENTION, "attention", SGB_TIER_TENSOR, digest_tensor_attention}};
 
 static SgbDigest make_digest(Verifier verifier, size_t i, int *failures) {
     if (!DIGESTS[i].run)

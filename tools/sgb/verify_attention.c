@@ -18,14 +18,18 @@ typedef struct {
 } Sample;
 
 // Heads lie side by side in each position, as a projection leaves them.
-static void *add(Twin *twin, const Sample *s, const char *name, SgbHeads *at, bool of_keys, int64_t width, bool written) {
+static void *add(Twin *twin, const Sample *s, const char *name, SgbHeads *at, bool of_keys, int64_t width,
+                 bool written) {
     const SgbAttention *a = &s->sizes;
-    const int64_t heads = of_keys ? a->key_heads : a->heads, positions = of_keys ? a->keys : a->queries, pitch = width + s->skew;
+    const int64_t heads = of_keys ? a->key_heads : a->heads, positions = of_keys ? a->keys : a->queries,
+                  pitch = width + s->skew;
     const int size = sgb_type_size(a->dtype);
     *at = (SgbHeads){0, positions * heads * pitch, pitch, heads * pitch};
-    void *first = (written ? twin_output : twin_input)(twin, name, &at->base, span_bytes(a->batch * positions * heads, width, pitch, size), size * s->skew);
+    void *first = (written ? twin_output : twin_input)(
+        twin, name, &at->base, span_bytes(a->batch * positions * heads, width, pitch, size), size * s->skew);
     if (!written)
-        fill_matrix(first, a->dtype, a->batch * positions * heads, width, pitch, s->values, s->seed + (uint64_t)twin->count);
+        fill_matrix(first, a->dtype, a->batch * positions * heads, width, pitch, s->values,
+                    s->seed + (uint64_t)twin->count);
     return first;
 }
 
@@ -35,7 +39,8 @@ static bool is_masked(const Sample *s, int64_t matrix, int64_t query, int64_t ke
     uint64_t random = s->seed + (uint64_t)((matrix * a->queries + query) * a->keys + key);
     if (s->masking == PADDED)
         return key < (int64_t)((s->seed + 37 * (uint64_t)matrix) % (uint64_t)a->keys) || key > last;
-    return s->masking == WINDOW ? key > last || key < last - 21 : random_one_in(&random, s->masking == HOLES ? 2 : 30);
+    return s->masking == WINDOW ? key > last || key < last - 21
+                                : random_one_in(&random, s->masking == HOLES ? 2 : 30);
 }
 
 static void add_mask(Twin *twin, const Sample *s, SgbAttention *a) {
@@ -47,7 +52,9 @@ static void add_mask(Twin *twin, const Sample *s, SgbAttention *a) {
     a->mask_dtype = s->seed / 12 % 2 ? a->dtype : SGB_F32;
     const int64_t heads = s->masking == BIASED ? a->heads : 1, each = a->queries * a->keys;
     const int size = a->mask_kind == SGB_MASK_BOOLEAN ? 1 : sgb_type_size(a->mask_dtype);
-    const float lowest = a->mask_dtype == SGB_F32 ? -0x1.fffffep127F : a->mask_dtype == SGB_BF16 ? -0x1.fep127F : -65504.0F;
+    const float lowest = a->mask_dtype == SGB_F32    ? -0x1.fffffep127F
+                         : a->mask_dtype == SGB_BF16 ? -0x1.fep127F
+                                                     : -65504.0F;
     a->mask = (SgbHeads){0, heads * each, heads > 1 ? each : 0, a->keys};
     unsigned char *mask = twin_input(twin, "mask", &a->mask.base, a->batch * heads * each * size, size);
     for (int64_t i = 0; i < a->batch * heads * each; i++) {
@@ -57,13 +64,16 @@ static void add_mask(Twin *twin, const Sample *s, SgbAttention *a) {
         else if (masked || s->masking != BIASED)
             sgb_store(a->mask_dtype, (uintptr_t)(mask + i * size), !masked ? 0 : i % 2 ? lowest : -INFINITY);
         else
-            store_value(a->mask_dtype, (uintptr_t)(mask + i * size), VALUES_ORDINARY, false, s->seed, (uint64_t)i);
+            store_value(a->mask_dtype, (uintptr_t)(mask + i * size), VALUES_ORDINARY, false, s->seed,
+                        (uint64_t)i);
     }
 }
 
 static void add_forward(Twin *twin, const Sample *s, SgbAttention *a) {
-    snprintf(twin->about, sizeof twin->about, "%d x %d/%d heads, %d x %d, depths %d %d, %s, masking %d, skew %d, values %d", (int)a->batch, (int)a->heads,
-             (int)a->key_heads, (int)a->queries, (int)a->keys, (int)a->depth, (int)a->value_depth, type_name(a->dtype), s->masking, s->skew, s->values);
+    snprintf(twin->about, sizeof twin->about,
+             "%d x %d/%d heads, %d x %d, depths %d %d, %s, masking %d, skew %d, values %d", (int)a->batch,
+             (int)a->heads, (int)a->key_heads, (int)a->queries, (int)a->keys, (int)a->depth,
+             (int)a->value_depth, type_name(a->dtype), s->masking, s->skew, s->values);
     a->size = sizeof *a;
     a->scale = 1 / sqrtf((float)a->depth);
     add(twin, s, "q", &a->q, false, a->depth, false);
@@ -95,7 +105,8 @@ static void check(Verifier *verifier, const Sample *s) {
 
 // One of the five pairs of a type and a tier.
 static SgbAttention of_kind(int kind) {
-    return (SgbAttention){.dtype = kind < 3 ? kind : kind - 2, .tier = kind < 3 ? SGB_TIER_SCALAR : SGB_TIER_TENSOR};
+    return (SgbAttention){.dtype = kind < 3 ? kind : kind - 2,
+                          .tier = kind < 3 ? SGB_TIER_SCALAR : SGB_TIER_TENSOR};
 }
 
 // Infinities and NaNs go only where nothing is masked.
@@ -114,7 +125,9 @@ void verify_attention(Verifier *verifier) {
         a->keys = random_one_in(random, 2) ? around(256, i / 7, random) : random_size(random, 8);
         a->depth = DEPTHS[i / 5 / MASKINGS];
         a->value_depth = random_one_in(random, 4) ? random_between(random, 1, 256) : a->depth;
-        s.values = s.masking == UNMASKED ? random_values(random) : random_one_in(random, 4) ? VALUES_TINY : VALUES_ORDINARY;
+        s.values = s.masking == UNMASKED      ? random_values(random)
+                   : random_one_in(random, 4) ? VALUES_TINY
+                                              : VALUES_ORDINARY;
         s.skew = random_one_in(random, 4);
         s.seed = random_bits(random);
         show_progress("verifying", "attention", i, trials);

@@ -31,11 +31,13 @@ static void add(Twin *twin, const Sample *s, Fields fields, int64_t rows, int64_
     const int64_t ld = rows + s->skew, stride = ld * columns + s->skew;
     const int64_t bytes = span_bytes(s->batch, span_bytes(columns, rows, ld, 1), stride, size);
     const uint64_t seed = s->seed + (uint64_t)twin->count;
-    char *first = (use & WRITTEN ? twin_output : twin_input)(twin, fields.name, fields.field, bytes, size * s->skew);
+    char *first =
+        (use & WRITTEN ? twin_output : twin_input)(twin, fields.name, fields.field, bytes, size * s->skew);
     if (fields.ld)
         *fields.ld = ld;
     *fields.stride = stride;
-    snprintf(twin->about, sizeof twin->about, "%d of %d x %d %s, skew %d, values %d", (int)s->batch, (int)s->m, (int)s->n, type_name(s->dtype), s->skew, s->values);
+    snprintf(twin->about, sizeof twin->about, "%d of %d x %d %s, skew %d, values %d", (int)s->batch,
+             (int)s->m, (int)s->n, type_name(s->dtype), s->skew, s->values);
     for (int64_t i = 0; use & READ && i < s->batch * columns * rows; i++) {
         void *at = first + (i / rows / columns * stride + i / rows % columns * ld + i % rows) * size;
         const Values values = use & SMALL && s->values < VALUES_SPECIAL ? VALUES_ORDINARY : s->values;
@@ -59,8 +61,10 @@ static void check_factor(Verifier *verifier, const Sample *s) {
 }
 
 static void check_apply(Verifier *verifier, const Sample *s, uint32_t flags) {
-    const int64_t order = flags & SGB_QR_RIGHT ? s->n : s->m, reflectors = sgb_min(order, s->seed % 2 ? 70 : (int64_t)(s->seed % 200));
-    SgbQrApply a = {sizeof a, .m = s->m, .n = s->n, .reflectors = reflectors, .batch = s->batch, .dtype = s->dtype, .flags = flags};
+    const int64_t order = flags & SGB_QR_RIGHT ? s->n : s->m,
+                  reflectors = sgb_min(order, s->seed % 2 ? 70 : (int64_t)(s->seed % 200));
+    SgbQrApply a = {sizeof a,          .m = s->m,         .n = s->n,     .reflectors = reflectors,
+                    .batch = s->batch, .dtype = s->dtype, .flags = flags};
     Twin twin = {plan_qr_apply, &a};
     add(&twin, s, (Fields){"c", &a.c, &a.ldc, &a.c_stride}, s->m, s->n, READ | WRITTEN);
     add(&twin, s, (Fields){"a", &a.a, &a.lda, &a.a_stride}, order, reflectors, READ | SMALL);
@@ -87,8 +91,10 @@ static void check_all(Verifier *verifier, const Sample *s, int turn) {
 
 void verify_qr(Verifier *verifier) {
     // Either side of each change of method, every size of team, and panels that leave shared memory.
-    static const int64_t SHAPES[][3] = {{32, 32, 1000}, {33, 31, 5}, {3, 2, 20000}, {9, 9, 2500}, {128, 128, 3}, {129, 129, 2}, {64, 64, 300}, {128, 300, 2},
-                                        {161, 400, 2}, {1024, 32, 3}, {1025, 33, 2}, {2100, 130, 1}, {40000, 8, 1}, {20000, 35, 1}, {512, 512, 1}};
+    static const int64_t SHAPES[][3] = {{32, 32, 1000}, {33, 31, 5},    {3, 2, 20000}, {9, 9, 2500},
+                                        {128, 128, 3},  {129, 129, 2},  {64, 64, 300}, {128, 300, 2},
+                                        {161, 400, 2},  {1024, 32, 3},  {1025, 33, 2}, {2100, 130, 1},
+                                        {40000, 8, 1},  {20000, 35, 1}, {512, 512, 1}};
     uint64_t *random = &verifier->random;
     const int listed = 2 * SGB_COUNT(SHAPES), trials = listed + 120;
     for (int i = 0; i < trials; i++) {
@@ -106,6 +112,9 @@ void verify_qr(Verifier *verifier) {
 void digest_qr(Verifier *verifier) {
     static const int64_t SHAPES[][2] = {{5, 9}, {70, 40}, {140, 45}, {1100, 3}};
     for (int i = 0; i < 8 * VALUES_KINDS; i++)
-        check_all(verifier, &(Sample){SHAPES[i % 4][0], SHAPES[i % 4][1], 2, i / 4 % 2 ? SGB_F64 : SGB_F32, 0, (Values)(i / 8), 2 * (uint64_t)i + 1}, i + i / 4);
+        check_all(verifier,
+                  &(Sample){SHAPES[i % 4][0], SHAPES[i % 4][1], 2, i / 4 % 2 ? SGB_F64 : SGB_F32, 0,
+                            (Values)(i / 8), 2 * (uint64_t)i + 1},
+                  i + i / 4);
     check_factor(verifier, &(Sample){1100, 40, 1, SGB_F32});
 }

@@ -27,13 +27,15 @@ static void *add(Filler *f, const char *name, uint64_t *field, int type, int64_t
 // The seed also picks the other types and the optional parts.
 static void check(Verifier *verifier, SgbRows r, bool backward, Values values, uint64_t seed) {
     Filler f = {{backward ? plan_rows_backward : plan_rows, &r}, values, seed};
-    const bool reduces = r.operation <= SGB_ROW_MEAN, layer = r.operation == SGB_ROW_LAYER_NORM, norm = layer || r.operation == SGB_ROW_RMS_NORM;
+    const bool reduces = r.operation <= SGB_ROW_MEAN, layer = r.operation == SGB_ROW_LAYER_NORM,
+               norm = layer || r.operation == SGB_ROW_RMS_NORM;
     r.size = sizeof r;
     r.inner = reduces && !backward ? r.inner : 1;
     r.out_dtype = seed % 2 ? r.dtype : (int32_t)(seed / 2 % 3);
     r.parameter_dtype = (int32_t)(seed / 6 % 3);
     r.epsilon = 1e-5F;
-    snprintf(f.twin.about, sizeof f.twin.about, "operation %d, %d x %d x %d %s, values %d", r.operation, (int)r.rows, (int)r.length, (int)r.inner, type_name(r.dtype), values);
+    snprintf(f.twin.about, sizeof f.twin.about, "operation %d, %d x %d x %d %s, values %d", r.operation,
+             (int)r.rows, (int)r.length, (int)r.inner, type_name(r.dtype), values);
     const int64_t all = r.rows * r.length * r.inner;
     if (!backward || !reduces) {
         const uint64_t x = (uintptr_t)add(&f, "x", &r.x, r.dtype, all, false);
@@ -63,7 +65,9 @@ void verify_rows(Verifier *verifier) {
     for (int i = 0; i < 2 * OPERATIONS * 3 * 16; i++) {
         const int turn = i / (2 * OPERATIONS * 3);
         SgbRows r = {.operation = i % OPERATIONS, .dtype = i / OPERATIONS % 3};
-        r.length = turn < 6 ? around(256, turn, random) : turn < 10 ? 1025 + random_size(random, 13) : random_size(random, 7);
+        r.length = turn < 6    ? around(256, turn, random)
+                   : turn < 10 ? 1025 + random_size(random, 13)
+                               : random_size(random, 7);
         r.rows = random_size(random, turn < 10 ? 4 : 10);
         r.inner = turn % 2 ? 1 : 1 + random_size(random, 6);
         const Values values = random_values(random);
@@ -73,7 +77,11 @@ void verify_rows(Verifier *verifier) {
 
 void digest_rows(Verifier *verifier) {
     for (int i = 0; i < 2 * OPERATIONS * 3 * VALUES_KINDS; i++) {
-        const SgbRows r = {.rows = i % 5 ? 3 : 270, .length = i % 5 ? 700 : 7, .inner = 1 + i % 7 / 5, .operation = i % OPERATIONS, .dtype = i / OPERATIONS % 3};
+        const SgbRows r = {.rows = i % 5 ? 3 : 270,
+                           .length = i % 5 ? 700 : 7,
+                           .inner = 1 + i % 7 / 5,
+                           .operation = i % OPERATIONS,
+                           .dtype = i / OPERATIONS % 3};
         check(verifier, r, i / (OPERATIONS * 3) % 2, (Values)(i / (2 * OPERATIONS * 3)), 37 * (uint64_t)i);
     }
 }

@@ -45,11 +45,10 @@ def _reduce(
     after = kept[len(before) :]
     sizes = [math.prod(x.shape[each] for each in part) for part in (before, dims, after)]
     run = _rows.reduce_op if settings.tracing else _rows.reduce_middle
-    reduced: Tensor = run(x.permute(before + dims + after).reshape(sizes), operation, dtype)
+    reduced = run(x.permute(before + dims + after).reshape(sizes), operation, dtype)
     # Autograd must not take the result for a view.
-    return (
-        torch.ops.aten._unsafe_view(reduced, shape) if settings.tracing else reduced.resize_(shape)
-    )  # type: ignore[no-any-return]
+    result: Tensor = torch.ops.aten._unsafe_view(reduced, shape)
+    return result
 
 
 def _along(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -67,6 +68,9 @@ class _StraightThrough(torch.autograd.Function):
         return dx, dw, bias_gradient(grad) if ctx.needs_input_grad[2] else None, None, None, None
 
 
+_straight_through: Callable[..., Tensor] = _StraightThrough.apply
+
+
 class BinaryLinear(KeepsTypes):
     """sign(x) @ sign(weight)^T + float32 bias, trained with the straight-through estimator.
 
@@ -108,9 +112,7 @@ class BinaryLinear(KeepsTypes):
         check_beside("weight", self.weight, self.weight.dtype, "x", x)
         rows = as_matrix(x)
         x_scales = _mean_sizes(rows) if self.scale_inputs else None
-        y = _StraightThrough.apply(
-            rows, self.weight, self.bias, x_scales, self._scales(), self.clip
-        )
+        y = _straight_through(rows, self.weight, self.bias, x_scales, self._scales(), self.clip)
         return shaped_like(y, x)
 
     def _scales(self) -> Tensor | None:

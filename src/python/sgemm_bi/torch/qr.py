@@ -1,6 +1,7 @@
 """Householder QR of float32 and float64 tensors with any batch dimensions and strides."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -167,14 +168,17 @@ class _EagerQr(torch.autograd.Function):
     def vmap(info: Any, in_dims: Any, *args: Any) -> tuple[Any, tuple[int | None, int]]:
         a, mode = args
         _check("the input", a.select(in_dims[0], 0))
-        return _EagerQr.apply(a.movedim(in_dims[0], 0), mode), (None if mode == "r" else 0, 0)
+        return _eager_qr(a.movedim(in_dims[0], 0), mode), (None if mode == "r" else 0, 0)
+
+
+_eager_qr: Callable[[Tensor, str], tuple[Tensor, Tensor]] = _EagerQr.apply
 
 
 def qr(a: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
     """(Q, R), as from `torch.linalg.qr`. PyTorch's own operators compute its derivatives."""
     ordinary = not torch.compiler.is_compiling() and type(a) in (Tensor, torch.nn.Parameter)
-    factors = _EagerQr.apply(a, mode) if ordinary and not a.is_meta else _qr_op(a, mode)
-    return torch.return_types.linalg_qr(factors)
+    factors = _eager_qr(a, mode) if ordinary and not a.is_meta else _qr_op(a, mode)
+    return torch.return_types.linalg_qr(factors)  # type: ignore[attr-defined, no-any-return]
 
 
 def geqrf(a: Tensor) -> tuple[Tensor, Tensor]:
