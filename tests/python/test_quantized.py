@@ -123,6 +123,15 @@ def test_a_server_and_a_trainer_agree_at_every_batch_size(device, format, group,
         )
 
 
+def test_autocast_casts_the_activations_as_for_the_layer_that_was_replaced(device):
+    layer = QuantizedLinear.from_torch(torch.nn.Linear(128, 8, device=device), "fp8")
+    x = torch.randn(3, 128, device=device, requires_grad=True)
+    with torch.autocast(device, torch.bfloat16):
+        y = layer(x)
+    assert_same(y, layer(x.bfloat16()))
+    assert torch.autograd.grad(y.sum(), x)[0].dtype == torch.float32
+
+
 def test_strided_and_unaligned_tensors(device):
     weight, x = randn(256, 40, device=device).T, randn(2, 3, 512, device=device)[..., ::2]
     q = quantize(weight, "fp4")

@@ -13,7 +13,13 @@ from torch._prims_common import canonicalize_dim
 
 from sgemm_bi.torch import _rows
 from sgemm_bi.torch._launch import DTYPES, BadInputError, check_beside
-from sgemm_bi.torch._overrides import Override, Settings, fit_out, is_ordinary, require_covered_type
+from sgemm_bi.torch._overrides import (
+    Override,
+    Settings,
+    fit_out,
+    require_covered_type,
+    require_ordinary,
+)
 from sgemm_bi.torch._uncovered import NotCovered
 
 
@@ -100,9 +106,7 @@ def _norm(
     centred: bool,
     epsilon: float,
 ) -> Tensor:
-    if not is_ordinary(x, weight, bias):
-        raise NotCovered if x.is_meta else NotCovered("a nested, sparse or other special tensor")
-    require_covered_type(x.dtype)
+    require_ordinary(x, weight, bias)
     shapes = [x.shape[-len(shape) :], *(item.shape for item in (weight, bias) if item is not None)]
     if not shape or any(list(each) != list(shape) for each in shapes):
         raise BadInputError(

@@ -14,7 +14,7 @@ from sgemm_bi.torch._launch import (
     check_beside,
     check_floating,
 )
-from sgemm_bi.torch._overrides import Override, Settings, is_ordinary, require_covered_type
+from sgemm_bi.torch._overrides import Override, Settings, require_ordinary
 from sgemm_bi.torch._uncovered import NotCovered
 
 MOST_DEPTH = 256
@@ -184,9 +184,7 @@ _gradients_op.register_fake(_empty_gradients)
 
 
 def _require_covered(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> None:
-    if not is_ordinary(q, k, v, mask):
-        raise NotCovered if q.is_meta else NotCovered("a nested, sparse or other special tensor")
-    require_covered_type(q.dtype)
+    require_ordinary(q, k, v, mask)
     if min(q.dim(), k.dim(), v.dim()) < 2:
         raise NotCovered  # for PyTorch to refuse
     if dropout:

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 
 import torch
+from torch.autograd import forward_ad
 
 from sgemm_bi import _native
 from sgemm_bi.engine import CPU_DEVICES, create_engine, get_cpu_arithmetic
@@ -46,6 +47,13 @@ def check_beside(
         raise BadInputError(
             f"{name} is {tensor.dtype}, but must be {dtype} ({first_name} is {first.dtype})"
         )
+
+
+def has_tangent(*tensors: torch.Tensor | None) -> bool:
+    """A custom op would drop such a forward-mode derivative without a word."""
+    return forward_ad._current_level >= 0 and any(
+        item is not None and forward_ad.unpack_dual(item).tangent is not None for item in tensors
+    )
 
 
 def engine_for(device: torch.device) -> _native.Handle:

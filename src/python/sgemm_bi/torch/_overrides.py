@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import sgemm_bi
-from sgemm_bi.torch._launch import DTYPES
+from sgemm_bi.torch._launch import DTYPES, has_tangent
 from sgemm_bi.torch._uncovered import NotCovered, report
 
 COMPOSITE = "CompositeImplicitAutograd"
@@ -51,6 +51,17 @@ def is_ordinary(*tensors: torch.Tensor | None) -> bool:
         or (item.layout == torch.strided and not item.is_nested and (item.is_cuda or item.is_cpu))
         for item in tensors
     )
+
+
+def require_ordinary(first: torch.Tensor, *rest: torch.Tensor | None) -> None:
+    """For a composite override that calls a custom op, which only plain autograd differentiates."""
+    if not is_ordinary(first, *rest):
+        raise (
+            NotCovered if first.is_meta else NotCovered("a nested, sparse or other special tensor")
+        )
+    require_covered_type(first.dtype)
+    if torch._C._are_functorch_transforms_active() or has_tangent(first, *rest):
+        raise NotCovered("a torch.func transform or a forward-mode derivative")
 
 
 def fit_out(out: torch.Tensor, shape: tuple[int, ...]) -> None:

@@ -10,13 +10,27 @@ import torch
 from torch import Tensor, nn
 
 from sgemm_bi.torch._dense import product
-from sgemm_bi.torch._launch import BadInputError, check_beside, check_floating, check_type
+from sgemm_bi.torch._launch import (
+    BadInputError,
+    check_beside,
+    check_floating,
+    check_type,
+    has_tangent,
+)
+
+
+def refuse_tangents(*tensors: Tensor | None) -> None:
+    if has_tangent(*tensors):
+        raise NotImplementedError(
+            "sgemm-bi's layers have no forward-mode derivative; nn.Linear under the mode has one"
+        )
 
 
 def check_layer(
     x: Tensor, weight_shape: Sequence[int], k: int, n: int, bias: Tensor | None
 ) -> None:
     """Checks x[..., k] and an f32 bias[n]."""
+    refuse_tangents(x, bias)
     if x.dim() == 0 or x.shape[-1] != k:
         raise BadInputError(
             f"x is {list(x.shape)}, but a weight of {list(weight_shape)} needs [..., {k}]"
@@ -35,6 +49,7 @@ def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     check_floating("x", x)
     check_layer(x, weight.shape, weight.shape[0], weight.shape[1], bias)
     check_beside("weight", weight, x.dtype, "x", x)
+    refuse_tangents(weight)
 
 
 def as_matrix(x: Tensor) -> Tensor:

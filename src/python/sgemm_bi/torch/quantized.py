@@ -238,9 +238,11 @@ def quantized_linear(x: Tensor, q: QuantizedWeight, bias: Tensor | None = None) 
     """x[..., in] @ q^T + bias, with the bits of the tensor-core product on `q.dequantize(x.dtype)`.
 
     x is bfloat16 or float16; sign weights also take float8_e4m3fn, and then give bfloat16. The bias
-    is float32 or has x's type. Gradients flow to x and the bias.
+    is float32 or has x's type. Gradients flow to x and the bias. Autocast casts x.
     """
     check_device("x", x)
     bias = bias.float() if bias is not None and bias.dtype == x.dtype else bias
+    if x.dtype in DTYPES and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
     check_layer(x, q.shape, q.in_features, q.shape[0], bias)
     return shaped_like(_product_op(as_matrix(x), bias, *_parts(q), False), x)
