@@ -50,7 +50,8 @@ struct Turn {
     }
 
     SGB_METHOD bool takes(const SgbKeyRange &range) const { return range.end && range.first == origin; }
-    SGB_METHOD int row(int half) const { return top + lane_row() + 8 * half; }
+    // Opaque, so that what only masks need is not held in registers through the main loop.
+    SGB_METHOD int row(int half) const { return opaque(top + lane_row()) + 8 * half; }
     SGB_METHOD SgbQuery query(int half) const { return sgb_query_of(&args, &unit, row(half)); }
     SGB_METHOD bool has(int half) const { return takes(range_at(lane_row() + 8 * half)); }
 
