@@ -37,12 +37,23 @@ def run(op, sample, convert):
     return result.detach(), *torch.autograd.grad(result, leaves, grad.to(result.dtype))
 
 
-def assert_near(actual, exact, dtype):
+def cancellation_error(sample):
+    """Of layer norm's dX in f32, which on a short row is a small difference of large terms."""
+    x, shape, weight = sample.input.detach().double(), *(*sample.args, None)[:2]
+    if x.numel() == 0:
+        return 0
+    rstd = (x.flatten(-len(shape)).var(-1, correction=0) + sample.kwargs.get("eps", 1e-5)).rsqrt()
+    rstd, largest = rstd.nan_to_num().max().item(), x.abs().max().item()
+    term = 2 * rstd * (1 if weight is None else weight.abs().max().item())  # gradients are up to 2
+    return 2 * torch.finfo(torch.float32).eps * term * (1 + largest * rstd) * (shape[-1] > 1)
+
+
+def assert_near(actual, exact, dtype, allowance=0):
     assert (actual.dtype, actual.shape) == (dtype, exact.shape)
     scale = exact.nan_to_num().abs().max().item() if exact.numel() else 0
     eps = torch.finfo(dtype).eps * (16 if dtype == torch.float32 else 2)
     torch.testing.assert_close(
-        actual.double(), exact, rtol=eps, atol=eps * max(scale, 1), equal_nan=True
+        actual.double(), exact, rtol=eps, atol=eps * max(scale, 1) + allowance, equal_nan=True
     )
 
 
@@ -62,11 +73,13 @@ def test_samples(device, op, dtype):
         run(op, sample, lambda t: t.detach().double().requires_grad_(t.requires_grad))
         for sample in samples
     ]
+    cancels = op.name == "nn.functional.layer_norm"
+    dx_errors = [cancellation_error(sample) if cancels else 0 for sample in samples]
     with set_batch_invariant_mode(strict=True):
-        for sample, expected in zip(samples, exact, strict=True):
+        for sample, expected, dx_error in zip(samples, exact, dx_errors, strict=True):
             results = run(op, sample, lambda t: t)
-            for mine, theirs in zip(results, expected, strict=True):
-                assert_near(mine, theirs, dtype)
+            for i, (mine, theirs) in enumerate(zip(results, expected, strict=True)):
+                assert_near(mine, theirs, dtype, dx_error if i == 1 else 0)
             args, kwargs = arguments(sample, torch.Tensor.detach)
             if op.supports_out:
                 out = op(*args, **kwargs, out=results[0].new_empty(0))
