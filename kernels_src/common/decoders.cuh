@@ -9,8 +9,7 @@
 #include "common/code_loaders.cuh"
 #include "common/warp_tile.cuh"
 
-// Byte i of the result is byte (selector >> 4i) % 8 of the pair, or eight copies of that byte's top bit if
-// the selector's bit 4i + 3 is set.
+// Byte i of the result is byte (selector >> 4i) % 8 of the pair, for selectors whose bits 4i + 3 are clear.
 SGB_INLINE uint32_t permuted(uint32_t low, uint32_t high, uint32_t selector) {
     uint32_t bytes;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
@@ -81,8 +80,6 @@ struct Decoder<SGB_CODE_E4M3, Tile, STEPS, true> {
 };
 
 // A group has only eight magnitudes. They are rounded once, and each code picks its two bytes from them.
-// The integer pipe bounds this, so a multiply-add sets the signs. On a NaN weight it can spoil the next
-// weight too, which is harmless because their chain is NaN already.
 template <class Tile, int STEPS>
 struct Decoder<SGB_CODE_E2M1, Tile, STEPS, true> {
     using Shape = typename Tile::Shape;
@@ -92,11 +89,9 @@ struct Decoder<SGB_CODE_E2M1, Tile, STEPS, true> {
         float scales[ACROSS];
     };
     struct Table {
-        uint32_t low[2], high[2]; // the bytes of the negative codes' weights
-        uint32_t flip;            // times 0x40, it turns such a high byte's sign over
+        uint32_t low[2], high[2];
     } tables[ACROSS];
     uint32_t start, scales, own_bytes;
-    uint32_t marks = 0x40404040 + (own_bytes >> 8); // a constant would be moved into a register at every use
 
     SGB_METHOD Decoder(uint32_t tile, const SgbCodes &, int64_t)
         : start(pinned(tile + Shape::at(lane_column(), 0))), scales(pinned(tile + 4 * lane_column())),
@@ -117,10 +112,9 @@ struct Decoder<SGB_CODE_E2M1, Tile, STEPS, true> {
     template <int FORMAT>
     SGB_INLINE Table table_for(float scale) {
         Table table;
-        table.flip = (sgb_to_bits(scale) >> 31) * 4 - 2;
 #pragma unroll
         for (uint32_t half = 0; half < 2; half++) {
-            const auto weight = [&](uint32_t i) { return sgb_decode(SGB_CODE_E2M1, 4 * half + i) * -scale; };
+            const auto weight = [&](uint32_t i) { return sgb_decode(SGB_CODE_E2M1, 4 * half + i) * scale; };
             const uint32_t first = round_pair<FORMAT>(weight(0), weight(1)),
                            second = round_pair<FORMAT>(weight(2), weight(3));
             table.low[half] = permuted(first, second, 0x6420);
@@ -139,9 +133,9 @@ struct Decoder<SGB_CODE_E2M1, Tile, STEPS, true> {
             const uint32_t *words = raw.words[j][step / AT_ONCE].at + step % AT_ONCE * 2;
             const uint32_t codes =
                 permuted(words[0], words[1], own_bytes); // the lane's four, in the low half
-            const uint32_t sizes = codes & 0x7777, positive = permuted(marks, marks, codes);
+            const uint32_t sizes = codes & 0x7777, signs = permuted(codes << 4, codes, 0x5140) & 0x80808080;
             const uint32_t low = permuted(table.low[0], table.low[1], sizes),
-                           high = permuted(table.high[0], table.high[1], sizes) + positive * table.flip;
+                           high = permuted(table.high[0], table.high[1], sizes) ^ signs;
             to[2 * j] = permuted(low, high, 0x5140);
             to[2 * j + 1] = permuted(low, high, 0x7362);
         }
