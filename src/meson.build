@@ -8,38 +8,38 @@ if host_machine.cpu_family() == 'x86_64'
 endif
 parts = []
 foreach name, flags : instruction_sets
-  parts += static_library('panels_' + name, 'cpu/panels.c',
+  parts += static_library('panels_' + name, 'ops/dense/cpu_panels.c',
     c_args: flags + ['-DSGB_PANELS=sgb_panels_' + name], kwargs: compiled_like)
 endforeach
 
 foreach name, double : {'f32': '0', 'f64': '1'}
-  parts += static_library('qr_' + name, 'cpu/qr.c', c_args: '-DSGB_DOUBLE=' + double, kwargs: compiled_like)
+  parts += static_library('qr_' + name, 'ops/qr/cpu.c', c_args: '-DSGB_DOUBLE=' + double, kwargs: compiled_like)
 endforeach
 
 parts += static_library('core',
   embedded_kernels,
   files(
     'base/device.c', 'base/error.c', 'base/log.c', 'base/parallel.c', 'base/sha256.c', 'base/sizes.c',
-    'cpu/plain.c', 'cpu/product.c', 'cpu/tasks.c',
+    'ops/dense/cpu_plain.c', 'ops/dense/cpu.c', 'cpu/tasks.c',
     'cuda/context.c', 'cuda/driver.c', 'cuda/nvrtc.c', 'cuda/nvrtc_search.c',
     'jit/cache.c', 'jit/compiler.c', 'jit/kernel_set.c',
-    'ops/checks.c', 'ops/compile.c', 'ops/engine.c', 'ops/families.c', 'ops/info.c', 'ops/launch.c', 'ops/memory.c',
-    'ops/operation.c', 'ops/plan.c', 'ops/regions.c',
-    'plan/costs.c', 'plan/steps.c', 'plan/tiled.c',
+    'runtime/checks.c', 'runtime/compile.c', 'runtime/engine.c', 'runtime/registry.c', 'runtime/info.c', 'runtime/launch.c', 'runtime/memory.c',
+    'runtime/operation.c', 'runtime/plan.c', 'runtime/regions.c',
+    'ops/dense/costs.c', 'runtime/steps.c', 'ops/dense/tiled.c',
 
-    'ops/dense.c', 'ops/dense_calls.c', 'ops/dense_check.c',
-    'plan/dense_choose.c', 'plan/dense_kernels.c', 'plan/dense_layout.c', 'plan/dense_steps.c', 'plan/dense_variants.c',
+    'ops/dense/run.c', 'ops/dense/calls.c', 'ops/dense/check.c',
+    'ops/dense/choose.c', 'ops/dense/kernels.c', 'ops/dense/layout.c', 'ops/dense/plan.c', 'ops/dense/variants.c',
 
-    'cpu/quantized.c', 'ops/quantized.c',
-    'plan/quantized_coding.c', 'plan/quantized_kernels.c', 'plan/quantized_product.c',
+    'ops/quantized/cpu.c', 'ops/quantized/calls.c',
+    'ops/quantized/plan_coding.c', 'ops/quantized/kernels.c', 'ops/quantized/plan_gemm.c',
 
-    'cpu/binary.c', 'ops/binary.c', 'plan/binary.c',
+    'ops/binary/cpu.c', 'ops/binary/calls.c', 'ops/binary/plan.c',
 
-    'base/qr.c', 'ops/qr.c', 'plan/qr.c',
+    'ops/qr/stages.c', 'ops/qr/calls.c', 'ops/qr/plan.c',
 
-    'cpu/rows.c', 'ops/rows.c', 'plan/rows.c',
-    'cpu/attention.c', 'ops/attention.c', 'plan/attention.c',
-    'cpu/grouped.c', 'ops/grouped.c', 'plan/grouped.c',
+    'ops/rows/cpu.c', 'ops/rows/calls.c', 'ops/rows/plan.c',
+    'ops/attention/cpu.c', 'ops/attention/calls.c', 'ops/attention/plan.c',
+    'ops/grouped/cpu.c', 'ops/grouped/calls.c', 'ops/grouped/plan.c',
   ),
   c_args: '-DSGB_VERSION="@0@"'.format(meson.project_version()),
   kwargs: compiled_like)

@@ -1,4 +1,4 @@
-// Fits the costs in src/plan/dense_variants.c to measured times, through the planner's own model.
+// Fits the costs in src/ops/dense/variants.c to measured times, through the planner's own model.
 //
 // Usage: fit_costs CLOCK_MHZ MEMORY_GB_PER_S FILE [CLOCK_MHZ MEMORY_GB_PER_S FILE]...
 // Each file is the output of `sgb bench --variants --json` on a Hopper GPU with those peak figures.
@@ -6,8 +6,8 @@
 #include <stdlib.h>
 
 #include "harness/must.h"
-#include "ops/dense_check.h"
-#include "plan/dense.h"
+#include "ops/dense/check.h"
+#include "ops/dense/plan.h"
 
 enum { MOST_SAMPLES = 4096, MOST_VARIANTS = 64, COSTS = sizeof(SgbVariantCost) / sizeof(float) };
 

@@ -2,7 +2,7 @@
 #ifndef SGB_CPU_CPU_H
 #define SGB_CPU_CPU_H
 
-#include "base/problem.h"
+#include "ops/dense/problem.h"
 
 typedef struct SgbPanelRoutines SgbPanelRoutines;
 

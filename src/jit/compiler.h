@@ -3,10 +3,10 @@
 #define SGB_JIT_COMPILER_H
 
 #include "base/device.h"
-#include "base/kernel.h"
 #include "base/log.h"
 #include "cuda/nvrtc.h"
 #include "jit/image.h"
+#include "jit/spec.h"
 
 typedef struct {
     SgbNvrtc nvrtc;

@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "ops/dense_check.h"
+#include "ops/dense/check.h"
 #include "support/step_rules.h"
 
 typedef struct {

@@ -6,7 +6,7 @@
 
 #include "base/device.h"
 #include "cuda/nvrtc.h"
-#include "ops/families.h"
+#include "runtime/registry.h"
 #include "support/test.h"
 
 typedef struct {

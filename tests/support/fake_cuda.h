@@ -3,7 +3,7 @@
 #ifndef SGB_TESTS_FAKE_CUDA_H
 #define SGB_TESTS_FAKE_CUDA_H
 
-#include "ops/engine.h"
+#include "runtime/engine.h"
 #include "support/test.h"
 
 enum { FAKE_PRIMARY_CONTEXT = 0xC0, FAKE_LAUNCHES_KEPT = 16 };

@@ -2,7 +2,7 @@
 #ifndef SGB_TESTS_STEP_RULES_H
 #define SGB_TESTS_STEP_RULES_H
 
-#include "plan/dense.h"
+#include "ops/dense/plan.h"
 
 // The first rule that the plan of a normalised problem breaks, or NULL.
 const char *broken_rule(const SgbDevice *device, const SgbProblem *problem, const SgbChoice *choice,

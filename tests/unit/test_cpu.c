@@ -7,8 +7,8 @@
 #endif
 
 #include "cpu/cpu.h"
-#include "cpu/plain.h"
 #include "harness/digests.h"
+#include "ops/dense/cpu_plain.h"
 #include "support/test.h"
 
 static const int32_t DEVICES[] = {SGB_DEVICE_CPU, SGB_DEVICE_CPU_AMPERE};

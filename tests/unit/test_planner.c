@@ -1,5 +1,5 @@
 // Seeded properties of the planner, for GPUs that need not be present.
-#include "ops/dense_check.h"
+#include "ops/dense/check.h"
 #include "support/step_rules.h"
 #include "support/test.h"
 

@@ -1,0 +1,19 @@
+// Validation of dense products.
+#ifndef SGB_OPS_DENSE_CHECK_H
+#define SGB_OPS_DENSE_CHECK_H
+
+#include "ops/dense/problem.h"
+#include "runtime/checks.h"
+#include "runtime/steps.h"
+#include "sgemm_bi/dense.h"
+
+// A general product, with the names that the caller knows its parts by.
+typedef struct {
+    SgbProduct product;
+    bool ones; // A is all ones, and is stored nowhere
+    const char *out, *a, *b, *c, *ldb;
+} SgbDenseRequest;
+
+int32_t sgb_dense_check(const SgbDenseRequest *request, SgbWorkspace workspace, SgbProblem *problem);
+
+#endif

@@ -1,0 +1,43 @@
+// Facts about a problem's memory and tiles that both choosing and laying out steps need.
+#ifndef SGB_PLAN_DENSE_LAYOUT_H
+#define SGB_PLAN_DENSE_LAYOUT_H
+
+#include "common/codes.h"
+#include "ops/dense/plan.h"
+
+// An operand as rows of memory.
+typedef struct {
+    SgbOperandArgs args;
+    int64_t matrices, rows, row_bytes;
+} SgbStored;
+
+SgbStored sgb_stored_codes(const SgbCodes *matrix);
+SgbStored sgb_stored_a(const SgbProblem *p);
+SgbStored sgb_stored_b(const SgbProblem *p);
+
+// The same rows, each starting on 16 bytes or more, at `base`.
+SgbStored sgb_aligned_copy(const SgbStored *operand, uint64_t base);
+int64_t sgb_aligned_copy_bytes(const SgbStored *operand);
+
+// Where segments that run side by side put their chains.
+SgbView sgb_partials(const SgbProblem *p, uint64_t base);
+int64_t sgb_partials_bytes(const SgbProblem *p);
+
+// Whether the output and the addend can be accessed four aligned columns at a time.
+bool sgb_goes_by_fours(const SgbProblem *p);
+
+// The SGB_STORE_ that the wgmma family can use for a problem.
+int sgb_tma_store(const SgbProblem *p);
+
+typedef struct {
+    bool paired;           // a unit is two tiles
+    int64_t down, across;  // units in one matrix
+    int64_t splits, units; // units stop at INT64_MAX
+} SgbTiling;
+
+SgbTiling sgb_tiling(const SgbProblem *p, const SgbVariant *variant, bool side_by_side);
+
+// Blocks of the variant that one multiprocessor can hold.
+int sgb_resident_blocks(const SgbDevice *device, const SgbVariant *variant, int shared_bytes);
+
+#endif

@@ -1,0 +1,159 @@
+#include "ops/dense/tiled.h"
+
+#include <stdio.h>
+
+_Static_assert(sizeof(SgbTmaGemmArgs) + 64 <= SGB_MAX_ARGS_BYTES,
+               "the largest arguments and their extras fit a step");
+
+enum {
+    BAND_ROWS = 2048, // of the output, that tiles which run together span
+    OUTPUT_STEPS = 16 // over which an output that is added to is requested into L2
+};
+
+SgbEpilogueArgs sgb_epilogue_args(const SgbProblem *p) {
+    return (SgbEpilogueArgs){p->out, p->c, p->m, p->n, p->alpha, p->beta, sgb_goes_by_fours(p)};
+}
+
+static SgbTileOrder tile_order(const SgbVariant *v, const SgbTiling *tiling) {
+    const int unit_rows = v->tile_m << tiling->paired;
+    const int64_t band = sgb_min(tiling->down, sgb_min(BAND_ROWS / unit_rows, 16));
+    return (SgbTileOrder){.per_matrix = sgb_divisor(tiling->down * tiling->across),
+                          .per_band = sgb_divisor(band * tiling->across),
+                          .band = sgb_divisor(band),
+                          .last_band = sgb_divisor(sgb_max(tiling->down % band, 1)),
+                          .splits = sgb_divisor(tiling->splits),
+                          .full_bands = (uint32_t)(tiling->down / band),
+                          .units = (uint32_t)tiling->units};
+}
+
+static SgbGemmArgs gemm_args(const SgbTiled *product) {
+    const SgbProblem *p = &product->problem;
+    return (SgbGemmArgs){product->a.args,
+                         product->b.args,
+                         sgb_epilogue_args(p),
+                         tile_order(product->variant, &product->tiling),
+                         p->k,
+                         p->segment,
+                         product->tiling.splits > 1 ? 1 : (int32_t)sgb_segment_count(p),
+                         p->b.type};
+}
+
+void sgb_start_blocks(SgbStep *step, const SgbTiled *product) {
+    const SgbVariant *v = product->variant;
+    const SgbDevice *device = product->device;
+    const SgbGemmArgs args = gemm_args(product);
+    sgb_start_step(step, product->slot, &args, sizeof args);
+    step->grid[0] = (uint32_t)product->tiling.units;
+    step->block[0] = (uint32_t)sgb_variant_threads(v);
+    step->shared_bytes = (uint32_t)product->shared_bytes;
+    if (device->early_launch) {
+        // Blocks that start early crowd onto whichever multiprocessors come free first. Asking for more
+        // shared memory holds each one to its share.
+        const int64_t share = sgb_ceil_div(product->tiling.units, device->multiprocessors);
+        if (share <= v->blocks)
+            step->shared_bytes =
+                (uint32_t)sgb_max(product->shared_bytes, device->shared_bytes / (share + 1) + 128);
+    }
+}
+
+void sgb_add_map(SgbStep *step, size_t offset, const SgbStored *rows, int element_bytes, int box_width,
+                 int box_rows) {
+    const uint64_t pitch = (uint64_t)rows->args.pitch;
+    step->maps[step->map_count++] =
+        (SgbMapSpec){.offset = offset,
+                     .base = rows->args.base,
+                     .sizes = {(uint64_t)(rows->row_bytes / element_bytes), (uint64_t)rows->rows,
+                               (uint64_t)rows->matrices},
+                     .strides = {pitch, rows->matrices > 1 ? (uint64_t)rows->args.batch : pitch},
+                     .box = {(uint32_t)box_width, (uint32_t)box_rows},
+                     .element_bytes = element_bytes};
+}
+
+// The boxes are the atoms of Operand in kernels_src/common/persistent.cuh.
+static void add_operand_maps(SgbStep *step, size_t offset, const SgbStored *operand, int layout, int extent,
+                             int terms, bool shared) {
+    if (layout != SGB_K_MAJOR) {
+        sgb_add_map(step, offset, operand, 2, sgb_power_of_two_in((uint64_t)extent, 64), terms >> shared);
+        return;
+    }
+    if (operand->rows >= extent)
+        sgb_add_map(step, offset, operand, 2, 64, extent >> shared);
+    if (operand->rows % extent)
+        sgb_add_map(step, offset + offsetof(SgbOperandMaps, edge), operand, 2, 64,
+                    (int)(operand->rows % extent));
+}
+
+static void add_output_map(SgbStep *step, const SgbTiled *product) {
+    const SgbProblem *p = &product->problem;
+    const int size = sgb_type_size(p->out.type);
+    const SgbStored rows = {{p->out.base, p->m > 1 ? p->out.row : p->n * size, p->out.batch, 16},
+                            p->batch * product->tiling.splits,
+                            p->m,
+                            p->n * size};
+    sgb_add_map(step, offsetof(SgbTmaGemmArgs, out_map), &rows, size,
+                sgb_power_of_two_in((uint64_t)product->variant->tile_n, 128 / size), 16);
+}
+
+static void start_persistent(SgbStep *step, const SgbTiled *product) {
+    const SgbVariant *v = product->variant;
+    const SgbProblem *p = &product->problem;
+    const int paired = product->tiling.paired, cluster = 1 + paired;
+    SgbTmaGemmArgs args = {.gemm = gemm_args(product),
+                           .paired = paired,
+                           .layouts = sgb_dense_layouts(p),
+                           .store = sgb_tma_store(p),
+                           .a_rows = v->tile_m};
+    // With few rows the same shared memory holds more, smaller stages.
+    if (v->tile_m == 64 && p->a_layout == SGB_K_MAJOR)
+        args.a_rows = (int32_t)sgb_min(64, sgb_round_up(p->m, 8));
+    args.stages =
+        (int32_t)sgb_min(v->stages * (v->tile_m + v->tile_n) / (args.a_rows + v->tile_n), SGB_TMA_MAX_STAGES);
+    args.output_steps = args.store == SGB_STORE_ADD ? OUTPUT_STEPS : 0;
+
+    sgb_start_step(step, product->slot, &args, sizeof args);
+    const int64_t places = sgb_max(product->device->multiprocessors / cluster, 1) *
+                           sgb_resident_blocks(product->device, v, product->shared_bytes);
+    step->grid[0] = (uint32_t)(sgb_min(product->tiling.units, places) * cluster);
+    step->block[0] = (uint32_t)sgb_variant_threads(v);
+    step->cluster = (uint32_t)cluster;
+    step->shared_bytes = (uint32_t)product->shared_bytes;
+    add_operand_maps(step, offsetof(SgbTmaGemmArgs, a_maps), &product->a, p->a_layout, v->tile_m, v->tile_k,
+                     false);
+    add_operand_maps(step, offsetof(SgbTmaGemmArgs, b_maps), &product->b, p->b_layout, v->tile_n, v->tile_k,
+                     paired);
+    if (args.store != SGB_STORE_GENERAL)
+        add_output_map(step, product);
+}
+
+void sgb_tiled_step(SgbStep *step, const SgbTiled *product, const void *extra, size_t extra_bytes) {
+    const bool persistent = product->variant->family == SGB_WGMMA;
+    (persistent ? start_persistent : sgb_start_blocks)(step, product);
+    if (extra_bytes)
+        memcpy(step->args + (persistent ? sizeof(SgbTmaGemmArgs) : sizeof(SgbGemmArgs)), extra, extra_bytes);
+}
+
+void sgb_describe_tile(SgbKernelSpec *spec, const SgbVariant *v, int shared_bytes) {
+    SgbKernelInfo *info = &spec->info;
+    snprintf(info->variant, sizeof info->variant, "%s", v->name);
+    snprintf(info->kernel_family, sizeof info->kernel_family, "%s", sgb_kernel_family_name(v->family));
+    info->role = SGB_KERNEL_PRODUCT;
+    info->tier = sgb_variant_tier(v);
+    info->tile_m = v->tile_m;
+    info->tile_n = v->tile_n;
+    info->tile_k = v->tile_k;
+    info->stages = v->stages;
+    info->threads = sgb_variant_threads(v);
+    info->shared_bytes = shared_bytes;
+    sgb_define(spec, "TILE_M", v->tile_m);
+    sgb_define(spec, "TILE_N", v->tile_n);
+    sgb_define(spec, "TILE_K", v->tile_k);
+    sgb_define(spec, "WARPS_M", v->warps_m);
+    sgb_define(spec, "WARPS_N", v->warps_n);
+    sgb_define(spec, "STAGES", v->stages);
+    sgb_define(spec, "BLOCKS", v->blocks);
+    sgb_define(spec, "SHARED_BYTES", shared_bytes);
+    sgb_define(spec, "BUFFERS", v->buffers);
+    sgb_define(spec, "WIDEN", (v->traits & SGB_WIDEN) != 0);
+    sgb_define(spec, "ANY_STORE", (v->traits & SGB_ANY_STORE) != 0);
+    sgb_define(spec, "ALTERNATE", (v->traits & SGB_ALTERNATE) != 0);
+}

@@ -1,0 +1,43 @@
+// The table of dense kernel variants. The planner, the compiler, the tests and the benchmark all walk it.
+#ifndef SGB_PLAN_DENSE_VARIANTS_H
+#define SGB_PLAN_DENSE_VARIANTS_H
+
+#include "runtime/steps.h"
+
+typedef enum { SGB_FMA, SGB_MMA, SGB_WGMMA, SGB_KERNEL_FAMILIES } SgbKernelFamily;
+
+enum {
+    SGB_WIDEN = 1,     // fma: operands pass through registers and lie in shared memory as f32
+    SGB_ALTERNATE = 2, // wgmma: two warpgroups take tiles in turn
+    SGB_PAIRS = 4,     // wgmma: two blocks share their B, where that pays
+    // The next two shorten a first start.
+    SGB_SPARE = 8,     // mma: where there is wgmma, it is compiled and chosen only if it is forced
+    SGB_ANY_STORE = 16 // wgmma: it has the general epilogue too, as every fma and mma variant does
+};
+
+// In cycles of one multiprocessor. See docs/architecture.md for the model and how to fit these.
+typedef struct {
+    float term;               // for each term of each tile, when the multiprocessor is full
+    float lone_term;          // likewise, for a block that has the multiprocessor to itself
+    float output;             // for each kilobyte that a tile reads or writes in its epilogue
+    float start;              // once for each launch
+    float memory_k, memory_n; // how much longer than at full bandwidth its traffic takes, by B's layout
+} SgbVariantCost;
+
+typedef struct {
+    const char *name;
+    SgbKernelFamily family;
+    int tile_m, tile_n, tile_k;
+    int warps_m, warps_n; // wgmma counts only the warps that multiply
+    int stages;
+    int blocks;                           // that fit one multiprocessor's registers
+    unsigned f32_layouts, narrow_layouts; // 1 << SgbLayouts, for f32 and for 16-bit operands
+    unsigned traits;
+    int buffers; // wgmma: output pieces for each warp
+    SgbVariantCost cost;
+} SgbVariant;
+
+extern const SgbVariant sgb_variants[];
+extern const int sgb_variant_count;
+
+#endif

@@ -1,0 +1,13 @@
+// A grouped product that has passed validation: what both the planner and the CPU engine take.
+#ifndef SGB_BASE_GROUPED_H
+#define SGB_BASE_GROUPED_H
+
+#include "common/groups.h"
+#include "ops/dense/problem.h"
+
+typedef struct {
+    SgbProblem dense; // over all groups, with their number as its batch
+    SgbGroups groups;
+} SgbGroupedProblem;
+
+#endif

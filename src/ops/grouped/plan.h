@@ -1,0 +1,13 @@
+// The planner of grouped products.
+#ifndef SGB_PLAN_GROUPED_H
+#define SGB_PLAN_GROUPED_H
+
+#include "ops/grouped/grouped.h"
+#include "runtime/steps.h"
+
+extern const SgbFamily sgb_grouped_family;
+
+// It takes an SgbGroupedProblem.
+void sgb_plan_grouped_product(SgbSink *sink, const void *problem);
+
+#endif

@@ -1,0 +1,47 @@
+// The variants of the fused quantised products, and the family's kernels.
+#ifndef SGB_PLAN_QUANTIZED_KERNELS_H
+#define SGB_PLAN_QUANTIZED_KERNELS_H
+
+#include "ops/dense/tiled.h"
+#include "ops/quantized/plan.h"
+
+enum {
+    SGB_SLOT_QUANTIZE_FP8,
+    SGB_SLOT_QUANTIZE_FP4,
+    SGB_SLOT_DEQUANTIZE_FP8,
+    SGB_SLOT_DEQUANTIZE_FP4,
+    SGB_SLOT_DEQUANTIZE_SIGN,
+    SGB_CODING_SLOTS
+};
+
+// What a fused kernel decodes. The last three are for dX.
+typedef enum {
+    SGB_FP8,
+    SGB_FP4_128,
+    SGB_FP4_64,
+    SGB_SIGNS,
+    SGB_SIGNS_BY_FP8,
+    SGB_FP8_DX,
+    SGB_FP4_DX,
+    SGB_SIGNS_DX,
+    SGB_DECODINGS
+} SgbDecoding;
+
+typedef struct {
+    SgbVariant variant; // with the most stages that it can use
+    unsigned decodings; // 1 << SgbDecoding for each kernel that it has
+} SgbQuantizedVariant;
+
+extern const SgbQuantizedVariant sgb_quantized_variants[];
+extern const int sgb_quantized_variant_count;
+
+typedef struct {
+    SgbVariant variant; // with the stages that fit
+    int slot, shared_bytes;
+} SgbQuantizedKernel;
+
+// False if the device has no such kernel.
+bool sgb_quantized_kernel(const SgbDevice *device, int variant, SgbDecoding decoding,
+                          SgbQuantizedKernel *kernel);
+
+#endif

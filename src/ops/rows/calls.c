@@ -1,0 +1,97 @@
+// The entry points of the row operations, and their checks.
+#include "sgemm_bi/rows.h"
+
+#include "ops/rows/cpu.h"
+#include "ops/rows/plan.h"
+#include "runtime/operation.h"
+
+_Static_assert(SGB_SUM == SGB_ROW_SUM && SGB_LAYER == SGB_ROW_LAYER_NORM &&
+                   SGB_LOG_SOFTMAX == SGB_ROW_LOG_SOFTMAX,
+               "kernels and callers number the operations alike");
+
+static int32_t check_numbers(SgbRows *r, bool backward) {
+    SGB_TRY(sgb_check_choice("operation", r->operation, SGB_ROW_SUM, SGB_ROW_LOG_SOFTMAX, "an SGB_ROW_"));
+    SGB_TRY(sgb_check_dtype("dtype", r->dtype));
+    SGB_TRY(sgb_check_dtype("out_dtype", r->out_dtype));
+    SGB_TRY(sgb_check_dtype("parameter_dtype", r->parameter_dtype));
+    SGB_TRY(sgb_check_reserved(r->reserved));
+    SGB_TRY(sgb_check_not_negative("rows", r->rows));
+    SGB_TRY(sgb_check_not_negative("length", r->length));
+    SGB_TRY(sgb_check_not_negative("inner", r->inner));
+    r->inner = r->inner ? r->inner : 1;
+    if (r->inner > 1 && (backward || r->operation > SGB_ROW_MEAN))
+        return sgb_fail(SGB_ERR_INVALID_ARG,
+                        "inner is %" PRId64 ", but only a forward sum or mean takes more than 1", r->inner);
+    const char *misplaced = !sgb_row_is_norm(r->operation) && (r->weight || r->rstd || r->dweight)
+                                ? "weight, rstd and dweight are for the norms"
+                            : r->operation != SGB_ROW_LAYER_NORM && (r->bias || r->mean || r->dbias)
+                                ? "bias, mean and dbias are for the layer norm"
+                                : NULL;
+    return misplaced
+               ? sgb_fail(SGB_ERR_INVALID_ARG, "operation is %" PRId32 ", but %s", r->operation, misplaced)
+               : SGB_OK;
+}
+
+static SgbRegion whole(const char *name, uint64_t base, int type, int64_t rows, int64_t length) {
+    return sgb_matrix_region(name, base, sgb_type_size(type), rows, length, length);
+}
+
+static SgbRegion parameter(const SgbRows *r, const char *name, uint64_t base) {
+    return sgb_optional_vector(name, base, sgb_type_size(r->parameter_dtype), r->length);
+}
+
+static SgbRowArgs args_of(const SgbRows *r) {
+    return (SgbRowArgs){
+        r->out,    r->x,      0,        r->weight,    r->bias,  r->mean,      r->rstd,
+        r->rows,   r->length, r->inner, r->operation, r->dtype, r->out_dtype, r->parameter_dtype,
+        r->epsilon};
+}
+
+static int32_t check_forward(const void *given, void *problem, SgbOutline *outline) {
+    SgbRows r;
+    SGB_READ_DESCRIPTOR(r, given, SgbRows, reserved);
+    SGB_TRY(check_numbers(&r, false));
+    SGB_TRY(sgb_reads(outline, whole("x", r.x, r.dtype, r.rows, sgb_times(r.length, r.inner))));
+    SGB_TRY(sgb_reads(outline, parameter(&r, "weight", r.weight)));
+    SGB_TRY(sgb_reads(outline, parameter(&r, "bias", r.bias)));
+    SGB_TRY(sgb_writes(
+        outline, whole("out", r.out, r.out_dtype, r.rows, r.operation <= SGB_ROW_MEAN ? r.inner : r.length)));
+    SGB_TRY(sgb_writes(outline, sgb_optional_vector("mean", r.mean, 4, r.rows)));
+    *(SgbRowProblem *)problem = (SgbRowProblem){{args_of(&r)}, 1};
+    return sgb_writes(outline, sgb_optional_vector("rstd", r.rstd, 4, r.rows));
+}
+
+static int32_t check_backward(const void *given, void *problem, SgbOutline *outline) {
+    SgbRows r;
+    SgbRowProblem *p = problem;
+    SGB_READ_DESCRIPTOR(r, given, SgbRows, reserved);
+    SGB_TRY(check_numbers(&r, true));
+    const bool spreads = r.operation <= SGB_ROW_MEAN, norm = sgb_row_is_norm(r.operation);
+    SGB_TRY(sgb_reads(outline, whole("x", r.x, r.dtype, r.rows, spreads ? 0 : r.length)));
+    SGB_TRY(sgb_reads(outline, whole("grad", r.grad, r.dtype, r.rows, spreads ? 1 : r.length)));
+    SGB_TRY(sgb_reads(outline, parameter(&r, "weight", r.weight)));
+    SGB_TRY(sgb_reads(outline, whole("mean", r.mean, SGB_F32, r.operation == SGB_ROW_LAYER_NORM, r.rows)));
+    SGB_TRY(sgb_reads(outline, whole("rstd", r.rstd, SGB_F32, norm, r.rows)));
+    SGB_TRY(sgb_writes(outline, whole("out", r.out, r.out_dtype, norm && !r.out ? 0 : r.rows, r.length)));
+    SGB_TRY(sgb_writes(outline, parameter(&r, "dweight", r.dweight)));
+    SGB_TRY(sgb_writes(outline, parameter(&r, "dbias", r.dbias)));
+
+    SgbRowArgs args = args_of(&r);
+    args.operation += SGB_SUM_BACK;
+    args.x = spreads ? 0 : r.x;
+    args.grad = r.grad;
+    args.bias = 0;
+    *p = (SgbRowProblem){{args}, r.out && r.rows};
+    const SgbRowArgs down = {
+        r.dweight,           r.x,     r.grad,           0, 0, r.mean, r.rstd, 1, r.rows, r.length,
+        SGB_WEIGHT_GRADIENT, r.dtype, r.parameter_dtype};
+    if (r.dweight)
+        p->parts[p->count++] = down;
+    if (r.dbias)
+        p->parts[p->count++] =
+            (SgbRowArgs){r.dbias, r.grad, .rows = 1, r.rows, r.length, SGB_SUM, r.dtype, r.parameter_dtype};
+    return SGB_OK;
+}
+
+SGB_OPERATION(rows, SgbRows, SGB_ROWS, check_forward, sgb_cpu_rows, sgb_plan_rows);
+SGB_OPERATION(rows_backward, SgbRows, SGB_ROWS, check_backward, sgb_cpu_rows, sgb_plan_rows);

@@ -1,0 +1,217 @@
+// Creating, loading and destroying engines.
+#include "runtime/engine.h"
+
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "base/parallel.h"
+
+enum { DEFAULT_SCRATCH_BYTES = 32 << 20 };
+
+int32_t sgb_read_options(const SgbEngineOptions *given, SgbEngineOptions *options) {
+    SGB_TRY(sgb_read_struct(options, sizeof *options, given, SGB_SIZE_THROUGH(SgbEngineOptions, flags),
+                            "SgbEngineOptions"));
+    if (options->device == -1 || options->device < SGB_DEVICE_CPU_AMPERE)
+        return sgb_fail(SGB_ERR_INVALID_ARG,
+                        "device is %" PRId32
+                        ": give a GPU's number, SGB_DEVICE_CPU (-2) or SGB_DEVICE_CPU_AMPERE (-3)",
+                        options->device);
+    if (options->scratch_bytes < SGB_NO_SCRATCH)
+        return sgb_fail(SGB_ERR_INVALID_ARG, "scratch_bytes is %" PRId64 ", below SGB_NO_SCRATCH (-1)",
+                        options->scratch_bytes);
+    if (options->threads < 0)
+        return sgb_fail(SGB_ERR_INVALID_ARG, "threads is %" PRId32 ", below 0", options->threads);
+    if (options->flags & ~(SGB_ENGINE_PTX | SGB_ENGINE_EVERY_VARIANT))
+        return sgb_fail(SGB_ERR_INVALID_ARG, "flags is 0x%" PRIx32 ", which has an unknown bit",
+                        options->flags);
+    SGB_TRY(sgb_check_families(options->families));
+    options->families = options->families ? options->families : SGB_FAMILY_DENSE;
+    options->scratch_bytes = options->scratch_bytes ? options->scratch_bytes : DEFAULT_SCRATCH_BYTES;
+    options->flags |= options->force && *options->force ? SGB_ENGINE_EVERY_VARIANT : 0;
+    options->threads = sgb_thread_count(options->threads);
+    return SGB_OK;
+}
+
+int32_t sgb_find_cpu_path(const char *name, const SgbCpuPath **path) {
+    for (int i = 0; (*path = sgb_cpu_path(i)); i++)
+        if (!name || !*name || strcmp(name, (*path)->name) == 0)
+            return SGB_OK;
+    return sgb_fail(SGB_ERR_INVALID_ARG,
+                    "force is \"%s\", but this CPU's paths go from \"plain\" up to \"%s\"", name,
+                    sgb_cpu_path(0)->name);
+}
+
+static int32_t start_cpu(SgbEngine *engine, const SgbEngineOptions *options) {
+    if (options->context || options->stream)
+        return sgb_fail(SGB_ERR_INVALID_ARG,
+                        "a CPU engine takes no context (0x%" PRIx64 ") and no stream (0x%" PRIx64 ")",
+                        options->context, options->stream);
+    engine->arithmetic = options->device == SGB_DEVICE_CPU ? SGB_ARITHMETIC_HOPPER : SGB_ARITHMETIC_AMPERE;
+    return sgb_find_cpu_path(options->force, &engine->cpu);
+}
+
+static int32_t start_compiler(SgbEngine *engine, const SgbNvrtc *stand_in, const SgbEngineOptions *options) {
+    if (options->cache_dir) {
+        const size_t size = strlen(options->cache_dir) + 1;
+        engine->cache_dir = sgb_allocate(size, 1);
+        if (!engine->cache_dir)
+            return SGB_ERR_NO_MEMORY;
+        memcpy(engine->cache_dir, options->cache_dir, size);
+    }
+    engine->compiler = (SgbCompiler){.cache_dir = engine->cache_dir,
+                                     .threads = options->threads,
+                                     .log = {options->log, options->log_user}};
+    const double start = sgb_seconds();
+    if (stand_in)
+        engine->compiler.nvrtc = *stand_in;
+    else
+        SGB_TRY(sgb_nvrtc_open(&engine->compiler.nvrtc, options->nvrtc_path, engine->context.driver_version));
+    engine->state->load_seconds = sgb_seconds() - start;
+    return sgb_choose_target(&engine->compiler, options->flags, &engine->context.device);
+}
+
+static int32_t make_stream_and_scratch(SgbEngine *engine, const SgbEngineOptions *options) {
+    const SgbDriver *driver = &engine->context.driver;
+    engine->stream = options->stream;
+    if (!engine->stream) {
+        SGB_TRY(SGB_CU(driver, cuStreamCreate, &engine->stream, CU_STREAM_NON_BLOCKING));
+        engine->owns_stream = true;
+    }
+    // The per-thread handle stands for many streams, which must not share scratch.
+    if (options->scratch_bytes > 0 && engine->stream != SGB_STREAM_PER_THREAD) {
+        SGB_TRY(SGB_CU(driver, cuMemAlloc, &engine->scratch.base, (size_t)options->scratch_bytes));
+        engine->scratch.bytes = (uint64_t)options->scratch_bytes;
+    }
+    return SGB_OK;
+}
+
+static int32_t start_gpu(SgbEngine *engine, const SgbPlatform *platform, const SgbEngineOptions *options) {
+    SgbContext *context = &engine->context;
+    SgbVisit visit;
+    if (platform->driver)
+        context->driver = *platform->driver;
+    else
+        SGB_TRY(sgb_driver_open(&context->driver));
+    SGB_TRY(sgb_context_open(context, options->device, options->context));
+    engine->device = context->ordinal;
+    engine->arithmetic = sgb_tensor_arithmetic(context->device.arch);
+    SGB_TRY(start_compiler(engine, platform->nvrtc, options));
+    SGB_TRY(sgb_dense_force(&context->device, options->force, &engine->force));
+    SGB_TRY(sgb_context_enter(context, true, &visit));
+    return sgb_context_leave(context, &visit, make_stream_and_scratch(engine, options));
+}
+
+static int32_t load_family(SgbEngine *engine, SgbFamilyIndex index) {
+    const SgbFamily *family = sgb_families[index];
+    const SgbContext *context = &engine->context;
+    SgbKernelSet *set = &engine->state->kernels[index];
+    SgbVisit visit;
+    const double start = sgb_seconds();
+    SGB_TRY(sgb_context_enter(context, true, &visit));
+    int32_t status = sgb_list_kernels(family, &context->device, &set->specs, &set->count);
+    if (status == SGB_OK)
+        status = sgb_kernel_set_load(set, family->slots(), &engine->compiler, context);
+    if (status == SGB_OK)
+        engine->state->families |= 1U << index;
+    else
+        sgb_kernel_set_free(set, &context->driver);
+    engine->state->load_seconds += sgb_seconds() - start;
+    return sgb_context_leave(context, &visit, status);
+}
+
+int32_t sgb_engine_load(SgbEngine *engine, uint32_t families) {
+    SGB_REQUIRE(engine);
+    SGB_TRY(sgb_check_families(families));
+    SgbEngineState *state = engine->state;
+    families = sgb_with_needed_families(families);
+    if (engine->cpu) {
+        state->families |= families & ~SGB_FAMILY_NONE;
+        return SGB_OK;
+    }
+    int32_t status = SGB_OK;
+    pthread_mutex_lock(&state->loading);
+    for (int i = 0; i < SGB_FAMILY_COUNT && status == SGB_OK; i++)
+        if ((families & ~state->families) >> i & 1)
+            status = load_family(engine, (SgbFamilyIndex)i);
+    pthread_mutex_unlock(&state->loading);
+    return status;
+}
+
+int32_t sgb_engine_require(const SgbEngine *engine, SgbFamilyIndex family) {
+    SGB_REQUIRE(engine);
+    if (engine->state->families >> family & 1)
+        return SGB_OK;
+    return sgb_fail(
+        SGB_ERR_NOT_LOADED,
+        "the %s family is not loaded: call sgb_engine_load(engine, %s), or name it in the options' families",
+        sgb_families[family]->name, sgb_families[family]->macro);
+}
+
+int32_t sgb_engine_create_on(const SgbPlatform *platform, const SgbEngineOptions *given, SgbEngine **out) {
+    SgbEngineOptions options;
+    SGB_REQUIRE(out);
+    *out = NULL;
+    SGB_TRY(sgb_read_options(given, &options));
+    int32_t status = SGB_ERR_NO_MEMORY;
+    SgbEngine *engine = sgb_allocate(1, sizeof *engine);
+    if (!engine || !(engine->state = sgb_allocate(1, sizeof *engine->state)))
+        goto failed;
+    pthread_mutex_init(&engine->state->loading, NULL);
+    pthread_mutex_init(&engine->state->scratch, NULL);
+    engine->device = options.device;
+    engine->threads = options.threads;
+    status = options.device < 0 ? start_cpu(engine, &options) : start_gpu(engine, platform, &options);
+    if (status == SGB_OK)
+        status = sgb_engine_load(engine, options.families);
+    if (status != SGB_OK)
+        goto failed;
+    *out = engine;
+    return SGB_OK;
+failed:
+    sgb_engine_destroy(engine);
+    return status;
+}
+
+int32_t sgb_engine_create_with(const SgbEngineOptions *options, SgbEngine **out) {
+    return sgb_engine_create_on(&(SgbPlatform){0}, options, out);
+}
+
+int32_t sgb_engine_create(int32_t device, SgbEngine **out) {
+    return sgb_engine_create_with(&(SgbEngineOptions){.size = sizeof(SgbEngineOptions), .device = device},
+                                  out);
+}
+
+// Failures here have nobody to go to, and must not replace the message of a failed creation.
+static void release_gpu(SgbEngine *engine) {
+    SgbContext *context = &engine->context;
+    char message[SGB_MESSAGE_BYTES];
+    SgbVisit visit;
+    memcpy(message, sgb_last_error(), strlen(sgb_last_error()) + 1);
+    const SgbDriver *driver =
+        engine->stream && sgb_context_enter(context, true, &visit) == SGB_OK ? &context->driver : NULL;
+    if (driver)
+        driver->cuStreamSynchronize(engine->stream);
+    for (int i = 0; i < SGB_FAMILY_COUNT; i++)
+        sgb_kernel_set_free(&engine->state->kernels[i], driver);
+    if (driver && engine->scratch.bytes)
+        driver->cuMemFree(engine->scratch.base);
+    if (driver && engine->owns_stream)
+        driver->cuStreamDestroy(engine->stream);
+    if (driver)
+        sgb_context_leave(context, &visit, SGB_OK);
+    sgb_context_close(context);
+    sgb_set_error("%s", message);
+}
+
+void sgb_engine_destroy(SgbEngine *engine) {
+    if (!engine)
+        return;
+    if (engine->state) {
+        release_gpu(engine);
+        pthread_mutex_destroy(&engine->state->loading);
+        pthread_mutex_destroy(&engine->state->scratch);
+    }
+    free(engine->state);
+    free(engine->cache_dir);
+    free(engine);
+}
