@@ -1,7 +1,7 @@
 // Runs of consecutive elements that one thread moves, 16 bytes at a time where their address allows.
 #pragma once
 
-#include "common/epilogue.cuh"
+#include "dense/epilogue.cuh"
 
 // N elements as they lie in memory.
 template <int TYPE, int N>

@@ -6,7 +6,7 @@
 #include <stddef.h>
 
 #include "base/device.h"
-#include "common/args.h"
+#include "dense/args.h"
 #include "jit/spec.h"
 
 enum { SGB_MAX_STEPS = 4, SGB_MAX_MAPS = 5, SGB_MAX_ARGS_BYTES = 1024 };

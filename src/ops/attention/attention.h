@@ -2,7 +2,7 @@
 #ifndef SGB_BASE_ATTENTION_H
 #define SGB_BASE_ATTENTION_H
 
-#include "common/attention.h"
+#include "attention/args.h"
 #include "ops/dense/problem.h"
 
 typedef struct {

@@ -6,7 +6,7 @@ typedef enum { FORWARD, QUERY_GRADIENT, KEY_GRADIENTS, PASSES } Pass;
 enum { SLOT_ROWS, FIRST_TILED_SLOT };
 enum {
     SLICE = 128,                   // columns of the outputs that a block owns
-    ROW_WARPS = 4,                 // in a block of kernels_src/attention_rows.cu
+    ROW_WARPS = 4,                 // in a block of kernels_src/attention/rows.cu
     MOST_SEGMENT_BYTES = 64 << 20, // of segments that run side by side
     MOST_SEGMENTS = 65535
 };
@@ -28,7 +28,7 @@ typedef struct {
     int slot, warps, step, stages, shared_bytes;
 } Kernel;
 
-// The sizes are those of kernels_src/common/attention_tiles.cuh, and each kernel checks its own.
+// The sizes are those of kernels_src/attention/tiles.cuh, and each kernel checks its own.
 static Kernel kernel_of(const Variant *v, Pass pass) {
     const bool forward = pass == FORWARD;
     Kernel kernel = {FIRST_TILED_SLOT + (int)(v - VARIANTS) * PASSES + (int)pass,
@@ -48,9 +48,9 @@ static int count_slots(void) {
 
 static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     static const char *const NAMES[][2] = {
-        {"forward", "attention_forward.cu"}, {"dq", "attention_dq.cu"}, {"dkv", "attention_dkv.cu"}};
+        {"forward", "attention/forward.cu"}, {"dq", "attention/dq.cu"}, {"dkv", "attention/dkv.cu"}};
     (void)device;
-    sgb_start_spec(spec, SGB_FAMILY_ATTENTION, slot, "attention_rows", "attention_rows.cu");
+    sgb_start_spec(spec, SGB_FAMILY_ATTENTION, slot, "attention_rows", "attention/rows.cu");
     spec->info.threads = 32 * ROW_WARPS;
     sgb_define(spec, "PLAIN_POINTERS", 1);
     if (slot == SLOT_ROWS)

@@ -2,7 +2,7 @@
 #ifndef SGB_BASE_BINARY_H
 #define SGB_BASE_BINARY_H
 
-#include "common/binary.h"
+#include "binary/args.h"
 #include "ops/quantized/quantized.h"
 
 typedef struct {

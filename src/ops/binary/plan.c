@@ -39,8 +39,9 @@ static int count_slots(void) {
 }
 
 static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
-    static const char *const SUPPORT[][2] = {
-        {"pack_signs", "pack_signs.cu"}, {"unpack_signs", "dequantize.cu"}, {"sum_counts", "sum_counts.cu"}};
+    static const char *const SUPPORT[][2] = {{"pack_signs", "binary/pack_signs.cu"},
+                                             {"unpack_signs", "quantized/dequantize.cu"},
+                                             {"sum_counts", "binary/sum_counts.cu"}};
     if (slot < SUPPORT_SLOTS) {
         sgb_start_spec(spec, SGB_FAMILY_BINARY, slot, SUPPORT[slot][0], SUPPORT[slot][1]);
         sgb_define(spec, "CODE", SGB_CODE_SIGN);
@@ -48,7 +49,7 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     }
     const SgbVariant *v = &VARIANTS[slot - SUPPORT_SLOTS];
     sgb_start_spec(spec, SGB_FAMILY_BINARY, slot, v->name,
-                   v->family == SGB_WGMMA ? "binary_wgmma.cu" : "binary_mma.cu");
+                   v->family == SGB_WGMMA ? "binary/gemm_wgmma.cu" : "binary/gemm_mma.cu");
     sgb_describe_tile(spec, v, shared_bytes(v));
     sgb_define(spec, "LAYOUT_BITS", 1 << SGB_NT);
     spec->info.tile_k *= v->family == SGB_WGMMA ? WGMMA_TERM_BITS : 1;

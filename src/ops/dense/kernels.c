@@ -10,8 +10,8 @@ enum { TYPES = 2, SLOTS_PER_VARIANT = TYPES * SGB_LAYOUTS };
 
 static const struct {
     const char *name, *file;
-} FAMILIES[] = {{"fma", "gemm_fma.cu"}, {"mma", "gemm_mma.cu"}, {"wgmma", "gemm_wgmma.cu"}},
-  SUPPORT[] = {{"sum_segments", "sum_segments.cu"}, {"align_rows", "align_rows.cu"}};
+} FAMILIES[] = {{"fma", "dense/gemm_fma.cu"}, {"mma", "dense/gemm_mma.cu"}, {"wgmma", "dense/gemm_wgmma.cu"}},
+  SUPPORT[] = {{"sum_segments", "dense/sum_segments.cu"}, {"align_rows", "dense/align_rows.cu"}};
 
 static const struct {
     const char *name;
@@ -35,7 +35,7 @@ int sgb_variant_threads(const SgbVariant *variant) {
     return variant->warps_m * variant->warps_n * 32 + producer;
 }
 
-// The sizes of the tiles in kernels_src/common/loaders.cuh, which checks them when it is compiled.
+// The sizes of the tiles in kernels_src/dense/loaders.cuh, which checks them when it is compiled.
 static int operand_bytes(const SgbVariant *v, int type, int layout, int extent) {
     if (layout == SGB_ONES)
         return 0;

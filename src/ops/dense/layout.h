@@ -2,8 +2,8 @@
 #ifndef SGB_PLAN_DENSE_LAYOUT_H
 #define SGB_PLAN_DENSE_LAYOUT_H
 
-#include "common/codes.h"
 #include "ops/dense/plan.h"
+#include "quantized/codes.h"
 
 // An operand as rows of memory.
 typedef struct {

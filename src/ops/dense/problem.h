@@ -5,7 +5,7 @@
 #include <stdbool.h>
 
 #include "base/sizes.h"
-#include "common/args.h"
+#include "dense/args.h"
 
 typedef struct {
     // A is m x k and B is k x n, whatever their layouts. A view that is not read has a base of 0.

@@ -69,7 +69,7 @@ void sgb_add_map(SgbStep *step, size_t offset, const SgbStored *rows, int elemen
                      .element_bytes = element_bytes};
 }
 
-// The boxes are the atoms of Operand in kernels_src/common/persistent.cuh.
+// The boxes are the atoms of Operand in kernels_src/dense/persistent.cuh.
 static void add_operand_maps(SgbStep *step, size_t offset, const SgbStored *operand, int layout, int extent,
                              int terms, bool shared) {
     if (layout != SGB_K_MAJOR) {

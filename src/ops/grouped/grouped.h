@@ -2,7 +2,7 @@
 #ifndef SGB_BASE_GROUPED_H
 #define SGB_BASE_GROUPED_H
 
-#include "common/groups.h"
+#include "grouped/args.h"
 #include "ops/dense/problem.h"
 
 typedef struct {

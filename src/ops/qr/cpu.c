@@ -1,7 +1,7 @@
 // QR's order of operations as plain loops, for the type that SGB_DOUBLE selects.
 #include "ops/qr/cpu.h"
 
-#include "common/reflector.h"
+#include "qr/reflector.h"
 
 enum { PANEL = SGB_QR_PANEL, COLUMNS = SGB_QR_BLOCK_COLUMNS };
 

@@ -7,17 +7,17 @@ enum { TALL_FACTOR = SGB_QR_START + 1 };
 static const struct {
     const char *name, *file;
     int threads;
-} KERNELS[] = {[SGB_QR_FACTOR] = {"qr_factor", "qr_factor.cu", 1024},
-               [SGB_QR_REFLECT] = {"qr_reflect", "qr_reflect.cu", 128},
-               [SGB_QR_UPDATE] = {"qr_update", "qr_update.cu", 256},
-               [SGB_QR_START] = {"qr_start", "qr_start.cu", SGB_SUPPORT_THREADS},
-               [TALL_FACTOR] = {"qr_factor_tall", "qr_factor.cu", 1024}};
+} KERNELS[] = {[SGB_QR_FACTOR] = {"qr_factor", "qr/factor.cu", 1024},
+               [SGB_QR_REFLECT] = {"qr_reflect", "qr/reflect.cu", 128},
+               [SGB_QR_UPDATE] = {"qr_update", "qr/update.cu", 256},
+               [SGB_QR_START] = {"qr_start", "qr/start.cu", SGB_SUPPORT_THREADS},
+               [TALL_FACTOR] = {"qr_factor_tall", "qr/factor.cu", 1024}};
 
 enum {
     MOST_BLOCKS = 1 << 24,
     BUSY_WARPS = 32, // that keep a multiprocessor busy
     LEAST_WARPS = 8, // of a block of small matrices
-    EXCHANGED = 64   // values before the panels in kernels_src/qr_factor.cu
+    EXCHANGED = 64   // values before the panels in kernels_src/qr/factor.cu
 };
 
 // In f64, a block that factors needs more registers for each thread.

@@ -3,7 +3,7 @@
 #define SGB_BASE_QR_H
 
 #include "base/sizes.h"
-#include "common/qr.h"
+#include "qr/args.h"
 
 // It factors if there is neither a C nor an R. From the right, C is seen transposed.
 typedef struct {

@@ -51,13 +51,14 @@ static const struct {
 static const struct {
     const char *name, *file;
     int code;
-} CODINGS[] = {[SGB_SLOT_QUANTIZE_FP8] = {"quantize_fp8", "quantize.cu", SGB_CODE_E4M3},
-               [SGB_SLOT_QUANTIZE_FP4] = {"quantize_fp4", "quantize.cu", SGB_CODE_E2M1},
-               [SGB_SLOT_DEQUANTIZE_FP8] = {"dequantize_fp8", "dequantize.cu", SGB_CODE_E4M3},
-               [SGB_SLOT_DEQUANTIZE_FP4] = {"dequantize_fp4", "dequantize.cu", SGB_CODE_E2M1},
-               [SGB_SLOT_DEQUANTIZE_SIGN] = {"dequantize_sign", "dequantize.cu", SGB_CODE_SIGN}};
+} CODINGS[] = {[SGB_SLOT_QUANTIZE_FP8] = {"quantize_fp8", "quantized/quantize.cu", SGB_CODE_E4M3},
+               [SGB_SLOT_QUANTIZE_FP4] = {"quantize_fp4", "quantized/quantize.cu", SGB_CODE_E2M1},
+               [SGB_SLOT_DEQUANTIZE_FP8] = {"dequantize_fp8", "quantized/dequantize.cu", SGB_CODE_E4M3},
+               [SGB_SLOT_DEQUANTIZE_FP4] = {"dequantize_fp4", "quantized/dequantize.cu", SGB_CODE_E2M1},
+               [SGB_SLOT_DEQUANTIZE_SIGN] = {"dequantize_sign", "quantized/dequantize.cu", SGB_CODE_SIGN}};
 
-// The sizes of the tiles in kernels_src/common/code_loaders.cuh. The kernel checks them when it is compiled.
+// The sizes of the tiles in kernels_src/quantized/code_loaders.cuh. The kernel checks them when it is
+// compiled.
 static int byte_tile(int code, int rows, int length) {
     return (int)sgb_round_up(rows * (length * code / 8 + 16), 128);
 }
@@ -99,7 +100,7 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     if (!sgb_quantized_kernel(device, (slot - SGB_CODING_SLOTS) / SGB_DECODINGS, decoding, &kernel))
         return false;
     sgb_start_spec(spec, SGB_FAMILY_QUANTIZED, slot, "",
-                   kernel.variant.family == SGB_WGMMA ? "quantized_wgmma.cu" : "quantized_mma.cu");
+                   kernel.variant.family == SGB_WGMMA ? "quantized/gemm_wgmma.cu" : "quantized/gemm_mma.cu");
     snprintf(spec->info.name, sizeof spec->info.name, "%s_%s", kernel.variant.name, DECODINGS[decoding].name);
     sgb_describe_tile(spec, &kernel.variant, kernel.shared_bytes);
     spec->info.dtypes = DECODINGS[decoding].coded_a ? 1U << SGB_E4M3 : 1U << SGB_BF16 | 1U << SGB_F16;

@@ -1,7 +1,7 @@
 // Plans the conversions between values and codes.
 #include "ops/quantized/kernels.h"
 
-// The runs are those of kernels_src/quantize.cu and dequantize.cu.
+// The runs are those of kernels_src/quantized/quantize.cu and dequantize.cu.
 enum { QUANTIZED_RUN = 16, DEQUANTIZED_RUN = 8, DEQUANTIZED_ROWS = 4, MOST_BLOCKS = 1 << 20 };
 // With its alignment it fits the scratch that an engine has by default.
 enum { STAGING_BYTES = (32 << 20) - SGB_WORKSPACE_ALIGNMENT };

@@ -2,8 +2,8 @@
 #ifndef SGB_BASE_QUANTIZED_H
 #define SGB_BASE_QUANTIZED_H
 
-#include "common/codes.h"
 #include "ops/dense/problem.h"
+#include "quantized/codes.h"
 
 typedef struct {
     SgbCodes matrix;

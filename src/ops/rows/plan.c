@@ -21,11 +21,11 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     static const char *const TYPES[] = {"f32", "bf16", "f16"};
     (void)device;
     if (slot == SLOT_COLUMNS) {
-        sgb_start_spec(spec, SGB_FAMILY_ROWS, slot, "column_sums", "column_sums.cu");
+        sgb_start_spec(spec, SGB_FAMILY_ROWS, slot, "column_sums", "rows/column_sums.cu");
         spec->info.threads = COLUMN_THREADS;
         return true;
     }
-    sgb_start_spec(spec, SGB_FAMILY_ROWS, slot, "", "rows.cu");
+    sgb_start_spec(spec, SGB_FAMILY_ROWS, slot, "", "rows/rows.cu");
     snprintf(spec->info.name, sizeof spec->info.name, "rows_%s_%s_%s", slot & 2 ? "backward" : "forward",
              slot & 1 ? "block" : "warp", TYPES[slot / 4]);
     spec->info.dtypes = 1U << slot / 4;

@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-#include "common/rows.h"
+#include "rows/formulas.h"
 
 // The operation itself, and the sums that give a norm's parameter gradients. None of them is empty.
 typedef struct {

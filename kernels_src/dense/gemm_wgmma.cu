@@ -1,0 +1,84 @@
+// The tensor-core tier on Hopper: the tensor copy engine feeds wgmma, in blocks that stay resident.
+//
+// Operands: bf16 or f16, either layout, rows on 16 bytes, sizes below 2^31. A segment is a whole
+// number of stages, unless there is only one.
+// One warp produces stages. SGB_WARPS_M / 4 warpgroups consume them: they share a tile's rows, or
+// with SGB_ALTERNATE two take whole tiles in turn, so that one's epilogue hides behind the other's
+// main loop. All segments of a tile that run in sequence belong to the same warps.
+#include "dense/persistent.cuh"
+
+struct Consumer : Block {
+    using Block::Block;
+    float chains[SLABS][SGB_TILE_N / 2] = {}; // left undefined, they make NVRTC 12.1 serialise wgmma
+
+    SGB_INLINE void pass_turn(int turn) {
+        if (TURNS > 1)
+            asm volatile("bar.arrive %0, 256;" ::"r"(1 + turn) : "memory");
+    }
+
+    template <int FORMAT, class A, class B>
+    SGB_METHOD void multiply(const A &a, const B &b, int steps, int first_row, int turn) {
+        int previous = 0, step = 0;
+#pragma unroll 1
+        do {
+            const uint64_t a_tile = a.descriptor(start(stage), first_row),
+                           b_tile = b.descriptor(start(stage) + a_bytes(), 0);
+            full(stage).await(parity);
+            begin_wgmma();
+#pragma unroll
+            for (int term = 0; term < SGB_TILE_K; term += 16)
+#pragma unroll
+                for (int slab = 0; slab < SLABS; slab++)
+                    wgmma<FORMAT, A::LAYOUT, B::LAYOUT>(chains[slab], a.moved(a_tile, 64 * slab, term),
+                                                        b.moved(b_tile, 0, term), step | term);
+            commit_wgmma();
+            await_wgmma<1>();
+            release(previous, step > 0);
+            previous = stage;
+            advance();
+        } while (++step < steps);
+        pass_turn(turn);
+        await_wgmma<0>();
+#pragma unroll
+        for (int slab = 0; slab < SLABS; slab++)
+            settle(chains[slab]);
+        release(previous, true);
+    }
+
+    SGB_METHOD void work(int warp) {
+        const int my_turn = warp / 4 / SHARERS, first_row = warp / 4 % SHARERS * SLABS * 64;
+        TmaEpilogue<SLABS, SGB_TILE_N, SGB_BUFFERS, SGB_ANY_STORE> epilogue{args, buffers(warp)};
+        await_previous_kernel();
+        for_each_run([&](const Run &run, int turn) {
+            if (TURNS > 1 && turn != my_turn) {
+                skip(run.steps);
+                asm volatile("bar.sync %0, 256;" ::"r"(1 + turn) : "memory");
+                return;
+            }
+            if (TURNS > 1 && run.steps == 0) {
+                pass_turn(turn);
+                return;
+            }
+            const Destination to{args.gemm.epilogue, run.matrix, run.row + first_row + warp % 4 * 16,
+                                 run.column, run.first_segment};
+            if (TURNS == 1) // the main loop hides these loads
+                epilogue.fetch_bias(to);
+            with_operands([&](const auto &a, const auto &b) {
+                with_format<SGB_TYPE>(args.gemm.type, [&](auto format) {
+                    multiply<format.value>(a, b, run.steps, first_row, turn);
+                });
+            });
+            if (to.row >= to.args.m)
+                return;
+            if (TURNS > 1) // the other warpgroup's main loop does, which spares the registers
+                epilogue.fetch_bias(to);
+            epilogue.store(chains, to);
+        });
+        epilogue.finish();
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, SGB_BLOCKS)
+    SGB_KERNEL(const __grid_constant__ SgbTmaGemmArgs args) {
+    run_block(args, [&](int warp) { Consumer(args).work(warp); });
+}

@@ -1,0 +1,35 @@
+// The constants and arguments of QR. The host and the device both compile this file.
+#ifndef SGB_KERNELS_QR_H
+#define SGB_KERNELS_QR_H
+
+#include "dense/args.h"
+
+// These decide the bits. See docs/contract.md.
+enum {
+    SGB_QR_LANES = 32,   // accumulators of a column's sum
+    SGB_QR_CHUNK = 1024, // rows that are summed before they are added to the total
+    SGB_QR_SHORT = 128,  // the most rows for which reflectors are applied one at a time
+    SGB_QR_PANEL = 32    // reflectors that are otherwise applied together
+};
+
+// These only share out the work: the columns that a warp reflects, and those that a block updates.
+enum { SGB_QR_WARP_COLUMNS = 4, SGB_QR_BLOCK_COLUMNS = 96 };
+
+typedef enum {
+    SGB_QR_FACTOR,  // factors the `reflectors` columns of v, one at a time
+    SGB_QR_REFLECT, // applies them to c one at a time; at most SGB_QR_SHORT rows
+    SGB_QR_UPDATE,  // applies at most SGB_QR_PANEL of them to c together
+    SGB_QR_START    // makes c the upper triangle of v, or the identity if there is no v
+} SgbQrStage;
+
+// Each view starts at the stage's corner. v's rows, and tau's, are adjacent.
+typedef struct {
+    SgbView v, tau, c;
+    int64_t batch;
+    int32_t rows, reflectors, columns; // the last are c's
+    int32_t backwards;                 // from the last reflector, which applies Q and not its transpose
+    int32_t triangular;                // reflector j leaves the columns before j alone
+    int32_t warps, in_shared;          // that factor one matrix, and where they keep it
+} SgbQrArgs;
+
+#endif

@@ -1,0 +1,166 @@
+// The forward quantised product on Hopper, where wgmma runs while the next weights are decoded. Only its
+// first operand can come from registers, so a warpgroup computes out^T = W A^T.
+//
+// Operands: as in quantized_mma.cu, but with 16-bit activations and all rows on 16 bytes.
+// A block owns one tile. Each of its SGB_WARPS_N warps decodes 16 rows of weights, or only 8, which makes
+// narrow tiles for few columns. One more warp fills the stages.
+#define SGB_WGMMA_N SGB_TILE_M
+#include "arch/tma.cuh"
+#include "arch/wgmma.cuh"
+#include "quantized/decoders.cuh"
+
+// The copy engine's rows of codes run on into the tile's padding.
+using Weights = ScaledTile<ByteTile<SGB_CODE, SGB_K_MAJOR, SGB_TILE_N, SGB_TILE_K>, SGB_GROUP>;
+constexpr uint32_t ATOM_BYTES = SGB_TILE_M * 128, ATOMS = SGB_TILE_K / 64, A_BYTES = ATOMS * ATOM_BYTES;
+constexpr uint32_t STAGE_BYTES = ceil_div(A_BYTES + Weights::BYTES, 1024) * 1024;
+static_assert(ACROSS <= 2 && SGB_TMA_BARRIER_BYTES + SGB_STAGES * STAGE_BYTES <= SGB_SHARED_BYTES);
+
+// A place in the ring of stages.
+struct Stage {
+    uint32_t index = 0, parity = 0;
+
+    SGB_METHOD uint32_t offset() const { return SGB_TMA_BARRIER_BYTES + index * STAGE_BYTES; }
+    SGB_METHOD Barrier full() const { return {shared_start() + 16 * index}; }
+    SGB_METHOD Barrier empty() const { return {shared_start() + 16 * index + 8}; }
+    SGB_METHOD Stage next() const {
+        return index + 1 == SGB_STAGES ? Stage{0, parity ^ 1} : Stage{index + 1, parity};
+    }
+};
+
+SGB_INLINE void produce(const SgbTmaQuantizedArgs &args, int row, int column) {
+    const SgbGemmArgs &gemm = args.product.gemm;
+    const int rows = clamped(gemm.epilogue.m, SGB_TILE_M),
+              extent = clamped(gemm.epilogue.n - column, SGB_TILE_N);
+    ScaleLoader<SGB_CODE, Weights, 32> scales(shared_start() + A_BYTES, args.product.weights, column);
+    Stage stage;
+    await_previous_kernel();
+#pragma unroll 1
+    for (int term = 0; term < (int)gemm.k; term += SGB_TILE_K, stage = stage.next()) {
+        const uint32_t to = shared_start() + stage.offset();
+        stage.empty().await(stage.parity ^ 1);
+        if (elected()) {
+            stage.full().expect(ATOMS * rows * 128 + SGB_TILE_N * Weights::Shape::PITCH);
+            Box{&args.codes_map, term / (16 / SGB_CODE), column, 0}.load(to + A_BYTES, stage.full());
+#pragma unroll
+            for (uint32_t atom = 0; atom < ATOMS; atom++)
+                Box{&args.a_map, term + 64 * (int)atom, row, 0}.load(to + atom * ATOM_BYTES, stage.full());
+        }
+        if constexpr (SGB_GROUP != 0) {
+            scales.copy(stage.offset(), extent, (int)gemm.k - term);
+            stage.full().arrive_after_copies();
+        }
+    }
+    commit_copies();
+    await_copies<0>();
+}
+
+// A slice is one atom of the activations. Its codes are fetched while the slice before it is decoded.
+struct Consumer {
+    static constexpr int STEPS = 4,
+                         BATCH = 2; // steps that are committed together; 1 and 4 are no faster on an H200
+    using Codes = Decoder<SGB_CODE, Weights, STEPS>;
+    float chains[SGB_TILE_M / 2] = {};
+    Codes codes;
+    Codes::Raw raw[2];
+
+    SGB_METHOD Consumer(const SgbCodes &weights, int column)
+        : codes(shared_start() + A_BYTES, weights, column) {}
+
+    template <int FORMAT>
+    SGB_METHOD void multiply_slice(uint64_t activations, int slice) {
+#pragma unroll
+        for (int first = 0; first < STEPS; first += BATCH) {
+            uint32_t w[BATCH][4];
+#pragma unroll
+            for (int i = 0; i < BATCH; i++) {
+                codes.decode<FORMAT>(w[i], raw[slice % 2], 64 * slice, first + i);
+                if (ACROSS == 1) // rows that are never stored may hold anything
+                    asm volatile("" : "=r"(w[i][2]), "=r"(w[i][3]));
+#pragma unroll
+                for (uint32_t &pair : w[i])
+                    pair = opaque(pair); // before the fence
+            }
+            begin_wgmma();
+#pragma unroll
+            for (int i = 0; i < BATCH; i++)
+                wgmma_from_registers<FORMAT>(
+                    chains, w[i][0], w[i][2], w[i][1], w[i][3],
+                    moved_descriptor(activations, slice * ATOM_BYTES + 32 * (first + i)));
+            commit_wgmma();
+            await_wgmma<1>();
+        }
+    }
+
+    template <int FORMAT>
+    SGB_METHOD void multiply(int k) {
+        Stage stage, previous;
+        stage.full().await(0);
+        codes.fetch(raw[0], stage.offset(), 0);
+#pragma unroll 1
+        for (int term = 0; term < k; term += SGB_TILE_K) {
+            const uint64_t activations = matrix_descriptor<128>(shared_start() + stage.offset(), 16);
+            const Stage next = term + SGB_TILE_K < k ? stage.next() : stage;
+#pragma unroll
+            for (int slice = 0; slice < (int)ATOMS; slice++) {
+                const bool last = slice + 1 == ATOMS;
+                if (last)
+                    next.full().await(next.parity);
+                codes.fetch(raw[(slice + 1) % 2], (last ? next : stage).offset(), last ? 0 : 64 * slice + 64);
+                multiply_slice<FORMAT>(activations, slice);
+                if (slice == 0 && term > 0 && elected())
+                    previous.empty().arrive();
+            }
+            previous = stage;
+            stage = next;
+        }
+        await_wgmma<0>();
+        settle(chains);
+    }
+
+    SGB_METHOD void store(const SgbEpilogueArgs &e, int first_row, int first_column) const {
+        const int rows = clamped(e.m - first_row - lane_term(), SGB_TILE_M);
+#pragma unroll
+        for (int j = 0; j < 2; j++) {
+            const int column = first_column + lane_column() + 8 * j;
+            // If the assembler can tell that some chains are never used, it serialises wgmma.
+            if (column >= (j < ACROSS ? e.n : -e.n))
+                continue;
+            const float bias = e.c.base ? sgb_load(SGB_TYPE_F32, sgb_address(&e.c, 0, 0, column)) : 0.0F;
+            const uint64_t to = sgb_address(&e.out, 0, first_row + lane_term(), column);
+            with_type(e.out.type, [&](auto type) {
+#pragma unroll
+                for (int i = 0; i < SGB_TILE_M / 4; i++)
+                    if (const int row = i / 2 * 8 + i % 2; row < rows)
+                        sgb_store(type.value, to + row * e.out.row,
+                                  sgb_add_segment(1.0F, chains[i / 2 * 4 + 2 * j + i % 2], bias));
+            });
+        }
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS + 32, SGB_BLOCKS)
+    SGB_KERNEL(const __grid_constant__ SgbTmaQuantizedArgs args) {
+    const SgbGemmArgs &gemm = args.product.gemm;
+    const SgbUnit unit = sgb_locate(&gemm.order, blockIdx.x);
+    const int row = (int)unit.row * SGB_TILE_M, column = (int)unit.column * SGB_TILE_N;
+    if (threadIdx.x < SGB_STAGES) {
+        Stage{threadIdx.x}.full().init(SGB_GROUP ? 33 : 1);
+        Stage{threadIdx.x}.empty().init(SGB_WARPS_N);
+        publish_barriers();
+    }
+    if (threadIdx.x == THREADS) {
+        request_map(args.codes_map);
+        request_map(args.a_map);
+    }
+    __syncthreads();
+    if (warp_index() == SGB_WARPS_N) {
+        produce(args, row, column);
+    } else {
+        await_previous_kernel();
+        Consumer consumer(args.product.weights, column);
+        with_format<SGB_TYPE_16>(gemm.type,
+                                 [&](auto format) { consumer.multiply<format.value>((int)gemm.k); });
+        consumer.store(gemm.epilogue, row, column);
+    }
+    redo_infinite_columns(args.product);
+}
