@@ -13,7 +13,7 @@ enum { MOST_SAMPLES = 4096, MOST_VARIANTS = 64, COSTS = sizeof(SgbVariantCost) /
 
 typedef struct {
     SgbDevice device;
-    SgbProblem problem;
+    SgbGemmProblem problem;
     double measured[MOST_VARIANTS], estimated[MOST_VARIANTS]; // log cycles; 0 where a variant did not run
     double best;
 } Sample;

@@ -14,18 +14,18 @@ struct alignas(sizeof(T) * N) Vector {
 using Chunk = Vector<uint32_t, 4>;
 
 template <class T>
-SGB_INLINE constexpr T smaller(T a, T b) {
+SGB_INLINE constexpr T sgb_min(T a, T b) {
     return a < b ? a : b;
 }
 
 template <class T>
-SGB_INLINE constexpr T larger(T a, T b) {
+SGB_INLINE constexpr T sgb_max(T a, T b) {
     return a < b ? b : a;
 }
 
 // The largest power of two that divides `number`, up to `limit`.
 SGB_INLINE constexpr int power_of_two_in(int number, int limit) {
-    return smaller(number & -number, limit);
+    return sgb_min(number & -number, limit);
 }
 
 SGB_INLINE constexpr int ceil_div(int number, int by) {
@@ -33,7 +33,7 @@ SGB_INLINE constexpr int ceil_div(int number, int by) {
 }
 
 SGB_INLINE int clamped(int64_t number, int limit) {
-    return (int)larger<int64_t>(0, smaller<int64_t>(number, limit));
+    return (int)sgb_max<int64_t>(0, sgb_min<int64_t>(number, limit));
 }
 
 // Hides how a value was computed, so that the compiler keeps it in a register instead of computing
@@ -84,7 +84,7 @@ SGB_INLINE T &global_at(uint64_t address) {
 }
 
 // Permutes the 16-byte chunks of a row so that eight rows of one column meet all banks. For rows of
-// 32, 64 and 128 bytes this is also the copy engine's swizzle.
+// 32, 64 and 128 bytes this is also TMA's swizzle.
 template <int ROW_BYTES>
 SGB_INLINE constexpr uint32_t swizzled(int row, int byte) {
     constexpr uint32_t SPAN = power_of_two_in(ROW_BYTES, 128);
@@ -201,7 +201,7 @@ SGB_INLINE void await_copies() {
 
 // From sm_90 a kernel may start while the previous one in its stream still runs. It must not read
 // or write global memory before this returns. The next kernel may then start its own set-up.
-SGB_INLINE void await_previous_kernel() {
+SGB_INLINE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif

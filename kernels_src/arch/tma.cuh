@@ -1,4 +1,4 @@
-// Wrappers for Hopper's barriers, clusters and tensor copy engine.
+// Wrappers for Hopper's barriers, clusters and TMA.
 #pragma once
 
 #include "arch/ptx.cuh"
@@ -92,7 +92,7 @@ struct Box {
                      : "memory");
     }
 
-    // The copy engine's addition equals add.rn.f32, subnormals and NaN included.
+    // TMA's addition equals add.rn.f32, subnormals and NaN included.
     SGB_METHOD void add(uint32_t from) const {
         asm volatile(
             "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];"
@@ -117,8 +117,8 @@ SGB_INLINE void await_stores_written() {
     asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
-// Makes this warp's writes to shared memory visible to the copy engine.
-SGB_INLINE void publish_to_copy_engine() {
+// Makes this warp's writes to shared memory visible to TMA.
+SGB_INLINE void publish_to_tma() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncwarp();
 }

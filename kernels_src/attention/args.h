@@ -1,6 +1,6 @@
 // The arithmetic and the arguments of attention. The host and the device both compile this file.
 //
-// The queries of all heads that share a key head are its rows: row r is query r / group of head r % group.
+// The queries of all heads that share a KV head are its rows: row r is query r / group of head r % group.
 #ifndef SGB_KERNELS_ATTENTION_H
 #define SGB_KERNELS_ATTENTION_H
 
@@ -32,7 +32,7 @@ typedef struct {
     float maximum, reciprocal, delta;
 } SgbRowFacts;
 
-// A forward pass with few rows runs its segments side by side: the first two of these, then their sum.
+// A forward pass with few rows runs split-K, by segment: the first two of these, then their sum.
 enum { SGB_ALL_SEGMENTS, SGB_SEGMENT_MAXIMA, SGB_SEGMENT_CHAINS };
 
 // The jobs of the support kernel.
@@ -41,11 +41,11 @@ enum { SGB_FIND_RANGES, SGB_ADD_SEGMENTS, SGB_GATHER_FACTS };
 typedef struct {
     SgbHeadsView out, q, k, v, dout, dq, dk, dv;
     SgbHeadsView mask, ranges; // the second, an SgbKeyRange for each query, only on a GPU and with a mask
-    uint64_t statistics;
-    uint64_t facts, maxima, chains; // in the workspace, for each row of each key head
+    uint64_t normalisers;      // for each query, its largest score and the reciprocal of its weights' sum
+    uint64_t facts, maxima, chains; // in the workspace, for each row of each KV head
     int64_t batch;
     int32_t causal_offset; // `keys` if it is not causal
-    int32_t key_heads, queries, keys, depth, value_depth;
+    int32_t num_kv_heads, queries, keys, head_dim, v_head_dim;
     SgbDivisor group;
     int32_t type, mask_type;
     int32_t aligned; // every row that is read starts on 16 bytes, and is whole chunks of 16
@@ -58,14 +58,15 @@ typedef struct {
     int32_t head, query;
 } SgbQuery;
 
-// A unit is one key head of one batch entry.
+// A unit is one KV head of one batch entry.
 typedef struct {
     int64_t batch, number;
-    int32_t key_head, rows;
+    int32_t kv_head, rows;
 } SgbAttentionUnit;
 
 SGB_INLINE SgbAttentionUnit sgb_attention_unit(const SgbAttentionArgs *args, int64_t number) {
-    const SgbAttentionUnit unit = {number / args->key_heads, number, (int32_t)(number % args->key_heads),
+    const SgbAttentionUnit unit = {number / args->num_kv_heads, number,
+                                   (int32_t)(number % args->num_kv_heads),
                                    args->queries * (int32_t)args->group.value};
     return unit;
 }
@@ -73,7 +74,7 @@ SGB_INLINE SgbAttentionUnit sgb_attention_unit(const SgbAttentionArgs *args, int
 SGB_INLINE SgbQuery sgb_query_of(const SgbAttentionArgs *args, const SgbAttentionUnit *unit, int row) {
     const int32_t query = (int32_t)sgb_divide((uint32_t)row, &args->group),
                   group = (int32_t)args->group.value;
-    const SgbQuery found = {unit->batch, unit->key_head * group + row - query * group, query};
+    const SgbQuery found = {unit->batch, unit->kv_head * group + row - query * group, query};
     return found;
 }
 
@@ -82,12 +83,12 @@ SGB_INLINE uint64_t sgb_query_address(const SgbHeadsView *view, SgbQuery at) {
 }
 
 SGB_INLINE uint64_t sgb_key_address(const SgbHeadsView *view, const SgbAttentionUnit *unit, int key) {
-    return view->base + (uint64_t)(unit->batch * view->batch + unit->key_head * view->head + key * view->row);
+    return view->base + (uint64_t)(unit->batch * view->batch + unit->kv_head * view->head + key * view->row);
 }
 
-SGB_INLINE uint64_t sgb_statistics_address(const SgbAttentionArgs *args, SgbQuery at) {
-    return args->statistics +
-           8 * (uint64_t)((at.batch * args->key_heads * args->group.value + at.head) * args->queries +
+SGB_INLINE uint64_t sgb_normaliser_address(const SgbAttentionArgs *args, SgbQuery at) {
+    return args->normalisers +
+           8 * (uint64_t)((at.batch * args->num_kv_heads * args->group.value + at.head) * args->queries +
                           at.query);
 }
 
@@ -128,11 +129,11 @@ SGB_INLINE float sgb_score_gradient(const SgbRowFacts *facts, float probability,
     return added == -SGB_INFINITY ? 0.0F : probability * (along - facts->delta);
 }
 
-SGB_INLINE void sgb_store_statistics(const SgbAttentionArgs *args, SgbQuery at, float maximum,
+SGB_INLINE void sgb_store_normaliser(const SgbAttentionArgs *args, SgbQuery at, float maximum,
                                      float reciprocal) {
-    if (args->statistics) {
-        sgb_store(SGB_TYPE_F32, sgb_statistics_address(args, at), maximum);
-        sgb_store(SGB_TYPE_F32, sgb_statistics_address(args, at) + 4, reciprocal);
+    if (args->normalisers) {
+        sgb_store(SGB_TYPE_F32, sgb_normaliser_address(args, at), maximum);
+        sgb_store(SGB_TYPE_F32, sgb_normaliser_address(args, at) + 4, reciprocal);
     }
 }
 

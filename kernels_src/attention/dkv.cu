@@ -28,7 +28,7 @@ struct KeyTile {
         for (int row = (int)threadIdx.x; row < unit.rows; row += THREADS) {
             const SgbKeyRange range = global_at<const SgbKeyRange>(facts(row));
             if (range.first < top + ROWS && range.end > top)
-                first = smaller(first, row), end = row + 1;
+                first = sgb_min(first, row), end = row + 1;
         }
         first = __reduce_min_sync(~0U, first);
         end = __reduce_max_sync(~0U, end);
@@ -36,13 +36,13 @@ struct KeyTile {
             found[threadIdx.x / 32 * 2] = first, found[threadIdx.x / 32 * 2 + 1] = end;
         __syncthreads();
         for (int warp = 0; warp < SGB_WARPS; warp++)
-            first = smaller(first, found[2 * warp]), end = larger(end, found[2 * warp + 1]);
+            first = sgb_min(first, found[2 * warp]), end = sgb_max(end, found[2 * warp + 1]);
         __syncthreads();
     }
 
     SGB_METHOD void load(int stage, int row) const {
-        load_queries<STEP>(args, query_tile(stage), args.q, unit, row, args.depth);
-        load_queries<STEP>(args, query_tile(stage) + STREAMED_BYTES, args.dout, unit, row, args.value_depth);
+        load_queries<STEP>(args, query_tile(stage), args.q, unit, row, args.head_dim);
+        load_queries<STEP>(args, query_tile(stage) + STREAMED_BYTES, args.dout, unit, row, args.v_head_dim);
         const bool exists = row + (int)threadIdx.x / 2 < unit.rows;
         if (threadIdx.x < 2 * STEP)
             copy_chunk_or_zeros(query_tile(stage) + 2 * STREAMED_BYTES + 16 * threadIdx.x,
@@ -83,12 +83,12 @@ struct KeyTile {
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     SGB_KERNEL(const __grid_constant__ SgbAttentionArgs args) {
     static_assert(STEP <= 32);
-    const uint32_t units = (uint32_t)args.batch * args.key_heads;
+    const uint32_t units = (uint32_t)args.batch * args.num_kv_heads;
     const KeyTile tile{args, sgb_attention_unit(&args, blockIdx.x % units), (int)(blockIdx.x / units) * ROWS};
-    await_previous_kernel();
-    load_keys<ROWS>(args, shared_start(), args.k, tile.unit, tile.top, args.keys, args.depth);
+    pdl_wait();
+    load_keys<ROWS>(args, shared_start(), args.k, tile.unit, tile.top, args.keys, args.head_dim);
     load_keys<ROWS>(args, shared_start() + KEPT_BYTES, args.v, tile.unit, tile.top, args.keys,
-                    args.value_depth);
+                    args.v_head_dim);
     int first, end;
     tile.find_rows(first, end);
     Outputs dk = {}, dv = {};
@@ -100,9 +100,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #pragma unroll
     for (int half = 0; half < 2; half++)
         if (const int key = tile.top + lane_row() + 8 * half; key < args.keys) {
-            store_outputs(args.type, sgb_key_address(&args.dk, &tile.unit, key), args.depth, dk, half,
+            store_outputs(args.type, sgb_key_address(&args.dk, &tile.unit, key), args.head_dim, dk, half,
                           args.scale);
-            store_outputs(args.type, sgb_key_address(&args.dv, &tile.unit, key), args.value_depth, dv, half,
+            store_outputs(args.type, sgb_key_address(&args.dv, &tile.unit, key), args.v_head_dim, dv, half,
                           1.0F);
         }
     commit_copies();

@@ -43,17 +43,17 @@ SGB_INLINE void add_keys(Outputs &chains, const SgbAttentionArgs &args, const Sg
 // Causal tiles with the most keys come first.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     SGB_KERNEL(const __grid_constant__ SgbAttentionArgs args) {
-    const uint32_t units = (uint32_t)args.batch * args.key_heads;
+    const uint32_t units = (uint32_t)args.batch * args.num_kv_heads;
     const SgbAttentionUnit unit = sgb_attention_unit(&args, blockIdx.x % units);
     const int top = (int)((gridDim.x - 1 - blockIdx.x) / units) * ROWS;
     const SgbRowFacts *const all = &global_at<const SgbRowFacts>(args.facts) + unit.number * unit.rows;
-    await_previous_kernel();
-    load_queries<ROWS>(args, shared_start(), args.q, unit, top, args.depth);
-    load_queries<ROWS>(args, shared_start() + KEPT_BYTES, args.dout, unit, top, args.value_depth);
+    pdl_wait();
+    load_queries<ROWS>(args, shared_start(), args.q, unit, top, args.head_dim);
+    load_queries<ROWS>(args, shared_start() + KEPT_BYTES, args.dout, unit, top, args.v_head_dim);
     int first = args.keys, end = 0;
-    for (int row = top + (int)lane_index(); row < smaller(top + ROWS, unit.rows); row += 32) {
-        first = smaller(first, all[row].keys.end ? all[row].keys.first : first);
-        end = larger(end, all[row].keys.end);
+    for (int row = top + (int)lane_index(); row < sgb_min(top + ROWS, unit.rows); row += 32) {
+        first = sgb_min(first, all[row].keys.end ? all[row].keys.first : first);
+        end = sgb_max(end, all[row].keys.end);
     }
     first = __reduce_min_sync(~0U, first) & -STEP;
     end = __reduce_max_sync(~0U, end);
@@ -67,9 +67,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         stream(
             first, end,
             [&](int stage, int key) {
-                load_keys<STEP>(args, key_tile(stage), args.k, unit, key, end, args.depth);
+                load_keys<STEP>(args, key_tile(stage), args.k, unit, key, end, args.head_dim);
                 load_keys<STEP>(args, key_tile(stage) + STREAMED_BYTES, args.v, unit, key, end,
-                                args.value_depth);
+                                args.v_head_dim);
             },
             [&](int stage, int key) {
                 add_keys<decltype(format)::value>(chains, args, facts, masks, stage, key);
@@ -78,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #pragma unroll
     for (int half = 0; half < 2; half++)
         if (top + lane_row() + 8 * half < unit.rows)
-            store_outputs(args.type, sgb_query_address(&args.dq, query(half)), args.depth, chains, half,
+            store_outputs(args.type, sgb_query_address(&args.dq, query(half)), args.head_dim, chains, half,
                           args.scale);
     commit_copies();
     await_copies<0>();

@@ -12,7 +12,7 @@ SGB_INLINE SgbKeyRange range_of(const SgbAttentionArgs &args, SgbQuery at) {
     return range;
 }
 
-// A row's results for each segment, when segments run side by side. The chains end with the sum of the
+// A row's results for each segment, under split-K. The chains end with the sum of the
 // weights.
 SGB_INLINE float *segment_maxima(const SgbAttentionArgs &args, const SgbAttentionUnit &unit, int row) {
     return &global_at<float>(args.maxima) + (unit.number * unit.rows + row) * args.segments;
@@ -21,7 +21,7 @@ SGB_INLINE float *segment_maxima(const SgbAttentionArgs &args, const SgbAttentio
 SGB_INLINE float *segment_chains(const SgbAttentionArgs &args, const SgbAttentionUnit &unit, int row,
                                  int segment) {
     return &global_at<float>(args.chains) +
-           ((unit.number * unit.rows + row) * args.segments + segment) * (args.value_depth + 1);
+           ((unit.number * unit.rows + row) * args.segments + segment) * (args.v_head_dim + 1);
 }
 
 SGB_INLINE int segments_in(const SgbKeyRange &range) {

@@ -12,11 +12,11 @@ SGB_INLINE void find_range(const SgbAttentionArgs &args, SgbQuery at) {
     for (int key = (int)lane_index(); key < sgb_causal_end(&args, at.query); key += 32) {
         const float added = sgb_mask_value(args.mask_type, mask, key);
         if (added != -SGB_INFINITY)
-            first = smaller(first, key), end = key + 1;
+            first = sgb_min(first, key), end = key + 1;
         zeros += added == 0.0F;
     }
     end = __reduce_max_sync(~0U, end);
-    first = smaller(__reduce_min_sync(~0U, first), end);
+    first = sgb_min(__reduce_min_sync(~0U, first), end);
     zeros = __reduce_add_sync(~0U, zeros);
     if (lane_index() == 0)
         global_at<SgbKeyRange>(sgb_query_address(&args.ranges, at)) = {first, end, zeros == end - first};
@@ -32,18 +32,18 @@ SGB_INLINE void add_segments(const SgbAttentionArgs &args, const SgbAttentionUni
         const float *const chains = segment_chains(args, unit, row, segment);
 #pragma unroll
         for (int i = 0; i < OWN; i++)
-            totals[i] += chains[smaller(32 * i + (int)lane_index(), args.value_depth)];
-        sum += chains[args.value_depth];
-        maximum = sgb_larger(maximum, segment_maxima(args, unit, row)[segment]);
+            totals[i] += chains[sgb_min(32 * i + (int)lane_index(), args.v_head_dim)];
+        sum += chains[args.v_head_dim];
+        maximum = sgb_fmax(maximum, segment_maxima(args, unit, row)[segment]);
     }
     const float reciprocal = segments ? 1.0F / sum : 0.0F;
 #pragma unroll
     for (int i = 0; i < OWN; i++)
-        if (const int column = 32 * i + (int)lane_index(); column < args.value_depth)
+        if (const int column = 32 * i + (int)lane_index(); column < args.v_head_dim)
             sgb_store(args.type, sgb_query_address(&args.out, at) + column * sgb_type_size(args.type),
                       totals[i] * reciprocal);
     if (lane_index() == 0)
-        sgb_store_statistics(&args, at, segments ? maximum : 0.0F, reciprocal);
+        sgb_store_normaliser(&args, at, segments ? maximum : 0.0F, reciprocal);
 }
 
 SGB_INLINE void gather_facts(const SgbAttentionArgs &args, const SgbAttentionUnit &unit, int row,
@@ -51,14 +51,14 @@ SGB_INLINE void gather_facts(const SgbAttentionArgs &args, const SgbAttentionUni
     float own[SGB_ROW_LANES / 32] = {};
 #pragma unroll
     for (int i = 0; i < SGB_ROW_LANES / 32; i++)
-        if (const int column = 32 * i + (int)lane_index(); column < args.value_depth)
+        if (const int column = 32 * i + (int)lane_index(); column < args.v_head_dim)
             own[i] = fmaf(sgb_row_value(args.type, sgb_query_address(&args.dout, at), column, 0.0F),
                           sgb_row_value(args.type, sgb_query_address(&args.out, at), column, 0.0F), 0.0F);
-    const float delta = fold_warp(own, Add()), *const statistics =
-                                                   &global_at<const float>(sgb_statistics_address(&args, at));
+    const float delta = fold_warp(own, Add()), *const normaliser =
+                                                   &global_at<const float>(sgb_normaliser_address(&args, at));
     if (lane_index() == 0)
         (&global_at<SgbRowFacts>(args.facts))[unit.number * unit.rows + row] = {
-            range_of(args, at), statistics[0], statistics[1], delta};
+            range_of(args, at), normaliser[0], normaliser[1], delta};
 }
 
 extern "C" __global__ void __launch_bounds__(128) SGB_KERNEL(const __grid_constant__ SgbAttentionArgs args) {
@@ -66,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(128) SGB_KERNEL(const __grid_consta
     const SgbAttentionUnit unit = sgb_attention_unit(&args, index / rows);
     const int row = (int)(index - unit.number * rows);
     const SgbQuery at = sgb_query_of(&args, &unit, row);
-    await_previous_kernel();
+    pdl_wait();
     if (unit.batch >= args.batch)
         return;
     if (args.phase == SGB_FIND_RANGES)

@@ -2,8 +2,8 @@
 // fmaf.
 //
 // A block keeps ROWS rows, 16 for each warp, and streams the other side past them SGB_STEP rows at a time.
-// Rows are padded with zeros to SGB_DEPTH. A lane's sums lie as mma.sync leaves them: at [j][i] is row lane /
-// 4 + 8 (i / 2) and column 8j + 2 (lane % 4) + i % 2. A block owns SLICE columns of its outputs.
+// Rows are padded with zeros to SGB_HEAD_DIM. A lane's sums lie as mma.sync leaves them: at [j][i] is row
+// lane / 4 + 8 (i / 2) and column 8j + 2 (lane % 4) + i % 2. A block owns SLICE columns of its outputs.
 #pragma once
 
 #include "arch/mma.cuh"
@@ -11,8 +11,8 @@
 #include "dense/epilogue.cuh"
 
 constexpr int THREADS = SGB_WARPS * 32, ROWS = SGB_WARPS * 16, STEP = SGB_STEP,
-              SLICE = smaller(SGB_DEPTH, 128);
-constexpr int SIZE = SGB_SCALAR ? 4 : 2, PITCH = SGB_DEPTH * SIZE + 16;
+              SLICE = sgb_min(SGB_HEAD_DIM, 128);
+constexpr int SIZE = SGB_SCALAR ? 4 : 2, PITCH = SGB_HEAD_DIM * SIZE + 16;
 constexpr int KEPT_BYTES = ROWS * PITCH, STREAMED_BYTES = STEP * PITCH;
 using Scores = float[STEP / 8][4];
 using Outputs = float[SLICE / 8][4];
@@ -34,10 +34,10 @@ SGB_INLINE void with_tile_format(int type, Body body) {
 }
 
 // The chunks of 16 bytes that the block's threads load at once.
-constexpr int CHUNKS_ACROSS = SGB_DEPTH * SIZE / 16, CHUNKS_DOWN = THREADS / CHUNKS_ACROSS;
+constexpr int CHUNKS_ACROSS = SGB_HEAD_DIM * SIZE / 16, CHUNKS_DOWN = THREADS / CHUNKS_ACROSS;
 
-// Starts to load `count` of COUNT rows, of `width` elements each, and zeros for the rest. address(turn) is
-// that of the thread's row in each turn.
+// Starts to load `count` of COUNT rows, of `width` elements each, and zeros for the rest. address(round) is
+// that of the thread's row in each round.
 template <int COUNT, class Address>
 SGB_INLINE void load_tile(const SgbAttentionArgs &args, uint32_t tile, int count, int width,
                           Address address) {
@@ -78,10 +78,11 @@ SGB_INLINE void load_queries(const SgbAttentionArgs &args, uint32_t tile, const 
     const int top = (int)threadIdx.x / CHUNKS_ACROSS, queries = (int)sgb_divide(CHUNKS_DOWN, &args.group);
     if (queries * args.group.value == CHUNKS_DOWN) {
         const uint64_t start = address(top), step = queries * view.row;
-        load_tile<COUNT>(args, tile, unit.rows - first, width, [&](int turn) { return start + turn * step; });
+        load_tile<COUNT>(args, tile, unit.rows - first, width,
+                         [&](int round) { return start + round * step; });
     } else {
         load_tile<COUNT>(args, tile, unit.rows - first, width,
-                         [&](int turn) { return address(top + turn * CHUNKS_DOWN); });
+                         [&](int round) { return address(top + round * CHUNKS_DOWN); });
     }
 }
 
@@ -90,7 +91,7 @@ SGB_INLINE void load_keys(const SgbAttentionArgs &args, uint32_t tile, const Sgb
                           const SgbAttentionUnit &unit, int first, int end, int width) {
     const uint64_t start = sgb_key_address(&view, &unit, first + (int)threadIdx.x / CHUNKS_ACROSS),
                    step = CHUNKS_DOWN * view.row;
-    load_tile<COUNT>(args, tile, end - first, width, [&](int turn) { return start + turn * step; });
+    load_tile<COUNT>(args, tile, end - first, width, [&](int round) { return start + round * step; });
 }
 
 // Calls load(stage, row) and then use(stage, row) for each step from `first` to before `end`. Loads that the
@@ -125,7 +126,7 @@ SGB_INLINE void find_added(float (&added)[STEP / 4], const SgbAttentionArgs &arg
     const auto read = [&](auto type) {
 #pragma unroll
         for (int i = 0; i < STEP / 4; i++) {
-            const float value = sgb_mask_value(type.value, mask, smaller(key_of(i), range.end - 1));
+            const float value = sgb_mask_value(type.value, mask, sgb_min(key_of(i), range.end - 1));
             added[i] = added[i] == 0.0F ? value : added[i];
         }
     };
@@ -141,7 +142,7 @@ struct Terms {
     static constexpr bool K_MAJOR = ALONG_ROWS;
 };
 
-// The warp's kept rows times the streamed rows, along the depth.
+// The warp's kept rows times the streamed rows, along head_dim.
 template <int FORMAT>
 SGB_INLINE void multiply_rows(Scores &scores, uint32_t kept, uint32_t streamed) {
 #pragma unroll
@@ -149,7 +150,7 @@ SGB_INLINE void multiply_rows(Scores &scores, uint32_t kept, uint32_t streamed) 
         scores[i / 4][i % 4] = 0.0F;
     if constexpr (SGB_SCALAR) {
 #pragma unroll 2
-        for (int byte = 0; byte < SGB_DEPTH * SIZE; byte += 16)
+        for (int byte = 0; byte < SGB_HEAD_DIM * SIZE; byte += 16)
 #pragma unroll
             for (int i = 0; i < STEP / 2; i++) {
                 const Four a = shared_at<Four>(kept + (lane_row() + i / 2 % 2 * 8) * PITCH + byte);
@@ -162,7 +163,7 @@ SGB_INLINE void multiply_rows(Scores &scores, uint32_t kept, uint32_t streamed) 
         kept += (threadIdx.x / 32 * 16 + lane_index() % 16) * PITCH + upper_eight() * SIZE;
         streamed += (lane_index() % 8 + upper_eight()) * PITCH + odd_eight() * SIZE;
 #pragma unroll
-        for (int term = 0; term < SGB_DEPTH; term += 16) {
+        for (int term = 0; term < SGB_HEAD_DIM; term += 16) {
             uint32_t a[4], b[4];
             read_matrices<Terms<true>, 4>(a, kept + term * SIZE);
 #pragma unroll

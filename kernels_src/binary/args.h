@@ -1,4 +1,4 @@
-// The formula and the arguments of the 1-bit product. The host and the device both compile this file.
+// The formula and the arguments of the 1-bit GEMM. The host and the device both compile this file.
 #ifndef SGB_KERNELS_BINARY_H
 #define SGB_KERNELS_BINARY_H
 
@@ -15,7 +15,7 @@ SGB_INLINE float sgb_optional_scale(uint64_t scales, int64_t index) {
     return scales ? sgb_load(SGB_TYPE_F32, scales + 4 * (uint64_t)index) : 1.0F;
 }
 
-// What the bias is added to, as a chain is in a dense product.
+// What the bias is added to, as a chain is in a dense GEMM.
 SGB_INLINE float sgb_scaled_sum(int32_t sum, float row_scale, float column_scale) {
     return (float)sum * row_scale * column_scale + 0.0F;
 }

@@ -1,4 +1,4 @@
-// The 1-bit product on any GPU from sm_80, with mma.sync.
+// The 1-bit GEMM on any GPU from sm_80, with mma.sync.
 //
 // Operands: K-major words of any number of bits, on 4 bytes. A step of 256 bits lies in memory and in
 // registers as one of 16 16-bit terms does. A split of the reduction is whole tiles, and writes its own int32
@@ -43,7 +43,7 @@ struct SumPiece : WarpPiece {
     }
 };
 
-// Besides its share of the tile, a thread tallies one line. B's rows follow A's in a stage.
+// Besides its share of the tile, a thread counts the bits of one line. B's rows follow A's in a stage.
 struct CountingMath {
     static constexpr int TYPE = SGB_TYPE_BF16, SLICES = SGB_TILE_K / 256;
     static_assert(Lines::COUNT <= THREADS && TileA::BYTES == SGB_TILE_M * TileA::PITCH);
@@ -55,7 +55,7 @@ struct CountingMath {
     RowReader<TileA> a;
     ColumnReader<TileB> b;
     uint32_t line;
-    Tally tally;
+    Popcount popcount;
     const SgbBinaryArgs &args;
 
     SGB_METHOD CountingMath(uint32_t a_tile, uint32_t b_tile, const SgbBinaryArgs &all)
@@ -78,16 +78,17 @@ struct CountingMath {
 #pragma unroll
             for (int i = 0; i < DOWN; i++)
                 count_shared_bits(counts[i] + 4 * j, fragment.a + 4 * i, fragment.b + 2 * j);
-        tally.add(fragment.line[0]);
-        tally.add(fragment.line[1]);
+        popcount.add(fragment.line[0]);
+        popcount.add(fragment.line[1]);
     }
 
     SGB_METHOD void store(const Destination &tile) const {
         static_assert(THREADS / 32 * WarpPiece::BYTES + Lines::BYTES <= SGB_SHARED_BYTES);
         const Lines lines{shared_start() + THREADS / 32 * WarpPiece::BYTES, args.form};
-        const int64_t bits = smaller(args.gemm.k - tile.matrix * args.gemm.segment, args.gemm.segment);
+        const int64_t bits = sgb_min(args.gemm.k - tile.matrix * args.gemm.segment, args.gemm.segment);
         if (threadIdx.x < Lines::COUNT)
-            lines.publish((int)threadIdx.x, tally.total(), (uint32_t)bits, tile.args, tile.row, tile.column);
+            lines.publish((int)threadIdx.x, popcount.total(), (uint32_t)bits, tile.args, tile.row,
+                          tile.column);
         __syncthreads();
         Chains sums;
 #pragma unroll

@@ -1,7 +1,8 @@
-// The 1-bit product on Hopper, with wgmma.
+// The 1-bit GEMM on Hopper, with wgmma.
 //
 // Operands: K-major rows of whole words, on 16 bytes. The output's rows are whole chunks of 16 bytes.
-// Two warpgroups take 64 rows of a tile each. While their wgmma runs, they tally the stage's lines.
+// Two warpgroups take 64 rows of a tile each. While their wgmma runs, they count the bits of the stage's
+// lines.
 #include "binary/popcount.cuh"
 #include "dense/persistent.cuh"
 
@@ -10,7 +11,7 @@ static_assert(SGB_TILE_M == 64 * GROUPS && SGB_TILE_K == 64, "a stage is one ato
 
 // Two neighbouring threads share each line.
 struct CountingConsumer : Block {
-    static constexpr int TALLIES = ceil_div(2 * Lines::COUNT, CONSUMERS);
+    static constexpr int POPCOUNTS = ceil_div(2 * Lines::COUNT, CONSUMERS);
     const SgbTmaBinaryArgs &binary;
     uint32_t counts[SGB_TILE_N / 2] = {};
 
@@ -23,17 +24,17 @@ struct CountingConsumer : Block {
 
     // A count does not depend on the order of the chunks, so lines take theirs in orders that avoid
     // conflicts.
-    SGB_METHOD void tally_stage(Tally (&tallies)[TALLIES]) const {
+    SGB_METHOD void count_stage(Popcount (&popcounts)[POPCOUNTS]) const {
         const uint32_t first = start(stage) + threadIdx.x * 64 + threadIdx.x / 2 % 4 * 16;
 #pragma unroll
-        for (int i = 0; i < TALLIES; i++)
+        for (int i = 0; i < POPCOUNTS; i++)
             if (has_line(i))
 #pragma unroll
                 for (uint32_t byte = 0; byte < 64; byte += 16)
-                    tallies[i].add(shared_at<Chunk>((first ^ byte) + i * CONSUMERS * 64));
+                    popcounts[i].add(shared_at<Chunk>((first ^ byte) + i * CONSUMERS * 64));
     }
 
-    SGB_METHOD void multiply(int steps, int first_row, Tally (&tallies)[TALLIES]) {
+    SGB_METHOD void multiply(int steps, int first_row, Popcount (&popcounts)[POPCOUNTS]) {
         const Operand<SGB_K_MAJOR, SGB_TILE_M> a{SGB_TILE_M};
         const Operand<SGB_K_MAJOR, SGB_TILE_N> b{SGB_TILE_N};
         int previous = 0, step = 0;
@@ -50,7 +51,7 @@ struct CountingConsumer : Block {
             await_wgmma<1>();
             release(previous, step > 0);
             if (binary.form.signs)
-                tally_stage(tallies);
+                count_stage(popcounts);
             __syncwarp();
             previous = stage;
             advance();
@@ -63,16 +64,16 @@ struct CountingConsumer : Block {
     SGB_METHOD void work(int warp) {
         TmaEpilogue<1, SGB_TILE_N, SGB_BUFFERS, false> epilogue{args, buffers(warp)};
         uint32_t odd_tile = 0; // tiles take two sets of lines in turn, so one barrier for each is enough
-        await_previous_kernel();
+        pdl_wait();
         for_each_run([&](const Run &run, int) {
             const Destination to{args.gemm.epilogue, 0, run.row + warp * 16, run.column, true};
             const Lines lines{buffers(SGB_WARPS_M) + odd_tile * Lines::BYTES, binary.form};
-            Tally tallies[TALLIES];
+            Popcount popcounts[POPCOUNTS];
             epilogue.fetch_bias(to);
-            multiply(run.steps, warp / 4 * 64, tallies);
+            multiply(run.steps, warp / 4 * 64, popcounts);
 #pragma unroll
-            for (int i = 0; i < TALLIES; i++) {
-                const uint32_t half = tallies[i].total(), count = half + __shfl_xor_sync(~0U, half, 1);
+            for (int i = 0; i < POPCOUNTS; i++) {
+                const uint32_t half = popcounts[i].total(), count = half + __shfl_xor_sync(~0U, half, 1);
                 if (has_line(i) && threadIdx.x % 2 == 0)
                     lines.publish(line(i), count, binary.bits, to.args, run.row, run.column);
             }

@@ -5,7 +5,7 @@
 
 extern "C" __global__ void __launch_bounds__(256, 4) SGB_KERNEL(const __grid_constant__ SgbCodingArgs args) {
     const SgbCodes &matrix = args.matrix;
-    await_previous_kernel();
+    pdl_wait();
     for_each_cell(1, matrix.rows, (matrix.columns + 31) / 32, [&](int64_t, int64_t row, int64_t cell) {
         uint32_t word = 0;
         const auto pack = [&](auto run) {

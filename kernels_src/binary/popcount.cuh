@@ -6,7 +6,7 @@
 #include "binary/args.h"
 
 // Counts set bits. Carry-save adders leave one slow population count for every four words.
-struct Tally {
+struct Popcount {
     uint32_t ones = 0, twos = 0, fours = 0;
 
     // Adds a and b to `sum`, bit by bit, and gives the carries.
@@ -44,7 +44,7 @@ struct Lines {
                             int64_t column) const {
         const bool is_row = i < SGB_TILE_M;
         const int64_t index =
-            is_row ? smaller(row + i, out.m - 1) : smaller(column + i - SGB_TILE_M, out.n - 1);
+            is_row ? sgb_min(row + i, out.m - 1) : sgb_min(column + i - SGB_TILE_M, out.n - 1);
         (*this)[i] = {form.signs ? (is_row ? bits : 0) - 2 * count : 0,
                       sgb_optional_scale(is_row ? form.row_scales : form.column_scales, index)};
     }

@@ -1,10 +1,10 @@
-// Finishes a 1-bit product whose reduction was split, or is empty. A thread owns one element.
+// Finishes a 1-bit GEMM whose reduction was split, or is empty. A thread owns one element.
 #include "binary/args.h"
 #include "common/cells.cuh"
 
 extern "C" __global__ void __launch_bounds__(256) SGB_KERNEL(const __grid_constant__ SgbBinarySumArgs args) {
     const SgbSumArgs &parts = args.sum;
-    await_previous_kernel();
+    pdl_wait();
     for_each_cell(1, parts.epilogue.m, parts.epilogue.n, [&](int64_t, int64_t row, int64_t column) {
         int32_t sum = 0;
 #pragma unroll 8

@@ -8,7 +8,7 @@
 #define SGB_INFINITY sgb_from_bits(0x7F800000U)
 
 // NaNs are ignored. Which zero comes out is not defined, so add +0 to the last result.
-SGB_INLINE float sgb_larger(float so_far, float value) {
+SGB_INLINE float sgb_fmax(float so_far, float value) {
 #ifdef __CUDACC_RTC__
     return fmaxf(so_far, value);
 #else

@@ -65,7 +65,7 @@ SGB_INLINE Word load_bytes(uint64_t from, int count) {
         return global_at<const Word>(from);
     Word word = 0;
 #pragma unroll 1
-    for (int i = 0; i < smaller(count, (int)sizeof(Word)); i++)
+    for (int i = 0; i < sgb_min(count, (int)sizeof(Word)); i++)
         word |= (Word)global_at<const unsigned char>(from + i) << 8 * i;
     return word;
 }

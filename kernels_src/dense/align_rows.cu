@@ -17,7 +17,7 @@ SGB_INLINE Chunk read_whole_chunk(uint64_t from) {
 }
 
 extern "C" __global__ void __launch_bounds__(256) SGB_KERNEL(const __grid_constant__ SgbAlignArgs args) {
-    await_previous_kernel();
+    pdl_wait();
     for_each_cell(args.batch, args.rows, (args.row_bytes + 15) / 16,
                   [&](int64_t matrix, int64_t row, int64_t chunk) {
                       const uint64_t from =

@@ -42,7 +42,7 @@ SGB_INLINE uint32_t sgb_divide(uint32_t number, const SgbDivisor *by) {
 // operands in L2.
 typedef struct {
     SgbDivisor per_matrix, per_band, band, last_band;
-    SgbDivisor splits; // segments that run side by side, each into a matrix of its own
+    SgbDivisor splits; // split-K segments, each into a matrix of its own
     uint32_t full_bands, units;
 } SgbTileOrder;
 
@@ -99,14 +99,14 @@ typedef struct {
     SgbTensorMap tile, edge;
 } SgbOperandMaps;
 
-// How the wgmma family writes a tile's first segment.
+// How the wgmma backend writes a tile's first segment.
 enum {
     SGB_STORE_GENERAL, // ordinary loads and stores: any addend, scaling and alignment
-    SGB_STORE_COPY,    // the copy engine stores it, after a bias row and scaling
-    SGB_STORE_ADD      // the copy engine adds it to the output
+    SGB_STORE_COPY,    // TMA stores it, after a bias row and scaling
+    SGB_STORE_ADD      // TMA adds it to the output
 };
 
-// Shared memory of the wgmma family, besides its stages: barriers before them, output pieces after.
+// Shared memory of the wgmma backend, besides its stages: barriers before them, output pieces after.
 enum { SGB_TMA_MAX_STAGES = 32, SGB_TMA_BARRIER_BYTES = 1024, SGB_TMA_PIECE_BYTES = 2048 };
 
 typedef struct {
@@ -121,7 +121,7 @@ typedef struct {
     int32_t output_steps; // the last steps of a tile, over which the output is requested into L2
 } SgbTmaGemmArgs;
 
-// Adds segments that ran side by side. Those of matrix i are matrices i * segments onwards of `partials`.
+// Adds split-K segments. Those of matrix i are matrices i * segments onwards of `partials`.
 typedef struct {
     SgbEpilogueArgs epilogue;
     SgbView partials;

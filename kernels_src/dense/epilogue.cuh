@@ -130,8 +130,8 @@ struct Piece {
     }
 
     SGB_METHOD void store_singly(const Destination &to, int rows, int columns) const {
-        constexpr int LANES = smaller(COLUMNS, 32), STEP = 32 / LANES,
-                      PASSES = smaller(ceil_div(ROWS, STEP), 4);
+        constexpr int LANES = sgb_min(COLUMNS, 32), STEP = 32 / LANES,
+                      PASSES = sgb_min(ceil_div(ROWS, STEP), 4);
 #pragma unroll 1
         for (int column = (int)(thread_index() % LANES); column < columns; column += LANES)
 #pragma unroll 1

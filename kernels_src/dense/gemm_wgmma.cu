@@ -1,9 +1,9 @@
-// The tensor-core tier on Hopper: the tensor copy engine feeds wgmma, in blocks that stay resident.
+// The tensor-core tier on Hopper: TMA feeds wgmma, in persistent blocks.
 //
 // Operands: bf16 or f16, either layout, rows on 16 bytes, sizes below 2^31. A segment is a whole
 // number of stages, unless there is only one.
 // One warp produces stages. SGB_WARPS_M / 4 warpgroups consume them: they share a tile's rows, or
-// with SGB_ALTERNATE two take whole tiles in turn, so that one's epilogue hides behind the other's
+// with SGB_PING_PONG two ping-pong on whole tiles, so that one's epilogue hides behind the other's
 // main loop. All segments of a tile that run in sequence belong to the same warps.
 #include "dense/persistent.cuh"
 
@@ -11,13 +11,13 @@ struct Consumer : Block {
     using Block::Block;
     float chains[SLABS][SGB_TILE_N / 2] = {}; // left undefined, they make NVRTC 12.1 serialise wgmma
 
-    SGB_INLINE void pass_turn(int turn) {
-        if (TURNS > 1)
-            asm volatile("bar.arrive %0, 256;" ::"r"(1 + turn) : "memory");
+    SGB_INLINE void yield_tensor_cores(int side) {
+        if (SIDES > 1)
+            asm volatile("bar.arrive %0, 256;" ::"r"(1 + side) : "memory");
     }
 
     template <int FORMAT, class A, class B>
-    SGB_METHOD void multiply(const A &a, const B &b, int steps, int first_row, int turn) {
+    SGB_METHOD void multiply(const A &a, const B &b, int steps, int first_row, int side) {
         int previous = 0, step = 0;
 #pragma unroll 1
         do {
@@ -37,7 +37,7 @@ struct Consumer : Block {
             previous = stage;
             advance();
         } while (++step < steps);
-        pass_turn(turn);
+        yield_tensor_cores(side);
         await_wgmma<0>();
 #pragma unroll
         for (int slab = 0; slab < SLABS; slab++)
@@ -46,31 +46,31 @@ struct Consumer : Block {
     }
 
     SGB_METHOD void work(int warp) {
-        const int my_turn = warp / 4 / SHARERS, first_row = warp / 4 % SHARERS * SLABS * 64;
+        const int my_side = warp / 4 / SHARERS, first_row = warp / 4 % SHARERS * SLABS * 64;
         TmaEpilogue<SLABS, SGB_TILE_N, SGB_BUFFERS, SGB_ANY_STORE> epilogue{args, buffers(warp)};
-        await_previous_kernel();
-        for_each_run([&](const Run &run, int turn) {
-            if (TURNS > 1 && turn != my_turn) {
+        pdl_wait();
+        for_each_run([&](const Run &run, int side) {
+            if (SIDES > 1 && side != my_side) {
                 skip(run.steps);
-                asm volatile("bar.sync %0, 256;" ::"r"(1 + turn) : "memory");
+                asm volatile("bar.sync %0, 256;" ::"r"(1 + side) : "memory");
                 return;
             }
-            if (TURNS > 1 && run.steps == 0) {
-                pass_turn(turn);
+            if (SIDES > 1 && run.steps == 0) {
+                yield_tensor_cores(side);
                 return;
             }
             const Destination to{args.gemm.epilogue, run.matrix, run.row + first_row + warp % 4 * 16,
                                  run.column, run.first_segment};
-            if (TURNS == 1) // the main loop hides these loads
+            if (SIDES == 1) // the main loop hides these loads
                 epilogue.fetch_bias(to);
             with_operands([&](const auto &a, const auto &b) {
                 with_format<SGB_TYPE>(args.gemm.type, [&](auto format) {
-                    multiply<format.value>(a, b, run.steps, first_row, turn);
+                    multiply<format.value>(a, b, run.steps, first_row, side);
                 });
             });
             if (to.row >= to.args.m)
                 return;
-            if (TURNS > 1) // the other warpgroup's main loop does, which spares the registers
+            if (SIDES > 1) // the other warpgroup's main loop does, which spares the registers
                 epilogue.fetch_bias(to);
             epilogue.store(chains, to);
         });

@@ -1,5 +1,5 @@
-// Loaders bring one operand from global to shared memory, a tile of EXTENT x DEPTH at a time.
-// EXTENT counts rows of A or columns of B, and DEPTH counts terms.
+// Loaders bring one operand from global to shared memory, a tile of EXTENT x TILE_K at a time.
+// EXTENT counts rows of A or columns of B, and TILE_K counts terms.
 //
 // Terms past a segment's end are written as zeros. Rows and columns past the output's edge may be
 // left as they are, since they only reach chains that are never stored.
@@ -15,9 +15,9 @@
 // whose addresses then differ by constants.
 template <int ELEMENT, int LAYOUT, int SPAN, int TERMS, bool SWIZZLE>
 struct RawTile {
-    static constexpr int TYPE = ELEMENT, SIZE = TYPE == SGB_TYPE_F32 ? 4 : 2, EXTENT = SPAN, DEPTH = TERMS;
+    static constexpr int TYPE = ELEMENT, SIZE = TYPE == SGB_TYPE_F32 ? 4 : 2, EXTENT = SPAN, TILE_K = TERMS;
     static constexpr bool K_MAJOR = LAYOUT == SGB_K_MAJOR;
-    static constexpr int ROWS = K_MAJOR ? EXTENT : DEPTH, ROW_BYTES = (K_MAJOR ? DEPTH : EXTENT) * SIZE;
+    static constexpr int ROWS = K_MAJOR ? EXTENT : TILE_K, ROW_BYTES = (K_MAJOR ? TILE_K : EXTENT) * SIZE;
     static constexpr int PITCH = ROW_BYTES + (K_MAJOR && !SWIZZLE ? 16 : 0);
     static constexpr int BYTES = ceil_div(ROWS * PITCH, 128) * 128;
 
@@ -31,9 +31,9 @@ struct RawTile {
 // banks further on, so that a warp that transposes into it meets each bank once.
 template <int SPAN, int TERMS>
 struct WideTile {
-    static constexpr int TYPE = SGB_TYPE_F32, EXTENT = SPAN, DEPTH = TERMS, SKEW = larger(128 / DEPTH, 4);
+    static constexpr int TYPE = SGB_TYPE_F32, EXTENT = SPAN, TILE_K = TERMS, SKEW = sgb_max(128 / TILE_K, 4);
     static constexpr bool K_MAJOR = false;
-    static constexpr int BYTES = ceil_div(EXTENT * DEPTH + DEPTH / 4 * SKEW, 32) * 128;
+    static constexpr int BYTES = ceil_div(EXTENT * TILE_K + TILE_K / 4 * SKEW, 32) * 128;
 
     SGB_INLINE constexpr uint32_t at(int index, int term) {
         return (term * EXTENT + term / 4 * SKEW + index) * 4;
@@ -42,10 +42,10 @@ struct WideTile {
 
 // Shares a tile out among the threads in groups of GROUP consecutive elements, and follows it
 // along the reduction. A thread has DOWN x ACROSS groups.
-template <int SIZE, bool K_MAJOR, int EXTENT, int DEPTH, int GROUP, int THREADS>
+template <int SIZE, bool K_MAJOR, int EXTENT, int TILE_K, int GROUP, int THREADS>
 struct Walk {
-    static constexpr int ROWS = K_MAJOR ? EXTENT : DEPTH, PER_ROW = (K_MAJOR ? DEPTH : EXTENT) / GROUP;
-    static constexpr int LANES = power_of_two_in(PER_ROW, larger(8, power_of_two_in(THREADS / ROWS, 32)));
+    static constexpr int ROWS = K_MAJOR ? EXTENT : TILE_K, PER_ROW = (K_MAJOR ? TILE_K : EXTENT) / GROUP;
+    static constexpr int LANES = power_of_two_in(PER_ROW, sgb_max(8, power_of_two_in(THREADS / ROWS, 32)));
     static constexpr int STEP = THREADS / LANES, DOWN = ceil_div(ROWS, STEP), ACROSS = PER_ROW / LANES;
     static constexpr int COUNT = DOWN * ACROSS;
     static_assert(K_MAJOR || DOWN == 1 || ROWS % STEP == 0, "a thread has all of its terms or none");
@@ -82,20 +82,20 @@ struct Walk {
     }
 
     // Turns the fast path off for good, and calls body(i, elements that exist) for each group inside
-    // the edge of a tile of `depth` terms.
+    // the edge of a tile of `valid_k` terms.
     template <class Body>
-    SGB_METHOD void for_each_ragged(int depth, Body body) {
+    SGB_METHOD void for_each_ragged(int valid_k, Body body) {
         reach = 0;
 #pragma unroll 1
-        for (int i = 0; i < (depth > 0 ? COUNT : 0); i++) {
-            const int terms = depth - term() - term_step(i), indices = inside() - index_step(i);
+        for (int i = 0; i < (valid_k > 0 ? COUNT : 0); i++) {
+            const int terms = valid_k - term() - term_step(i), indices = inside() - index_step(i);
             if (indices > 0)
-                body(i, larger(0, smaller(GROUP, K_MAJOR ? terms : (terms > 0 ? indices : 0))));
+                body(i, sgb_max(0, sgb_min(GROUP, K_MAJOR ? terms : (terms > 0 ? indices : 0))));
         }
     }
 
     SGB_METHOD void advance() {
-        from += K_MAJOR ? DEPTH * SIZE : DEPTH * operand.pitch;
+        from += K_MAJOR ? TILE_K * SIZE : TILE_K * operand.pitch;
     }
 };
 
@@ -103,7 +103,7 @@ struct Walk {
 template <class Shape, int THREADS>
 struct AsyncLoader {
     using Tile = Shape;
-    using Path = Walk<Tile::SIZE, Tile::K_MAJOR, Tile::EXTENT, Tile::DEPTH, 16 / Tile::SIZE, THREADS>;
+    using Path = Walk<Tile::SIZE, Tile::K_MAJOR, Tile::EXTENT, Tile::TILE_K, 16 / Tile::SIZE, THREADS>;
     static_assert(Path::DOWN == 1 || Path::STEP % 8 == 0, "a thread's chunks share one swizzle");
     Path walk;
     uint32_t to;
@@ -114,10 +114,10 @@ struct AsyncLoader {
 
     SGB_METHOD void begin(bool) {}
 
-    SGB_METHOD void copy_if_ragged(uint32_t stage, int depth, int) {
-        if (walk.whole() && depth == Tile::DEPTH)
+    SGB_METHOD void copy_if_ragged(uint32_t stage, int valid_k, int) {
+        if (walk.whole() && valid_k == Tile::TILE_K)
             return;
-        walk.for_each_ragged(depth, [&](int i, int present) {
+        walk.for_each_ragged(valid_k, [&](int i, int present) {
             const int bytes = present * Tile::SIZE;
             const uint64_t from = walk.address(i);
             if (bytes == 0) {
@@ -156,12 +156,12 @@ struct AsyncLoader {
 
 // Passes the next tile through registers, to widen and transpose each element once rather than
 // each time it is read. Needs exactly two stages.
-template <int TYPE, int LAYOUT, int EXTENT, int DEPTH, int THREADS>
+template <int TYPE, int LAYOUT, int EXTENT, int TILE_K, int THREADS>
 struct WideningLoader {
-    using Tile = WideTile<EXTENT, DEPTH>;
+    using Tile = WideTile<EXTENT, TILE_K>;
     static constexpr int SIZE = TYPE == SGB_TYPE_F32 ? 4 : 2;
     static constexpr bool K_MAJOR = LAYOUT == SGB_K_MAJOR;
-    using Path = Walk<SIZE, K_MAJOR, EXTENT, DEPTH, 4, THREADS>;
+    using Path = Walk<SIZE, K_MAJOR, EXTENT, TILE_K, 4, THREADS>;
     Path walk;
     Vector<uint32_t, SIZE> held[Path::COUNT] = {};
     uint32_t to;
@@ -177,8 +177,8 @@ struct WideningLoader {
             load_if(regular && Path::index_step(i) < walk.reach, held[i], walk.address(i));
     }
 
-    SGB_METHOD void copy_if_ragged(uint32_t stage, int depth, int type) {
-        walk.for_each_ragged(depth, [&](int i, int present) {
+    SGB_METHOD void copy_if_ragged(uint32_t stage, int valid_k, int type) {
+        walk.for_each_ragged(valid_k, [&](int i, int present) {
             Vector<float, 4> values;
 #pragma unroll
             for (int j = 0; j < 4; j++)

@@ -1,11 +1,11 @@
-// The body of every wgmma product: a block that stays resident, in which one warp has the tensor copy engine
+// The body of every wgmma GEMM: a block that is persistent, in which one warp has TMA
 // fill stages and SGB_WARPS_M / 4 warpgroups consume them. Operands count as 16-bit elements.
 #pragma once
 
 #include "arch/wgmma.cuh"
 #include "dense/tma_epilogue.cuh"
 
-constexpr int GROUPS = SGB_WARPS_M / 4, TURNS = SGB_ALTERNATE ? 2 : 1, SHARERS = GROUPS / TURNS;
+constexpr int GROUPS = SGB_WARPS_M / 4, SIDES = SGB_PING_PONG ? 2 : 1, SHARERS = GROUPS / SIDES;
 constexpr int SLABS = SGB_TILE_M / SHARERS / 64; // of 64 rows, for each warpgroup
 // Large tiles take registers from the producer, which must then be a whole warpgroup.
 constexpr bool LENDS_REGISTERS = GROUPS > 1;
@@ -37,7 +37,7 @@ struct Operand {
         return moved_descriptor(descriptor, offset(index, term));
     }
 
-    // The copy engine is slow to fill in what lies past an edge (H200, 130 rows in tiles of 128: half the
+    // TMA is slow to fill in what lies past an edge (H200, 130 rows in tiles of 128: half the
     // speed). So of a tile that has only `inside` indices, the rest is left as it is.
     SGB_METHOD uint32_t loaded_bytes(int inside) const {
         return K_MAJOR ? ATOMS * inside * ROW_BYTES : ceil_div(inside, WIDTH) * atom_bytes();
@@ -64,7 +64,7 @@ struct Operand {
     }
 };
 
-// One segment of one tile. With no steps it only passes the turn on.
+// One segment of one tile. With no steps it only yields to the other side of the ping-pong.
 struct Run {
     int row, column, term, steps;
     uint32_t matrix, batch;
@@ -136,7 +136,7 @@ struct Block {
         const int row = (int)(unit.row << paired()) + rank();
         const int column = (int)unit.column;
         const int term = ((int)unit.split + segment) * (int)gemm.segment;
-        const int steps = ceil_div(smaller((int)gemm.k - term, (int)gemm.segment), SGB_TILE_K);
+        const int steps = ceil_div(sgb_min((int)gemm.k - term, (int)gemm.segment), SGB_TILE_K);
         return {row * SGB_TILE_M, column * SGB_TILE_N, term,        number < gemm.order.units ? steps : 0,
                 unit.matrix,      unit.batch,          segment == 0};
     }
@@ -146,10 +146,10 @@ struct Block {
         const uint32_t stride = gridDim.x >> paired();
 #pragma unroll 1
         for (uint32_t number = blockIdx.x >> paired(); number < args.gemm.order.units;
-             number += TURNS * stride)
+             number += SIDES * stride)
 #pragma unroll 1
-            for (int i = 0; i < args.gemm.sequence * TURNS; i++)
-                body(run(number + i % TURNS * stride, i / TURNS), i % TURNS);
+            for (int i = 0; i < args.gemm.sequence * SIDES; i++)
+                body(run(number + i % SIDES * stride, i / SIDES), i % SIDES);
     }
 };
 
@@ -177,7 +177,7 @@ struct Producer : Block {
     // Requests the next few pieces of an output that is about to be added to, so that they are in L2.
     SGB_METHOD void request_output(const Run &run, int &piece, int count) const {
 #pragma unroll 1
-        for (const int end = smaller(piece + count, OUTPUT_PIECES); piece < end; piece++)
+        for (const int end = sgb_min(piece + count, OUTPUT_PIECES); piece < end; piece++)
             if (elected())
                 Box{&args.out_map, run.column, run.row, (int)run.matrix}
                     .moved(piece % ACROSS * PIECE_COLUMNS, piece / ACROSS * 16)
@@ -186,12 +186,12 @@ struct Producer : Block {
 
     SGB_METHOD void work() {
         for_each_run([&](const Run &run, int) {
-            const int window = smaller(args.output_steps, run.steps);
+            const int window = sgb_min(args.output_steps, run.steps);
             const int each = window ? ceil_div(OUTPUT_PIECES, window) : 0;
-            const int rows = larger(0, smaller((int)args.gemm.epilogue.m - run.row, SGB_TILE_M));
-            const int columns = smaller((int)args.gemm.epilogue.n - run.column, SGB_TILE_N);
+            const int rows = sgb_max(0, sgb_min((int)args.gemm.epilogue.m - run.row, SGB_TILE_M));
+            const int columns = sgb_min((int)args.gemm.epilogue.n - run.column, SGB_TILE_N);
             int piece = 0;
-            await_previous_kernel(); // as late as can be: locating the first tile overlaps that kernel
+            pdl_wait(); // as late as can be: locating the first tile overlaps that kernel
             with_operands(
                 [&](const auto &a, const auto &b) { // inside the loop, it would leave uniform registers
 #pragma unroll 1

@@ -1,4 +1,4 @@
-// The body of every sm_80 product: one block per tile, two loaders, a main loop and an epilogue.
+// The body of every sm_80 GEMM: one block per tile, two loaders, a main loop and an epilogue.
 //
 // `Math` owns the chains, and is built from the addresses of the first stage's A and B. It gives the TYPE
 // that it reads, SLICES (of a tile, an even number), a Fragment type, read<format>(fragment, stage, slice),
@@ -10,16 +10,16 @@
 
 template <class Math, class LoadA, class LoadB>
 struct Pipeline {
-    static constexpr int DEPTH = SGB_TILE_K, STAGES = SGB_STAGES, SLICES = Math::SLICES;
+    static constexpr int TILE_K = SGB_TILE_K, STAGES = SGB_STAGES, SLICES = Math::SLICES;
     static constexpr uint32_t A_BYTES = LoadA::Tile::BYTES, STAGE_BYTES = A_BYTES + LoadB::Tile::BYTES;
     static_assert(SLICES % 2 == 0, "fragments alternate between two sets of registers");
     static_assert(STAGES * STAGE_BYTES <= SGB_SHARED_BYTES, "the planner must reserve the stages");
 
     LoadA a;
     LoadB b;
-    int unloaded;   // tiles; it goes below zero while the pipeline drains
-    int last_depth; // terms in the last tile
-    int ragged;     // how many of the last tiles may be ragged
+    int unloaded;     // tiles; it goes below zero while the pipeline drains
+    int last_valid_k; // terms in the last tile
+    int ragged;       // how many of the last tiles may be ragged
     int type;
     uint32_t written = 0;
 
@@ -28,9 +28,9 @@ struct Pipeline {
                         int64_t length, const Extra &...extra)
         : a(shared_start(), args.a, batch, row, args.epilogue.m, term),
           b(shared_start() + A_BYTES, args.b, batch, column, args.epilogue.n, term, extra...),
-          unloaded((int)((length + DEPTH - 1) / DEPTH)),
-          last_depth(opaque((int)((length - 1) & (DEPTH - 1)) + 1)),
-          ragged(opaque(a.walk.whole() && b.walk.whole() ? (int)(last_depth < DEPTH) : unloaded)),
+          unloaded((int)((length + TILE_K - 1) / TILE_K)),
+          last_valid_k(opaque((int)((length - 1) & (TILE_K - 1)) + 1)),
+          ragged(opaque(a.walk.whole() && b.walk.whole() ? (int)(last_valid_k < TILE_K) : unloaded)),
           type(args.type) {}
 
     SGB_INLINE uint32_t after(uint32_t stage) {
@@ -41,9 +41,9 @@ struct Pipeline {
         a.begin(unloaded > ragged);
         b.begin(unloaded > ragged);
         if (__builtin_expect(unloaded <= ragged, 0)) {
-            const int depth = unloaded > 1 ? DEPTH : unloaded == 1 ? last_depth : 0;
-            a.copy_if_ragged(written, depth, type);
-            b.copy_if_ragged(written, depth, type);
+            const int valid_k = unloaded > 1 ? TILE_K : unloaded == 1 ? last_valid_k : 0;
+            a.copy_if_ragged(written, valid_k, type);
+            b.copy_if_ragged(written, valid_k, type);
         }
     }
 
@@ -113,10 +113,10 @@ SGB_INLINE void run_tile(const SgbGemmArgs &args, const Extra &...extra) {
         const SgbUnit unit = sgb_locate(&args.order, opaque(blockIdx.x));
         const int64_t row = (int64_t)unit.row * SGB_TILE_M, column = (int64_t)unit.column * SGB_TILE_N;
         const int64_t term = (int64_t)(unit.split + segment) * args.segment;
-        const int64_t length = smaller(args.k - term, args.segment);
+        const int64_t length = sgb_min(args.k - term, args.segment);
         Pipeline<Math, LoadA, LoadB> pipeline(args, unit.batch, row, column, term, length, extra...);
         if (segment == 0)
-            await_previous_kernel();
+            pdl_wait();
         else
             __syncthreads(); // the last epilogue has left shared memory
         Math math(shared_start(), shared_start() + LoadA::Tile::BYTES, extra...);

@@ -1,4 +1,4 @@
-// Finishes a product whose segments ran side by side: total = beta C, then each segment in ascending
+// Finishes a split-K GEMM: total = beta C, then each segment in ascending
 // order. With no segments it writes beta C. Any strides; a thread owns four columns of one row.
 #include "common/cells.cuh"
 #include "dense/epilogue.cuh"
@@ -33,7 +33,7 @@ SGB_INLINE void sum_four(const SgbSumArgs &args, int64_t matrix, int64_t row, in
 }
 
 extern "C" __global__ void __launch_bounds__(256) SGB_KERNEL(const __grid_constant__ SgbSumArgs args) {
-    await_previous_kernel();
+    pdl_wait();
     for_each_cell(
         args.batch, args.epilogue.m, (args.epilogue.n + 3) / 4,
         [&](int64_t matrix, int64_t row, int64_t group) { sum_four(args, matrix, row, group * 4); });

@@ -1,5 +1,5 @@
-// The epilogue of the wgmma family. Each warp sends its rows out through a ring of small buffers,
-// by the copy engine where the planner allows it and by the general epilogue otherwise.
+// The epilogue of the wgmma backend. Each warp sends its rows out through a ring of small buffers,
+// by TMA where the planner allows it and by the general epilogue otherwise.
 #pragma once
 
 #include "arch/tma.cuh"
@@ -32,7 +32,7 @@ struct TmaEpilogue {
             return;
 #pragma unroll
         for (int i = 0; i < ceil_div(COLUMNS, 32); i++) {
-            const int64_t column = smaller(to.column + 32 * i + lane_index(), to.args.n - 1);
+            const int64_t column = sgb_min(to.column + 32 * i + lane_index(), to.args.n - 1);
             bias[i] = to.args.beta * sgb_load(c.type, sgb_address(&c, to.matrix, 0, column));
         }
     }
@@ -119,7 +119,7 @@ struct TmaEpilogue {
             for (int column = 0; column < COLUMNS; column += Part::COLUMNS) {
                 const Part piece{free_buffer()};
                 put(piece, chains[slab], column);
-                publish_to_copy_engine();
+                publish_to_tma();
                 if (elected()) {
                     if (adds)
                         box(to, slab, column).add(piece.start);
@@ -138,7 +138,7 @@ struct TmaEpilogue {
                 with_format<SGB_TYPE_16>(to.args.out.type, [&](auto format) {
                     put_narrow<format.value>(buffer, chains[slab] + column / 2);
                 });
-                publish_to_copy_engine();
+                publish_to_tma();
                 if (elected())
                     box(to, slab, column).store(buffer);
             }

@@ -1,4 +1,4 @@
-// The groups of a grouped product. The host and the device both compile this file.
+// The groups of a grouped GEMM. The host and the device both compile this file.
 #ifndef SGB_KERNELS_GROUPS_H
 #define SGB_KERNELS_GROUPS_H
 

@@ -1,4 +1,4 @@
-// Runs a tile of a grouped product as a tile of a dense one, on its group's part of the operands.
+// Runs a tile of a grouped GEMM as a tile of a dense one, on its group's part of the operands.
 //
 // Where groups share out rows, each starts a tile of its own, and the grid has the most tiles that can take.
 #pragma once
@@ -17,7 +17,7 @@ SGB_INLINE void store_zeros(const SgbEpilogueArgs &e, const SgbUnit &unit) {
     }
 }
 
-// Makes the dense product whose tile this block has.
+// Makes the dense GEMM whose tile this block has.
 SGB_INLINE void select_group(SgbGemmArgs &args, const SgbGroups &groups, const SgbUnit &unit) {
     constexpr bool BY_ROWS = SGB_LAYOUT_A == SGB_K_MAJOR;
     const int size = (int)(BY_ROWS ? args.epilogue.m : args.k);
@@ -56,7 +56,7 @@ SGB_INLINE void run_tile(const SgbGroupedArgs &all) {
         shared_at<uint32_t>(own + 4 * threadIdx.x) =
             reinterpret_cast<const uint32_t *>(&all.gemm)[threadIdx.x];
     __syncthreads();
-    await_previous_kernel();
+    pdl_wait();
     if (threadIdx.x == 0)
         select_group(args, all.groups, unit);
     __syncthreads();

@@ -16,7 +16,7 @@ SGB_INLINE Real fold_lanes(Real value) {
 SGB_INLINE RealBits largest_of_lanes(RealBits size) {
 #pragma unroll
     for (int distance = 16; distance > 0; distance /= 2)
-        size = larger(size, __shfl_xor_sync(~0U, size, distance));
+        size = sgb_max(size, __shfl_xor_sync(~0U, size, distance));
     return size;
 }
 
@@ -43,8 +43,8 @@ struct Team {
     template <class Load, class Use>
     SGB_METHOD void for_rows(int chunk, int first, Load load, Use use) const {
         constexpr int BATCH = 4;
-        const int end = smaller(rows, (chunk + 1) * SGB_QR_CHUNK);
-        int row = larger(chunk * SGB_QR_CHUNK, first & -32) + (int)lane_index();
+        const int end = sgb_min(rows, (chunk + 1) * SGB_QR_CHUNK);
+        int row = sgb_max(chunk * SGB_QR_CHUNK, first & -32) + (int)lane_index();
         row += row < first ? 32 : 0;
 #pragma unroll 1
         for (; row + 32 * (BATCH - 1) < end; row += 32 * BATCH) {
@@ -74,12 +74,12 @@ struct Team {
     SGB_METHOD void gather(OfChunk of_chunk, Take take) const {
 #pragma unroll 1
         for (int first = 0; first < chunks(); first += warps()) {
-            const Real own = of_chunk(smaller(first + warp(), chunks()));
+            const Real own = of_chunk(sgb_min(first + warp(), chunks()));
             if constexpr (WHOLE_BLOCK) {
                 if (lane_index() == 0)
                     exchange[warp()] = own;
                 __syncthreads();
-                for (int i = 0; i < smaller(warps(), chunks() - first); i++)
+                for (int i = 0; i < sgb_min(warps(), chunks() - first); i++)
                     take(exchange[i]);
                 __syncthreads();
             } else {
@@ -111,10 +111,10 @@ struct Team {
                 RealBits size = 0;
                 for_rows(
                     chunk, first, [&](int row) { return sgb_size_bits(column[row]); },
-                    [&](int, RealBits bits) { size = larger(size, bits); });
+                    [&](int, RealBits bits) { size = sgb_max(size, bits); });
                 return sgb_real_from(largest_of_lanes(size));
             },
-            [&](Real part) { most = larger(most, sgb_real_bits(part)); });
+            [&](Real part) { most = sgb_max(most, sgb_real_bits(part)); });
         return most;
     }
 };

@@ -14,7 +14,7 @@ SGB_INLINE Real make_reflector(const Columns &team, Real *column, int j) {
     if (tail == 0)
         return 0;
     team.sync();
-    const Real alpha = column[j], scale = sgb_column_scale(larger(tail, sgb_size_bits(alpha)));
+    const Real alpha = column[j], scale = sgb_column_scale(sgb_max(tail, sgb_size_bits(alpha)));
     const SgbReflector made = sgb_reflector(alpha, scale, team.sum(j + 1, [&](int row) {
         const Real scaled = column[row] * scale;
         return Pair{{scaled, scaled}};
@@ -82,7 +82,7 @@ SGB_INLINE void factor(const SgbQrArgs &args, int64_t matrix) {
                               warps * rows, (columns - first + warps - 1) >> (__ffs(warps) - 1));
             });
 #pragma unroll 1
-        for (int later = first; later < (j < 0 || all_at_once ? smaller(columns, j + 2) : columns);
+        for (int later = first; later < (j < 0 || all_at_once ? sgb_min(columns, j + 2) : columns);
              later += warps) {
             if (j >= 0 && !all_at_once)
                 reflect(team, column(later), column(j), j, taus[j % 2]);
@@ -102,7 +102,7 @@ SGB_INLINE void factor(const SgbQrArgs &args, int64_t matrix) {
 extern "C" __global__ void __launch_bounds__(SGB_DOUBLE ? 512 : 1024, 1)
     SGB_KERNEL(const __grid_constant__ SgbQrArgs args) {
     const int teams = (int)blockDim.x / 32 / args.warps;
-    await_previous_kernel();
+    pdl_wait();
 #pragma unroll 1
     for (int64_t first = (int64_t)blockIdx.x * teams; first < args.batch;
          first += (int64_t)gridDim.x * teams) {

@@ -8,7 +8,7 @@ constexpr int COLUMNS = SGB_QR_WARP_COLUMNS;
 template <int HELD>
 SGB_INLINE void reflect_columns(const SgbQrArgs &args, int64_t matrix, int first) {
     const int lane = (int)lane_index(), rows = args.rows;
-    const int count = args.triangular ? smaller(args.reflectors, first + COLUMNS) : args.reflectors;
+    const int count = args.triangular ? sgb_min(args.reflectors, first + COLUMNS) : args.reflectors;
     const auto for_elements = [&](auto body) {
 #pragma unroll
         for (int c = 0; c < COLUMNS; c++)
@@ -33,7 +33,7 @@ SGB_INLINE void reflect_columns(const SgbQrArgs &args, int64_t matrix, int first
 
 extern "C" __global__ void __launch_bounds__(128) SGB_KERNEL(const __grid_constant__ SgbQrArgs args) {
     const int64_t groups = ceil_div(args.columns, COLUMNS), warps = (int64_t)gridDim.x * blockDim.x / 32;
-    await_previous_kernel();
+    pdl_wait();
 #pragma unroll 1
     for (int64_t unit = ((int64_t)blockIdx.x * blockDim.x + threadIdx.x) / 32; unit < args.batch * groups;
          unit += warps) {

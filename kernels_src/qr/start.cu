@@ -3,7 +3,7 @@
 #include "qr/reflector.h"
 
 extern "C" __global__ void __launch_bounds__(256) SGB_KERNEL(const __grid_constant__ SgbQrArgs args) {
-    await_previous_kernel();
+    pdl_wait();
     for_each_cell(args.batch, args.columns, args.rows, [&](int64_t matrix, int64_t column, int64_t row) {
         *sgb_real_at(&args.c, matrix, row, column) = sgb_start_element(&args, matrix, row, column);
     });

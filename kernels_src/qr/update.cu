@@ -17,7 +17,7 @@ struct Update {
     int64_t matrix;
     int first;
 
-    SGB_METHOD int columns() const { return smaller(args.columns - first, COLUMNS); }
+    SGB_METHOD int columns() const { return sgb_min(args.columns - first, COLUMNS); }
 
     // 0 outside the panel.
     SGB_METHOD Real v(int row, int j) const {
@@ -145,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, SGB_DOUBLE ? 1 : 2)
     static_assert(sizeof(Products) <= sizeof(Staged) && sizeof(Staged) <= SGB_SHARED_BYTES);
     Products &products = shared_at<Products>(shared_start());
     const int64_t tiles = ceil_div(args.columns, COLUMNS);
-    await_previous_kernel();
+    pdl_wait();
 #pragma unroll 1
     for (int64_t unit = blockIdx.x; unit < args.batch * tiles; unit += gridDim.x) {
         const Update update{args, unit / tiles, (int)(unit % tiles) * COLUMNS};

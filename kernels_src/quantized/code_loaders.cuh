@@ -10,9 +10,9 @@ template <int CODE, int LAYOUT, int SPAN, int TERMS>
 struct ByteTile {
     static constexpr bool K_MAJOR = LAYOUT == SGB_K_MAJOR;
     static constexpr int SIZE = 1, EXTENT = K_MAJOR ? SPAN : SPAN * CODE / 8,
-                         DEPTH = K_MAJOR ? TERMS * CODE / 8 : TERMS;
-    static constexpr int PITCH = (K_MAJOR ? DEPTH : EXTENT) + 16;
-    static constexpr int BYTES = ceil_div((K_MAJOR ? EXTENT : DEPTH) * PITCH, 128) * 128;
+                         TILE_K = K_MAJOR ? TERMS * CODE / 8 : TERMS;
+    static constexpr int PITCH = (K_MAJOR ? TILE_K : EXTENT) + 16;
+    static constexpr int BYTES = ceil_div((K_MAJOR ? EXTENT : TILE_K) * PITCH, 128) * 128;
 
     SGB_INLINE constexpr uint32_t at(int index, int term) {
         return K_MAJOR ? index * PITCH + term : term * PITCH + index;
@@ -32,13 +32,13 @@ struct CodeLoader : AsyncLoader<Shape, THREADS> {
                Shape::K_MAJOR ? size : sgb_code_bytes(CODE, size),
                Shape::K_MAJOR ? term / PER_ELEMENT : term) {}
 
-    SGB_METHOD void copy_if_ragged(uint32_t stage, int depth, int) {
+    SGB_METHOD void copy_if_ragged(uint32_t stage, int valid_k, int) {
         Path &walk = this->walk;
-        if (walk.whole() && depth == SGB_TILE_K)
+        if (walk.whole() && valid_k == SGB_TILE_K)
             return;
-        walk.for_each_ragged(depth, [&](int i, int present) {
+        walk.for_each_ragged(valid_k, [&](int i, int present) {
             const int bits = Shape::K_MAJOR
-                                 ? (depth - (Path::term() + Path::term_step(i)) * PER_ELEMENT) * CODE
+                                 ? (valid_k - (Path::term() + Path::term_step(i)) * PER_ELEMENT) * CODE
                                  : 8 * present;
 #pragma unroll 1
             for (int byte = 0; byte < 16; byte += 4)
@@ -63,8 +63,8 @@ struct CodeLoader : AsyncLoader<Shape, THREADS> {
 template <class Codes, int GROUP>
 struct ScaledTile {
     using Shape = Codes;
-    static constexpr int ROWS = Shape::K_MAJOR ? Shape::EXTENT : Shape::DEPTH;
-    static constexpr int PER_ROW = !Shape::K_MAJOR ? 1 : GROUP ? SGB_TILE_K / larger(GROUP, 1) : 0;
+    static constexpr int ROWS = Shape::K_MAJOR ? Shape::EXTENT : Shape::TILE_K;
+    static constexpr int PER_ROW = !Shape::K_MAJOR ? 1 : GROUP ? SGB_TILE_K / sgb_max(GROUP, 1) : 0;
     static constexpr int BYTES = Shape::BYTES + ceil_div(ROWS * PER_ROW, 32) * 128;
 
     SGB_INLINE constexpr uint32_t scale_at(int row, int group) {
@@ -76,7 +76,8 @@ struct ScaledTile {
 template <int CODE, class Tile, int THREADS>
 struct ScaleLoader {
     static constexpr bool K_MAJOR = Tile::Shape::K_MAJOR;
-    static constexpr int LANES = larger(Tile::PER_ROW, 1), STEP = THREADS / LANES, GROUP = SGB_TILE_K / LANES;
+    static constexpr int LANES = sgb_max(Tile::PER_ROW, 1), STEP = THREADS / LANES,
+                         GROUP = SGB_TILE_K / LANES;
     const SgbCodes &weights;
     uint64_t from;
     uint32_t to;
@@ -108,7 +109,7 @@ struct ScaleLoader {
     }
 };
 
-// Both, for a product of one segment.
+// Both, for a GEMM of one segment.
 template <int CODE, class Scaled, int THREADS>
 struct WeightLoader : CodeLoader<CODE, typename Scaled::Shape, THREADS> {
     using Base = CodeLoader<CODE, typename Scaled::Shape, THREADS>;
@@ -120,9 +121,9 @@ struct WeightLoader : CodeLoader<CODE, typename Scaled::Shape, THREADS> {
                             int64_t size, int64_t term, const SgbQuantizedArgs &all)
         : Base(tile, args, batch, first, size, term), scales(tile, all.weights, first) {}
 
-    SGB_METHOD void copy_if_ragged(uint32_t stage, int depth, int type) {
-        terms = depth;
-        Base::copy_if_ragged(stage, depth, type);
+    SGB_METHOD void copy_if_ragged(uint32_t stage, int valid_k, int type) {
+        terms = valid_k;
+        Base::copy_if_ragged(stage, valid_k, type);
     }
 
     SGB_METHOD void end(uint32_t stage, int type) {

@@ -84,7 +84,7 @@ SGB_INLINE uint32_t sgb_encode_e2m1(float value) {
 }
 
 // NaNs are ignored.
-SGB_INLINE float sgb_larger_size(float size, float value) {
+SGB_INLINE float sgb_absmax(float size, float value) {
 #ifdef __CUDACC_RTC__
     return fmaxf(size, fabsf(value));
 #else
@@ -125,7 +125,7 @@ typedef struct {
 } SgbQuantizedArgs;
 
 typedef struct {
-    SgbQuantizedArgs product;
+    SgbQuantizedArgs quantized;
     SgbTensorMap a_map, codes_map;
 } SgbTmaQuantizedArgs;
 

@@ -44,7 +44,7 @@ SGB_INLINE int lane_term() {
 SGB_INLINE void load_row_scales(float (&scales)[ACROSS], const SgbCodes &weights, int64_t first) {
 #pragma unroll
     for (int j = 0; j < ACROSS; j++)
-        scales[j] = sgb_scale_at(&weights, smaller(first + lane_column() + 8 * j, weights.rows - 1), 0);
+        scales[j] = sgb_scale_at(&weights, sgb_min(first + lane_column() + 8 * j, weights.rows - 1), 0);
 }
 
 template <int CODE, class Tile, int STEPS, bool K_MAJOR = Tile::Shape::K_MAJOR>
@@ -83,7 +83,7 @@ struct Decoder<SGB_CODE_E4M3, Tile, STEPS, true> {
 template <class Tile, int STEPS>
 struct Decoder<SGB_CODE_E2M1, Tile, STEPS, true> {
     using Shape = typename Tile::Shape;
-    static constexpr int GROUP = SGB_TILE_K / Tile::PER_ROW, AT_ONCE = smaller(STEPS, 2);
+    static constexpr int GROUP = SGB_TILE_K / Tile::PER_ROW, AT_ONCE = sgb_min(STEPS, 2);
     struct Raw {
         Vector<uint32_t, 2 * AT_ONCE> words[ACROSS][STEPS / AT_ONCE];
         float scales[ACROSS];
@@ -245,7 +245,7 @@ SGB_INLINE void redo_infinite_columns(const SgbQuantizedArgs &args) {
     if (sgb_to_bits(fabsf(SGB_CODE == SGB_CODE_SIGN ? rounded(scale) : scale)) != 0x7F800000U)
         return;
 #pragma unroll 1
-    for (int64_t row = first; row < smaller(first + SGB_TILE_M, e.m); row++) {
+    for (int64_t row = first; row < sgb_min(first + SGB_TILE_M, e.m); row++) {
         const uint64_t a = gemm.a.base + row * gemm.a.pitch;
         float chain = 0.0F;
 #pragma unroll 1

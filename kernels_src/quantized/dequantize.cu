@@ -14,7 +14,7 @@ SGB_INLINE uint64_t load_codes(uint64_t from, int count) {
 
 extern "C" __global__ void __launch_bounds__(256, 4) SGB_KERNEL(const __grid_constant__ SgbCodingArgs args) {
     const SgbCodes &matrix = args.matrix;
-    await_previous_kernel();
+    pdl_wait();
     for_each_cell(1, (matrix.rows + ROWS - 1) / ROWS, (matrix.columns + RUN - 1) / RUN,
                   [&](int64_t, int64_t band, int64_t cell) {
                       const int64_t column = cell * RUN;
@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(256, 4) SGB_KERNEL(const __grid_con
                       float scales[ROWS];
 #pragma unroll
                       for (int i = 0; i < ROWS; i++) {
-                          const int64_t row = smaller(band * ROWS + i, matrix.rows - 1);
+                          const int64_t row = sgb_min(band * ROWS + i, matrix.rows - 1);
                           codes[i] = load_codes(
                               matrix.codes + row * matrix.pitch + sgb_code_byte(SGB_CODE, column), count);
                           scales[i] = sgb_scale_at(&matrix, row, column);

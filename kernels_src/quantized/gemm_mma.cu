@@ -1,7 +1,7 @@
 // The tensor-core tier on any GPU from sm_80, with weights that are decoded in registers.
 //
 // A is bf16 or f16, or E4M3 with SGB_CODED_A, and K-major. B is codes of SGB_CODE in their stored order, with
-// a scale for every SGB_GROUP columns (0: for a row). It is K-major in the forward product. Any alignment
+// a scale for every SGB_GROUP columns (0: for a row). It is K-major in the forward GEMM. Any alignment
 // works. There is one segment and one matrix. Tiles and chains are as in gemm_mma.cu.
 #include "quantized/decoders.cuh"
 
@@ -19,7 +19,7 @@ using ReadA = RowReader<TileA>;
 
 struct DecodingMath {
     // With few chains, one step is too short to hide the decoding of the next.
-    static constexpr int STEPS = smaller(DOWN * ACROSS <= 2   ? 4
+    static constexpr int STEPS = sgb_min(DOWN * ACROSS <= 2   ? 4
                                          : DOWN * ACROSS <= 8 ? 2
                                                               : 1,
                                          SGB_TILE_K / 32);

@@ -1,4 +1,4 @@
-// The forward quantised product on Hopper, where wgmma runs while the next weights are decoded. Only its
+// The forward quantised GEMM on Hopper, where wgmma runs while the next weights are decoded. Only its
 // first operand can come from registers, so a warpgroup computes out^T = W A^T.
 //
 // Operands: as in quantized_mma.cu, but with 16-bit activations and all rows on 16 bytes.
@@ -9,7 +9,7 @@
 #include "arch/wgmma.cuh"
 #include "quantized/decoders.cuh"
 
-// The copy engine's rows of codes run on into the tile's padding.
+// TMA's rows of codes run on into the tile's padding.
 using Weights = ScaledTile<ByteTile<SGB_CODE, SGB_K_MAJOR, SGB_TILE_N, SGB_TILE_K>, SGB_GROUP>;
 constexpr uint32_t ATOM_BYTES = SGB_TILE_M * 128, ATOMS = SGB_TILE_K / 64, A_BYTES = ATOMS * ATOM_BYTES;
 constexpr uint32_t STAGE_BYTES = ceil_div(A_BYTES + Weights::BYTES, 1024) * 1024;
@@ -28,12 +28,12 @@ struct Stage {
 };
 
 SGB_INLINE void produce(const SgbTmaQuantizedArgs &args, int row, int column) {
-    const SgbGemmArgs &gemm = args.product.gemm;
+    const SgbGemmArgs &gemm = args.quantized.gemm;
     const int rows = clamped(gemm.epilogue.m, SGB_TILE_M),
               extent = clamped(gemm.epilogue.n - column, SGB_TILE_N);
-    ScaleLoader<SGB_CODE, Weights, 32> scales(shared_start() + A_BYTES, args.product.weights, column);
+    ScaleLoader<SGB_CODE, Weights, 32> scales(shared_start() + A_BYTES, args.quantized.weights, column);
     Stage stage;
-    await_previous_kernel();
+    pdl_wait();
 #pragma unroll 1
     for (int term = 0; term < (int)gemm.k; term += SGB_TILE_K, stage = stage.next()) {
         const uint32_t to = shared_start() + stage.offset();
@@ -140,7 +140,7 @@ struct Consumer {
 
 extern "C" __global__ void __launch_bounds__(THREADS + 32, SGB_BLOCKS)
     SGB_KERNEL(const __grid_constant__ SgbTmaQuantizedArgs args) {
-    const SgbGemmArgs &gemm = args.product.gemm;
+    const SgbGemmArgs &gemm = args.quantized.gemm;
     const SgbUnit unit = sgb_locate(&gemm.order, blockIdx.x);
     const int row = (int)unit.row * SGB_TILE_M, column = (int)unit.column * SGB_TILE_N;
     if (threadIdx.x < SGB_STAGES) {
@@ -156,11 +156,11 @@ extern "C" __global__ void __launch_bounds__(THREADS + 32, SGB_BLOCKS)
     if (warp_index() == SGB_WARPS_N) {
         produce(args, row, column);
     } else {
-        await_previous_kernel();
-        Consumer consumer(args.product.weights, column);
+        pdl_wait();
+        Consumer consumer(args.quantized.weights, column);
         with_format<SGB_TYPE_16>(gemm.type,
                                  [&](auto format) { consumer.multiply<format.value>((int)gemm.k); });
         consumer.store(gemm.epilogue, row, column);
     }
-    redo_infinite_columns(args.product);
+    redo_infinite_columns(args.quantized);
 }

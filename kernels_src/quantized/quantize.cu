@@ -53,7 +53,7 @@ struct Values {
     SGB_METHOD float largest(float so_far) const {
 #pragma unroll
         for (const float value : at)
-            so_far = sgb_larger_size(so_far, value);
+            so_far = sgb_absmax(so_far, value);
         return so_far;
     }
 
@@ -81,7 +81,7 @@ SGB_INLINE float largest_of_lanes(float size, int lanes) {
     const uint32_t lane = (threadIdx.y * blockDim.x + threadIdx.x) % 32,
                    group = ~0U >> (32 - lanes) << (lane & -lanes);
     for (int distance = 1; distance < lanes; distance *= 2)
-        size = sgb_larger_size(size, __shfl_xor_sync(group, size, distance));
+        size = sgb_absmax(size, __shfl_xor_sync(group, size, distance));
     return size;
 }
 
@@ -93,7 +93,7 @@ SGB_INLINE float largest_of_block(float size) {
         of_warps[threadIdx.x / 32] = size;
     __syncthreads();
     for (uint32_t warp = 0; warp < blockDim.x / 32; warp++)
-        size = sgb_larger_size(size, of_warps[warp]);
+        size = sgb_absmax(size, of_warps[warp]);
     return size;
 }
 
@@ -139,7 +139,7 @@ SGB_INLINE void share_scale(const SgbCodes &matrix) {
     float *scales = &global_at<float>(matrix.scales), largest = 0.0F;
 #pragma unroll 16
     for (int64_t row = threadIdx.x; row < matrix.rows; row += THREADS)
-        largest = sgb_larger_size(largest, scales[row]);
+        largest = sgb_absmax(largest, scales[row]);
     const float scale = sgb_scale_for(SGB_CODE, largest_of_block(largest));
     for (int64_t row = threadIdx.x; row < matrix.rows; row += THREADS)
         scales[row] = scale;
@@ -147,7 +147,7 @@ SGB_INLINE void share_scale(const SgbCodes &matrix) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 5)
     SGB_KERNEL(const __grid_constant__ SgbCodingArgs args) {
-    await_previous_kernel();
+    pdl_wait();
     if constexpr (SGB_CODE == SGB_CODE_E2M1)
         quantize_groups(args);
     else if (args.pass == SGB_PASS_SHARE)

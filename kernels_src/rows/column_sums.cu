@@ -18,7 +18,7 @@ SGB_INLINE float sum_own(const SgbRowArgs &args, int64_t output) {
         SgbRowState states[OWN];
 #pragma unroll
         for (int i = 0; i < OWN; i++) {
-            const int64_t index = smaller<int64_t>(first + i * blockDim.y, args.length - 1),
+            const int64_t index = sgb_min<int64_t>(first + i * blockDim.y, args.length - 1),
                           byte = (start + index * args.inner) * SIZE;
             elements[i] = {sgb_load(TYPE, args.x + byte),
                            OPERATION == SGB_SUM ? 0.0F : sgb_load(TYPE, args.grad + byte), 1.0F};
@@ -35,11 +35,11 @@ SGB_INLINE float sum_own(const SgbRowArgs &args, int64_t output) {
 extern "C" __global__ void __launch_bounds__(512, 1) SGB_KERNEL(const __grid_constant__ SgbRowArgs args) {
     float *const sum = &shared_at<float>(shared_start()) + threadIdx.y * blockDim.x + threadIdx.x;
     const int64_t outputs = args.rows * args.inner;
-    await_previous_kernel();
+    pdl_wait();
 #pragma unroll 1
     for (int64_t first = (int64_t)blockIdx.x * blockDim.x; first < outputs;
          first += (int64_t)gridDim.x * blockDim.x) {
-        const int64_t output = smaller<int64_t>(first + threadIdx.x, outputs - 1);
+        const int64_t output = sgb_min<int64_t>(first + threadIdx.x, outputs - 1);
         with_type(args.type, [&](auto type) {
             *sum = args.operation == SGB_WEIGHT_GRADIENT
                        ? sum_own<SGB_WEIGHT_GRADIENT, type.value>(args, output)

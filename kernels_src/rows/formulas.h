@@ -81,7 +81,7 @@ SGB_INLINE float sgb_row_take(int operation, int pass, const SgbRowState *state,
                               float so_far) {
     const float centred = e.x - state->centre;
     if (sgb_row_finds_maximum(operation, pass))
-        return sgb_larger(so_far, e.x);
+        return sgb_fmax(so_far, e.x);
     switch (operation) {
     case SGB_RMS:
     case SGB_LAYER:
@@ -152,7 +152,7 @@ SGB_INLINE void sgb_row_store(const SgbRowArgs *args, int64_t index, float value
     sgb_store(args->out_type, args->out + (uint64_t)(index * sgb_type_size(args->out_type)), value);
 }
 
-// What a row has one of: a sum, a mean, or a forward norm's statistics.
+// What a row has one of: a sum, a mean, or a forward norm's mean and reciprocal deviation.
 SGB_INLINE void sgb_row_store_once(int operation, const SgbRowArgs *args, int64_t row,
                                    const SgbRowState *state) {
     if (operation <= SGB_MEAN)

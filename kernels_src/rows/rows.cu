@@ -78,7 +78,7 @@ struct Row {
                 own[i] = all[lane_index() + 32 * i];
         }
         sgb_row_end_pass(OPERATION, PASS, &args,
-                         fold_warp(own, [&](float a, float b) { return maximum ? sgb_larger(a, b) : a + b; }),
+                         fold_warp(own, [&](float a, float b) { return maximum ? sgb_fmax(a, b) : a + b; }),
                          &state);
     }
 
@@ -123,6 +123,6 @@ SGB_INLINE void run_rows(const SgbRowArgs &args) {
 
 extern "C" __global__ void __launch_bounds__(SGB_ROW_LANES, 3)
     SGB_KERNEL(const __grid_constant__ SgbRowArgs args) {
-    await_previous_kernel();
+    pdl_wait();
     run_rows<SGB_BACKWARD ? SGB_SUM_BACK : SGB_SUM>(args);
 }

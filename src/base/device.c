@@ -13,7 +13,7 @@ static int shared_kib(int arch) {
 SgbDevice sgb_typical_device(int arch) {
     return (SgbDevice){.arch = arch,
                        .target = arch,
-                       .early_launch = arch >= 90,
+                       .pdl = arch >= 90,
                        .every_variant = true,
                        .multiprocessors = arch >= 90 ? 132 : 108,
                        .shared_bytes = shared_kib(arch) * 1024,

@@ -7,10 +7,10 @@
 enum { SGB_OLDEST_ARCH = 80 };
 
 typedef struct {
-    int arch;           // 90 for compute capability 9.0
-    int target;         // what kernels are compiled for: `arch`, or an older one as PTX
-    bool ptx;           // the driver finishes the compilation
-    bool early_launch;  // a kernel may start while the one before it still runs
+    int arch;   // 90 for compute capability 9.0
+    int target; // what kernels are compiled for: `arch`, or an older one as PTX
+    bool ptx;   // the driver finishes the compilation
+    bool pdl;   // programmatic dependent launch: a kernel may start while the one before it still runs
     bool every_variant; // is compiled, and not only those that the planner may choose
     int multiprocessors;
     int shared_bytes;       // that one block may have

@@ -16,9 +16,9 @@ typedef struct {
 // The paths that this CPU can run, fastest first; NULL past the last.
 const SgbCpuPath *sgb_cpu_path(int index);
 
-// `arithmetic` is the tensor-core family, which the scalar tier ignores. The caller's rounding mode
+// `arithmetic` is the arithmetic, which the scalar tier ignores. The caller's rounding mode
 // and flush-to-zero settings have no effect, and are left as they are.
-int32_t sgb_cpu_product(const SgbProblem *problem, int arithmetic, const SgbCpuPath *path, int threads);
+int32_t sgb_cpu_gemm(const SgbGemmProblem *problem, int arithmetic, const SgbCpuPath *path, int threads);
 
 // A CPU engine, as the routines of the other operations see it. They run in the default floating-point mode.
 typedef struct {

@@ -28,7 +28,7 @@ static inline Ints pick(Ints mask, Ints yes, Ints no) {
     return (mask & yes) | (~mask & no);
 }
 
-static inline Ints larger(Ints a, Ints b) {
+static inline Ints max_ints(Ints a, Ints b) {
 #if LANES == 16
     return (Ints)_mm512_max_epi32((__m512i)a, (__m512i)b);
 #elif LANES == 8

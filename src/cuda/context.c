@@ -4,8 +4,8 @@
 
 #include "base/error.h"
 
-// From this version, graphs can capture a launch that starts early.
-enum { EARLY_LAUNCH_DRIVER = 12030 };
+// From this version, graphs can capture a launch with PDL.
+enum { PDL_DRIVER = 12030 };
 
 static bool forked_after_use;
 
@@ -43,7 +43,7 @@ static int32_t describe_device(SgbContext *context) {
         SGB_TRY(SGB_CU(driver, cuDeviceGetAttribute, wanted[i].value, wanted[i].attribute, context->ordinal));
     SGB_TRY(SGB_CU(driver, cuDeviceGetName, context->name, (int)sizeof context->name, context->ordinal));
     device->arch = device->target = 10 * major + minor;
-    device->early_launch = device->arch >= 90 && context->driver_version >= EARLY_LAUNCH_DRIVER;
+    device->pdl = device->arch >= 90 && context->driver_version >= PDL_DRIVER;
     device->bytes_per_cycle = clock > 0 && memory_clock > 0 && bus_bits > 0
                                   ? 0.25 * memory_clock * bus_bits / clock
                                   : sgb_typical_device(device->arch).bytes_per_cycle;

@@ -21,7 +21,7 @@ enum {
     CU_DEVICE_SHARED_BYTES_OPT_IN = 97,
     CU_FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8,
     CU_LAUNCH_CLUSTER_SIZE = 4,
-    CU_LAUNCH_EARLY = 6, // programmatic stream serialisation
+    CU_LAUNCH_PDL = 6, // programmatic stream serialisation
     CU_TENSOR_UINT16 = 1,
     CU_TENSOR_FLOAT32 = 7,
     CU_TENSOR_PROMOTE_128B = 2,

@@ -55,7 +55,7 @@ int32_t sgb_choose_target(const SgbCompiler *compiler, uint32_t flags, SgbDevice
     device->every_variant = flags & SGB_ENGINE_EVERY_VARIANT;
     device->ptx = (flags & SGB_ENGINE_PTX) || device->target != device->arch;
     // A kernel compiled for an older GPU would not wait for the one before it.
-    device->early_launch = device->early_launch && device->target >= 90;
+    device->pdl = device->pdl && device->target >= 90;
     return SGB_OK;
 }
 

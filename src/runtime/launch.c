@@ -57,8 +57,8 @@ static int32_t launch(const SgbCall *call, CuHandle function, SgbStep *step) {
                              call->stream,
                              attributes,
                              0};
-    if (context->device.early_launch)
-        attributes[config.attribute_count++] = (CuLaunchAttribute){CU_LAUNCH_EARLY, {1}};
+    if (context->device.pdl)
+        attributes[config.attribute_count++] = (CuLaunchAttribute){CU_LAUNCH_PDL, {1}};
     if (step->cluster > 1)
         attributes[config.attribute_count++] =
             (CuLaunchAttribute){CU_LAUNCH_CLUSTER_SIZE, {step->cluster, 1, 1}};

@@ -59,7 +59,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     const SgbDenseRequest request = {next_product(&input), false, "out", "a", "b", "c", "ldb"};
     const SgbWorkspace workspace = {(UINT64_C(5) << 58) + next_byte(&input),
                                     (uint64_t)next_number(&input) >> 8};
-    SgbProblem problem;
+    SgbGemmProblem problem;
     SgbChoice choice;
     int32_t status = sgb_dense_check(&request, workspace, &problem);
     if (status == SGB_OK) {

@@ -12,17 +12,17 @@
 typedef struct {
     const char *architecture;
     int kernels, faults;
-} Tally;
+} Totals;
 
 static void check_kernel(void *user, const SgbKernelInfo *kernel) {
-    Tally *tally = user;
-    const SgbDevice device = sgb_typical_device((int)strtol(tally->architecture + 3, NULL, 10));
-    tally->kernels += kernel->family == SGB_FAMILY_DENSE;
+    Totals *totals = user;
+    const SgbDevice device = sgb_typical_device((int)strtol(totals->architecture + 3, NULL, 10));
+    totals->kernels += kernel->family == SGB_FAMILY_DENSE;
     if (kernel->spill_bytes > 0 || kernel->shared_bytes > device.shared_bytes ||
         kernel->registers * kernel->threads > 65536) {
         print_error("%s: %d bytes spilled, %d shared, %d registers\n", kernel->name, kernel->spill_bytes,
                     kernel->shared_bytes, kernel->registers);
-        tally->faults++;
+        totals->faults++;
     }
 }
 
@@ -30,22 +30,22 @@ static void check_kernel(void *user, const SgbKernelInfo *kernel) {
 static void check_note(void *user, const char *message, int32_t done, int32_t total) {
     if (done == 0 && total == 0)
         print_message("%s\n", message);
-    ((Tally *)user)->faults += strstr(message, "Performance Loss") != NULL;
+    ((Totals *)user)->faults += strstr(message, "Performance Loss") != NULL;
 }
 
 static void every_kernel_compiles_within_its_limits(void **state) {
     const bool has_locale = setlocale(LC_ALL, "C.UTF-8");
     for (char **architecture = *state; *architecture; architecture++) {
-        Tally tally = {*architecture, 0, 0};
+        Totals totals = {*architecture, 0, 0};
         const SgbEngineOptions options = {.size = sizeof options,
                                           .families = (1U << SGB_FAMILY_COUNT) - 1,
                                           .log = check_note,
-                                          .log_user = &tally,
+                                          .log_user = &totals,
                                           .flags = SGB_ENGINE_EVERY_VARIANT};
-        assert_ok(sgb_compile(*architecture, &options, check_kernel, &tally));
-        print_message("%s: %d dense kernels\n", *architecture, tally.kernels);
-        assert_in_range(tally.kernels, 20, 160);
-        assert_int_equal(tally.faults, 0);
+        assert_ok(sgb_compile(*architecture, &options, check_kernel, &totals));
+        print_message("%s: %d dense kernels\n", *architecture, totals.kernels);
+        assert_in_range(totals.kernels, 20, 160);
+        assert_int_equal(totals.faults, 0);
         assert_string_equal(setlocale(LC_ALL, NULL), has_locale ? "C.UTF-8" : "C");
         assert_true(uselocale((locale_t)0) == LC_GLOBAL_LOCALE);
     }

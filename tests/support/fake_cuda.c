@@ -221,7 +221,7 @@ static int cuLaunchKernelEx(const CuLaunchConfig *config, CuHandle function, voi
     snprintf(launch->kernel, sizeof launch->kernel, "%s", names[(function - 1) % NAMES]);
     memcpy(launch->args, arguments[0], sizeof launch->args);
     for (unsigned i = 0; i < config->attribute_count; i++) {
-        launch->early |= config->attributes[i].id == CU_LAUNCH_EARLY;
+        launch->pdl |= config->attributes[i].id == CU_LAUNCH_PDL;
         if (config->attributes[i].id == CU_LAUNCH_CLUSTER_SIZE)
             launch->cluster = config->attributes[i].value[0];
     }

@@ -11,7 +11,7 @@ enum { FAKE_PRIMARY_CONTEXT = 0xC0, FAKE_LAUNCHES_KEPT = 16 };
 typedef struct {
     char kernel[96];
     CuLaunchConfig config;
-    bool early;
+    bool pdl;
     unsigned cluster;
     _Alignas(64) unsigned char args[SGB_MAX_ARGS_BYTES];
 } FakeLaunch;

@@ -55,7 +55,7 @@ static const char *check_order(const SgbTileOrder *order, int64_t down, int64_t 
     return NULL;
 }
 
-static const char *check_product(const SgbProblem *p, const SgbStep *step, const SgbKernelSpec *spec) {
+static const char *check_product(const SgbGemmProblem *p, const SgbStep *step, const SgbKernelSpec *spec) {
     const SgbKernelInfo *kernel = &spec->info;
     SgbTmaGemmArgs tma = {0};
     if (step->map_count)
@@ -83,7 +83,7 @@ static const char *check_product(const SgbProblem *p, const SgbStep *step, const
 }
 
 // Copies and partial results lie in the workspace, one after another.
-static const char *check_support(const SgbProblem *p, const SgbStep *step, SgbWorkspace *left) {
+static const char *check_support(const SgbGemmProblem *p, const SgbStep *step, SgbWorkspace *left) {
     uint64_t base = 0;
     int64_t bytes = 0;
     if (step->slot == SGB_SLOT_ALIGN_ROWS) {
@@ -106,9 +106,9 @@ static const char *check_support(const SgbProblem *p, const SgbStep *step, SgbWo
     return NULL;
 }
 
-const char *broken_rule(const SgbDevice *device, const SgbProblem *problem, const SgbChoice *choice,
+const char *broken_rule(const SgbDevice *device, const SgbGemmProblem *problem, const SgbChoice *choice,
                         SgbWorkspace workspace) {
-    SgbProblem p = *problem;
+    SgbGemmProblem p = *problem;
     SgbSteps steps;
     RULE(choice->workspace_bytes <= workspace.bytes);
     workspace.bytes = choice->workspace_bytes;

@@ -5,7 +5,7 @@
 #include "ops/dense/plan.h"
 
 // The first rule that the plan of a normalised problem breaks, or NULL.
-const char *broken_rule(const SgbDevice *device, const SgbProblem *problem, const SgbChoice *choice,
+const char *broken_rule(const SgbDevice *device, const SgbGemmProblem *problem, const SgbChoice *choice,
                         SgbWorkspace workspace);
 
 #endif

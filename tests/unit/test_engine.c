@@ -17,7 +17,7 @@ static const FakeLaunch *last_launch(void) {
     return &fake.launches[(fake.launch_count - 1) % FAKE_LAUNCHES_KEPT];
 }
 
-// A dW whose segments want to run side by side.
+// A dW whose segments want split-K.
 static SgbProduct hungry_product(void) {
     SgbProduct product = {.size = sizeof product};
     const SgbGemm gemm = fake_gemm(65536, 128, 128, SGB_BF16);
@@ -48,7 +48,7 @@ TEST(each_architecture_gets_its_own_code_and_guarantee) {
     static const struct {
         int arch, newest_nvrtc_arch;
         const char *option;
-        int arithmetic, verified, early;
+        int arithmetic, verified, pdl;
     } CASES[] = {{80, 121, "-arch=sm_80", SGB_ARITHMETIC_AMPERE, 1, 0},
                  {86, 121, "-arch=sm_86", SGB_ARITHMETIC_AMPERE, 0, 0},
                  {90, 121, "-arch=sm_90a", SGB_ARITHMETIC_HOPPER, 1, 1},
@@ -71,7 +71,7 @@ TEST(each_architecture_gets_its_own_code_and_guarantee) {
         assert_int_equal(fake.launch_count, info.launches);
         assert_string_equal(fake.launches[0].kernel, info.kernel);
         assert_int_equal(strstr(info.kernel, "wgmma") != NULL, CASES[i].arch == 90);
-        assert_int_equal(last_launch()->early, CASES[i].early);
+        assert_int_equal(last_launch()->pdl, CASES[i].pdl);
         product.tier = SGB_TIER_SCALAR;
         info = plan_info(&product);
         assert_true(info.arithmetic == SGB_ARITHMETIC_SCALAR && info.verified && info.math_dtype == SGB_F32);
@@ -97,7 +97,7 @@ TEST(older_drivers_and_nvrtcs_get_only_what_they_know) {
     fake.driver_version = fake.nvrtc_version = 12020;
     assert_ok(fake_engine((SgbEngineOptions){0}, &engine));
     workspace_used(NULL);
-    assert_false(last_launch()->early);
+    assert_false(last_launch()->pdl);
     stop();
 }
 

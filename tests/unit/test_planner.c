@@ -11,15 +11,15 @@ static int64_t any_size(uint64_t *random) {
                           INT64_C(1) << random_between(random, 1, random_one_in(random, 20) ? 24 : 14));
 }
 
-static SgbProblem checked(SgbProduct product, bool ones) {
-    SgbProblem problem;
+static SgbGemmProblem checked(SgbProduct product, bool ones) {
+    SgbGemmProblem problem;
     assert_ok(sgb_dense_check(&(SgbDenseRequest){product, ones, "out", "a", "b", "c", "ldb"},
                               (SgbWorkspace){0}, &problem));
     sgb_dense_normalise(&problem);
     return problem;
 }
 
-static SgbProblem any_problem(uint64_t *random) {
+static SgbGemmProblem any_problem(uint64_t *random) {
     const int64_t m = any_size(random), n = any_size(random), k = any_size(random);
     Trial trial = trial_of_kind((int)random_between(random, 0, KINDS - 1), m, n, k,
                                 (uint32_t)random_between(random, 0, 3));
@@ -43,7 +43,7 @@ static SgbProblem any_problem(uint64_t *random) {
     return checked(p, ones);
 }
 
-static SgbChoice assert_plans(const SgbDevice *device, const SgbProblem *p, SgbForce force,
+static SgbChoice assert_plans(const SgbDevice *device, const SgbGemmProblem *p, SgbForce force,
                               uint64_t workspace_bytes) {
     SgbChoice choice;
     assert_ok(sgb_dense_choose(device, p, force, workspace_bytes, &choice));
@@ -60,7 +60,7 @@ TEST(every_problem_has_a_valid_plan_with_any_workspace) {
         SgbDevice device = sgb_typical_device(ARCHS[i % SGB_COUNT(ARCHS)]);
         device.multiprocessors =
             random_one_in(&random, 2) ? device.multiprocessors : (int)random_between(&random, 1, 200);
-        const SgbProblem p = any_problem(&random);
+        const SgbGemmProblem p = any_problem(&random);
         const SgbChoice best = assert_plans(&device, &p, (SgbForce){0}, APART);
         const SgbChoice exact = assert_plans(&device, &p, (SgbForce){0}, best.workspace_bytes);
         assert_true(exact.variant == best.variant && exact.workspace_bytes == best.workspace_bytes);
@@ -78,7 +78,7 @@ TEST(a_forced_variant_is_used_or_refused) {
         int used = 0;
         assert_ok(sgb_dense_force(&device, v->name, &force));
         for (int i = 0; i < 500; i++) {
-            const SgbProblem p = any_problem(&random);
+            const SgbGemmProblem p = any_problem(&random);
             if (sgb_dense_choose(&device, &p, force, APART, &choice) != SGB_OK) {
                 assert_refused(sgb_dense_choose(&device, &p, force, APART, &choice), SGB_ERR_UNCOVERED,
                                v->name);
@@ -92,17 +92,17 @@ TEST(a_forced_variant_is_used_or_refused) {
     }
 }
 
-TEST(the_mma_family_alone_covers_every_problem) {
+TEST(the_mma_backend_alone_covers_every_problem) {
     uint64_t random = test_seed();
     const SgbDevice hopper = sgb_typical_device(90), ada = sgb_typical_device(89);
     SgbForce force;
     assert_refused(sgb_dense_force(&ada, "wgmma", &force), SGB_ERR_UNCOVERED, "sm_89");
     assert_ok(sgb_dense_force(&hopper, "mma", &force));
     for (int i = 0; i < 3000; i++) {
-        const SgbProblem p = any_problem(&random);
+        const SgbGemmProblem p = any_problem(&random);
         const SgbChoice choice = assert_plans(&hopper, &p, force, 0);
         assert_true(!choice.variant ||
-                    choice.variant->family == (p.tier == SGB_TIER_TENSOR ? SGB_MMA : SGB_FMA));
+                    choice.variant->backend == (p.tier == SGB_TIER_TENSOR ? SGB_MMA : SGB_FMA));
     }
 }
 
@@ -120,7 +120,7 @@ TEST(every_gpu_has_at_most_160_kernels_and_they_fit) {
         }
         assert_in_range(kernels, 20, 160);
         for (const SgbVariant *v = sgb_variants; v < sgb_variants + sgb_variant_count; v++)
-            assert_int_equal(sgb_variant_fits(v, &device), v->family != SGB_WGMMA || device.arch == 90);
+            assert_int_equal(sgb_variant_fits(v, &device), v->backend != SGB_WGMMA || device.arch == 90);
     }
 }
 
@@ -130,17 +130,17 @@ static SgbChoice choice_for(int arch, Trial trial) {
     trial.product.a = 2 * APART;
     trial.product.b = 3 * APART;
     trial.product.out_stride = trial.product.m * trial.product.n;
-    const SgbProblem p = checked(trial.product, false);
+    const SgbGemmProblem p = checked(trial.product, false);
     return assert_plans(&device, &p, (SgbForce){0}, APART);
 }
 
 TEST(the_choices_make_sense) {
     assert_true(choice_for(90, trial_of_kind(3, 8192, 8192, 8192, 0)).variant->tile_m >= 128);
-    assert_int_equal(choice_for(90, trial_of_kind(3, 8192, 8192, 8192, 0)).variant->family, SGB_WGMMA);
+    assert_int_equal(choice_for(90, trial_of_kind(3, 8192, 8192, 8192, 0)).variant->backend, SGB_WGMMA);
     assert_true(choice_for(86, trial_of_kind(3, 1, 4096, 4096, 0)).variant->tile_m <= 32);
     assert_true(choice_for(80, trial_of_kind(0, 1, 4096, 4096, 0)).variant->tile_m <= 16);
-    assert_true(choice_for(90, trial_of_dw(3, 65536, 256, 256)).side_by_side);
-    assert_false(choice_for(90, trial_of_dw(3, 8192, 4096, 14336)).side_by_side);
+    assert_true(choice_for(90, trial_of_dw(3, 65536, 256, 256)).split_k);
+    assert_false(choice_for(90, trial_of_dw(3, 8192, 4096, 14336)).split_k);
     assert_true(choice_for(90, trial_of_kind(3, 4096, 50257, 768, 0)).copies_b);
 }
 
@@ -148,15 +148,15 @@ TEST(sizes_past_32_bits_are_planned) {
     Trial many = trial_of_kind(3, 1, 1, 8, 0);
     many.product.batch = INT64_C(5) << 31;
     assert_non_null(choice_for(90, many).variant);
-    assert_int_equal(choice_for(90, trial_of_kind(3, INT64_C(1) << 32, 8, 8, 0)).variant->family, SGB_MMA);
-    assert_int_equal(choice_for(90, trial_of_kind(3, 1, 1, INT64_C(1) << 33, 0)).variant->family, SGB_MMA);
+    assert_int_equal(choice_for(90, trial_of_kind(3, INT64_C(1) << 32, 8, 8, 0)).variant->backend, SGB_MMA);
+    assert_int_equal(choice_for(90, trial_of_kind(3, 1, 1, INT64_C(1) << 33, 0)).variant->backend, SGB_MMA);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_problem_has_a_valid_plan_with_any_workspace),
         cmocka_unit_test(a_forced_variant_is_used_or_refused),
-        cmocka_unit_test(the_mma_family_alone_covers_every_problem),
+        cmocka_unit_test(the_mma_backend_alone_covers_every_problem),
         cmocka_unit_test(every_gpu_has_at_most_160_kernels_and_they_fit),
         cmocka_unit_test(the_choices_make_sense),
         cmocka_unit_test(sizes_past_32_bits_are_planned),

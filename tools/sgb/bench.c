@@ -118,7 +118,7 @@ static void print_row(const Report *report, const Case *of, const Measurement *m
     printf("\n");
 }
 
-static void tally(Summary *summary, const Measurement *m) {
+static void add_to_summary(Summary *summary, const Measurement *m) {
     const Timing *best = best_variant(m);
     summary->cases++;
     if (m->baseline_us > 0) {
@@ -162,7 +162,7 @@ static void report_case(Report *report, const Case *of, bool every_variant) {
     clear_progress();
     (report->json ? print_json : print_row)(report, of, &m, share);
     fflush(stdout);
-    tally(&report->summary, &m);
+    add_to_summary(&report->summary, &m);
 }
 
 int run_bench(const Arguments *arguments) {

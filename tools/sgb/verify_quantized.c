@@ -201,7 +201,7 @@ static void check_kernel(Verifier *verifier, const SgbKernelInfo *kernel) {
         // Long reductions go round the stages more than once.
         int64_t k = i % 2 ? around(kernel->tile_k, i / 2, random)
                           : kernel->tile_k * (kernel->stages + 2) + random_between(random, -9, 9);
-        k = i % 3 == 1 ? k : sgb_round_up(k, i % 2 ? 16 : 128); // as the copy engine needs
+        k = i % 3 == 1 ? k : sgb_round_up(k, i % 2 ? 16 : 128); // as TMA needs
         const int type =
             kernel->dtypes >> SGB_E4M3 & 1 ? SGB_E4M3 : (int)random_between(random, SGB_BF16, SGB_F16);
         Sample s = draw_sample(random, format_of(kernel, i / 2), forward ? n : k, forward ? k : n, type);

@@ -104,7 +104,7 @@ static int32_t check(const void *given, bool backward, SgbAttentionProblem *p, S
     const int size = sgb_type_size(a.dtype),
               mask_type = a.mask_kind == SGB_MASK_BOOLEAN ? SGB_BOOLEAN : a.mask_dtype;
     const int64_t offset = a.causal ? sgb_min(sgb_max(a.causal_offset, -a.queries), a.keys) : a.keys;
-    *p = (SgbAttentionProblem){{.statistics = a.statistics,
+    *p = (SgbAttentionProblem){{.normalisers = a.statistics,
                                 .batch = a.batch,
                                 (int32_t)offset,
                                 (int32_t)a.key_heads,

@@ -1,4 +1,4 @@
-// Attention as dense products on strips of one key head's scores, so that its memory grows with the length.
+// Attention as dense GEMMs on strips of one KV head's scores, so that its memory grows with the length.
 #include "ops/attention/cpu.h"
 
 #include <stdlib.h>
@@ -38,18 +38,18 @@ static SgbView key_rows(const Work *w, const SgbHeadsView *view) {
 
 // The scalar tier takes operands of different types.
 static void multiply(Work *w, float *out, SgbView a, SgbView b, int m, int n, int k, int segment) {
-    const SgbProblem product = {own_rows(out, SGB_F32, 0, n),
-                                a,
-                                b,
-                                .batch = 1,
-                                .m = m,
-                                .n = n,
-                                .k = k,
-                                .segment = segment ? sgb_min(segment, k) : k,
-                                .alpha = 1,
-                                .tier = w->tier};
+    const SgbGemmProblem gemm = {own_rows(out, SGB_F32, 0, n),
+                                 a,
+                                 b,
+                                 .batch = 1,
+                                 .m = m,
+                                 .n = n,
+                                 .k = k,
+                                 .segment = segment ? sgb_min(segment, k) : k,
+                                 .alpha = 1,
+                                 .tier = w->tier};
     if (w->status == SGB_OK)
-        w->status = sgb_cpu_product(&product, w->cpu->arithmetic, w->cpu->path, w->cpu->threads);
+        w->status = sgb_cpu_gemm(&gemm, w->cpu->arithmetic, w->cpu->path, w->cpu->threads);
 }
 
 static SgbKeyRange find_range(const SgbAttentionArgs *args, SgbQuery at) {
@@ -67,17 +67,17 @@ static void gather_row(const void *work, int64_t row) {
     const SgbQuery at = sgb_query_of(args, &w->unit, (int)row);
     const int64_t size = sgb_type_size(args->type);
     w->facts[row] = (SgbRowFacts){find_range(args, at)};
-    memcpy(w->q + row * args->depth * size, sgb_pointer(sgb_query_address(&args->q, at)),
-           (size_t)(args->depth * size));
+    memcpy(w->q + row * args->head_dim * size, sgb_pointer(sgb_query_address(&args->q, at)),
+           (size_t)(args->head_dim * size));
     if (!args->dout.base)
         return;
     float lanes[SGB_ROW_LANES] = {0};
-    const float *statistics = sgb_pointer(sgb_statistics_address(args, at));
+    const float *normaliser = sgb_pointer(sgb_normaliser_address(args, at));
     const uint64_t dout = sgb_query_address(&args->dout, at), out = sgb_query_address(&args->out, at);
-    memcpy(w->dout + row * args->value_depth * size, sgb_pointer(dout), (size_t)(args->value_depth * size));
-    for (int i = 0; i < args->value_depth; i++)
+    memcpy(w->dout + row * args->v_head_dim * size, sgb_pointer(dout), (size_t)(args->v_head_dim * size));
+    for (int i = 0; i < args->v_head_dim; i++)
         lanes[i] = fmaf(sgb_row_value(args->type, dout, i, 0), sgb_row_value(args->type, out, i, 0), 0.0F);
-    w->facts[row] = (SgbRowFacts){w->facts[row].keys, statistics[0], statistics[1], sgb_fold_lanes(lanes)};
+    w->facts[row] = (SgbRowFacts){w->facts[row].keys, normaliser[0], normaliser[1], sgb_fold_lanes(lanes)};
 }
 
 static float added_to(const Work *w, int64_t i, int j) {
@@ -96,7 +96,7 @@ static void weigh_row(const void *work, int64_t i) {
     float *scores = w->scores + i * w->patch.keys, maximum = -INFINITY;
     for (int j = 0; j < w->patch.keys; j++) {
         scores[j] = sgb_score(scores[j], w->args->scale, added_to(w, i, j));
-        maximum = sgb_larger(maximum, scores[j]);
+        maximum = sgb_fmax(maximum, scores[j]);
     }
     w->facts[w->patch.top + i].maximum = w->patch.keys ? maximum + 0.0F : 0.0F;
     for (int j = 0; j < w->patch.keys; j++)
@@ -122,11 +122,11 @@ SGB_FUSED_TASK(differentiate_row)
 static void fill_patch(Work *w, Patch patch) {
     const SgbAttentionArgs *args = w->args;
     w->patch = patch;
-    multiply(w, w->scores, own_rows(w->q, args->type, patch.top, args->depth),
-             sgb_transposed(key_rows(w, &args->k)), patch.rows, patch.keys, args->depth, 0);
+    multiply(w, w->scores, own_rows(w->q, args->type, patch.top, args->head_dim),
+             sgb_transposed(key_rows(w, &args->k)), patch.rows, patch.keys, args->head_dim, 0);
     if (args->dout.base)
-        multiply(w, w->along, own_rows(w->dout, args->type, patch.top, args->value_depth),
-                 sgb_transposed(key_rows(w, &args->v)), patch.rows, patch.keys, args->value_depth, 0);
+        multiply(w, w->along, own_rows(w->dout, args->type, patch.top, args->v_head_dim),
+                 sgb_transposed(key_rows(w, &args->v)), patch.rows, patch.keys, args->v_head_dim, 0);
     sgb_cpu_for(w->cpu, patch.rows, 8 * (int64_t)patch.keys,
                 args->dout.base ? differentiate_row_for(w->cpu) : weigh_row_for(w->cpu), w);
 }
@@ -156,15 +156,15 @@ static void forward(Work *w) {
         const Patch patch = next_turn(w, top);
         const SgbView weights = own_rows(w->weights, w->weight_type, 0, patch.keys);
         fill_patch(w, patch);
-        multiply(w, w->totals, weights, key_rows(w, &args->v), patch.rows, args->value_depth, patch.keys,
+        multiply(w, w->totals, weights, key_rows(w, &args->v), patch.rows, args->v_head_dim, patch.keys,
                  SGB_KEY_SEGMENT);
         multiply(w, w->sums, weights, own_rows(w->ones, w->weight_type, 0, 0), patch.rows, 1, patch.keys,
                  SGB_KEY_SEGMENT);
         for (int i = 0; i < patch.rows && w->status == SGB_OK; i++) {
             const SgbQuery at = sgb_query_of(args, &w->unit, top + i);
             const float reciprocal = patch.keys ? 1.0F / w->sums[i] : 0.0F;
-            store_row(w, sgb_query_address(&args->out, at), i, args->value_depth, reciprocal);
-            sgb_store_statistics(args, at, w->facts[top + i].maximum, reciprocal);
+            store_row(w, sgb_query_address(&args->out, at), i, args->v_head_dim, reciprocal);
+            sgb_store_normaliser(args, at, w->facts[top + i].maximum, reciprocal);
         }
     }
 }
@@ -177,16 +177,16 @@ static void backward(Work *w) {
             patch.keys = (int)sgb_max(patch.keys, w->facts[top + i].keys.end);
         fill_patch(w, patch);
         multiply(w, w->totals, own_rows(w->gradients, w->weight_type, 0, patch.keys), key_rows(w, &args->k),
-                 patch.rows, args->depth, patch.keys, 0);
+                 patch.rows, args->head_dim, patch.keys, 0);
         for (int i = 0; i < patch.rows; i++)
-            store_row(w, sgb_query_address(&args->dq, sgb_query_of(args, &w->unit, top + i)), i, args->depth,
-                      args->scale);
+            store_row(w, sgb_query_address(&args->dq, sgb_query_of(args, &w->unit, top + i)), i,
+                      args->head_dim, args->scale);
     }
     for (int first = 0; first < args->keys; first += STRIP) {
         const Patch patch = {0, w->unit.rows, first, (int)sgb_min(STRIP, args->keys - first)};
         fill_patch(w, patch);
         for (int values = 0; values < 2; values++) {
-            const int width = values ? args->value_depth : args->depth;
+            const int width = values ? args->v_head_dim : args->head_dim;
             multiply(
                 w, w->totals,
                 sgb_transposed(own_rows(values ? w->weights : w->gradients, w->weight_type, 0, patch.keys)),
@@ -201,11 +201,11 @@ static void backward(Work *w) {
 static int32_t run(const SgbCpu *cpu, const SgbAttentionProblem *p, void (*pass)(Work *)) {
     const SgbAttentionArgs *args = &p->args;
     const size_t rows = (size_t)args->queries * args->group.value,
-                 depth = (size_t)sgb_max(args->depth, args->value_depth);
+                 head_dim = (size_t)sgb_max(args->head_dim, args->v_head_dim);
     const size_t patch = pass == forward ? (size_t)sgb_min(STRIP, (int64_t)rows) * (size_t)args->keys
                                          : STRIP * (size_t)sgb_max((int64_t)rows, args->keys);
     SgbRowFacts *facts = sgb_allocate(rows + 1, sizeof *facts);
-    float *room = sgb_allocate(4 * patch + 2 * rows * depth + STRIP * (depth + 1) + 1, sizeof *room);
+    float *room = sgb_allocate(4 * patch + 2 * rows * head_dim + STRIP * (head_dim + 1) + 1, sizeof *room);
     Work w = {cpu,
               args,
               p->tier,
@@ -218,13 +218,13 @@ static int32_t run(const SgbCpu *cpu, const SgbAttentionProblem *p, void (*pass)
         w.weights = (char *)(room + 2 * patch);
         w.gradients = (char *)(room + 3 * patch);
         w.q = (char *)(room + 4 * patch);
-        w.dout = (char *)(room + 4 * patch + rows * depth);
-        w.totals = room + 4 * patch + 2 * rows * depth;
-        w.sums = w.totals + STRIP * depth;
+        w.dout = (char *)(room + 4 * patch + rows * head_dim);
+        w.totals = room + 4 * patch + 2 * rows * head_dim;
+        w.sums = w.totals + STRIP * head_dim;
         w.ones = (char *)(w.sums + STRIP);
         put_weight(&w, w.ones, 0, 1.0F);
     }
-    for (int64_t unit = 0; unit < args->batch * args->key_heads && w.status == SGB_OK; unit++) {
+    for (int64_t unit = 0; unit < args->batch * args->num_kv_heads && w.status == SGB_OK; unit++) {
         w.unit = sgb_attention_unit(args, unit);
         sgb_cpu_for(cpu, w.unit.rows, args->keys, gather_row, &w);
         pass(&w);

@@ -7,13 +7,13 @@ enum { SLOT_ROWS, FIRST_TILED_SLOT };
 enum {
     SLICE = 128,                   // columns of the outputs that a block owns
     ROW_WARPS = 4,                 // in a block of kernels_src/attention/rows.cu
-    MOST_SEGMENT_BYTES = 64 << 20, // of segments that run side by side
+    MOST_SEGMENT_BYTES = 64 << 20, // of split-K segments
     MOST_SEGMENTS = 65535
 };
 
 // Each fits 99 KiB of shared memory.
 typedef struct {
-    int tier, depth;
+    int tier, head_dim;
     struct {
         int warps, step, stages;
     } forward, backward;
@@ -35,7 +35,7 @@ static Kernel kernel_of(const Variant *v, Pass pass) {
                      forward ? v->forward.warps : v->backward.warps,
                      forward ? v->forward.step : v->backward.step,
                      forward ? v->forward.stages : v->backward.stages};
-    const int pitch = v->depth * (v->tier == SGB_TIER_SCALAR ? 4 : 2) + 16;
+    const int pitch = v->head_dim * (v->tier == SGB_TIER_SCALAR ? 4 : 2) + 16;
     kernel.shared_bytes =
         16 * kernel.warps * (pitch + (forward ? (int)sizeof(SgbKeyRange) : pitch)) +
         kernel.stages * kernel.step * (2 * pitch + (pass == KEY_GRADIENTS ? (int)sizeof(SgbRowFacts) : 0));
@@ -59,13 +59,13 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     const Pass pass = (Pass)((slot - FIRST_TILED_SLOT) % PASSES);
     const Kernel kernel = kernel_of(v, pass);
     snprintf(spec->info.name, sizeof spec->info.name, "attention_%s_%s_%d", NAMES[pass][0],
-             v->tier == SGB_TIER_SCALAR ? "fma" : "mma", v->depth);
+             v->tier == SGB_TIER_SCALAR ? "fma" : "mma", v->head_dim);
     spec->file = NAMES[pass][1];
     spec->info.tier = v->tier;
     spec->info.threads = 32 * kernel.warps;
     spec->info.shared_bytes = kernel.shared_bytes;
     sgb_define(spec, "SCALAR", v->tier == SGB_TIER_SCALAR);
-    sgb_define(spec, "DEPTH", v->depth);
+    sgb_define(spec, "HEAD_DIM", v->head_dim);
     sgb_define(spec, "WARPS", kernel.warps);
     sgb_define(spec, "STEP", kernel.step);
     sgb_define(spec, "STAGES", kernel.stages);
@@ -77,13 +77,13 @@ const SgbFamily sgb_attention_family = {"attention", "SGB_FAMILY_ATTENTION", cou
 
 static const Variant *variant_for(const SgbAttentionProblem *p) {
     const Variant *v = VARIANTS;
-    while (v->tier != p->tier || v->depth < sgb_max(p->args.depth, p->args.value_depth))
+    while (v->tier != p->tier || v->head_dim < sgb_max(p->args.head_dim, p->args.v_head_dim))
         v++;
     return v;
 }
 
 static int64_t all_rows(const SgbAttentionArgs *args) {
-    return args->batch * args->key_heads * args->queries * args->group.value;
+    return args->batch * args->num_kv_heads * args->queries * args->group.value;
 }
 
 static void emit_rows(SgbSink *sink, SgbAttentionArgs args, int job) {
@@ -98,16 +98,16 @@ static void emit_rows(SgbSink *sink, SgbAttentionArgs args, int job) {
 }
 
 static int64_t tiles_of(const SgbAttentionArgs *args, Kernel kernel, Pass pass) {
-    return args->batch * args->key_heads *
+    return args->batch * args->num_kv_heads *
            sgb_ceil_div(pass == KEY_GRADIENTS ? args->keys : args->queries * (int32_t)args->group.value,
                         16 * kernel.warps);
 }
 
 static void emit_tiles(SgbSink *sink, const Variant *v, Pass pass, SgbAttentionArgs args, int phase) {
     const Kernel kernel = kernel_of(v, pass);
-    const int64_t columns = pass == FORWARD          ? args.value_depth
-                            : pass == QUERY_GRADIENT ? args.depth
-                                                     : sgb_max(args.depth, args.value_depth);
+    const int64_t columns = pass == FORWARD          ? args.v_head_dim
+                            : pass == QUERY_GRADIENT ? args.head_dim
+                                                     : sgb_max(args.head_dim, args.v_head_dim);
     SgbStep step;
     args.phase = phase;
     sgb_start_step(&step, kernel.slot, &args, sizeof args);
@@ -125,7 +125,7 @@ static SgbAttentionArgs emit_ranges(SgbSink *sink, SgbAttentionArgs args) {
     if (!args.mask.base)
         return args;
     const int64_t counts[] = {args.mask.row || args.causal_offset < args.keys ? args.queries : 1,
-                              args.mask.head ? args.key_heads * (int64_t)args.group.value : 1,
+                              args.mask.head ? args.num_kv_heads * (int64_t)args.group.value : 1,
                               args.mask.batch ? args.batch : 1};
     int64_t *const strides[] = {&args.ranges.row, &args.ranges.head, &args.ranges.batch};
     int64_t bytes = sizeof(SgbKeyRange);
@@ -145,7 +145,7 @@ void sgb_plan_attention(SgbSink *sink, const void *problem) {
     args.segments = (int32_t)sgb_ceil_div(sgb_causal_end(&args, args.queries - 1), SGB_KEY_SEGMENT);
     const int64_t maxima =
                       all_rows(&args) * sgb_min(args.segments, MOST_SEGMENTS + 1) * (int64_t)sizeof(float),
-                  bytes = maxima * (args.value_depth + 2);
+                  bytes = maxima * (args.v_head_dim + 2);
     const bool leaves_room =
         tiles_of(&args, kernel_of(v, FORWARD), FORWARD) < 2 * sink->device->multiprocessors;
     if (!leaves_room || args.segments < 2 || args.segments > MOST_SEGMENTS ||

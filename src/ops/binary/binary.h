@@ -1,4 +1,4 @@
-// A 1-bit product that has passed validation: what both the planner and the CPU engine take.
+// A 1-bit GEMM that has passed validation: what both the planner and the CPU engine take.
 #ifndef SGB_BASE_BINARY_H
 #define SGB_BASE_BINARY_H
 
@@ -6,7 +6,7 @@
 #include "ops/quantized/quantized.h"
 
 typedef struct {
-    SgbProblem outputs; // its sizes, with k in bits, its output and its bias
+    SgbGemmProblem outputs; // its sizes, with k in bits, its output and its bias
     SgbCodes x, w;
     SgbBinaryForm form;
     int force; // a variant's index, or SGB_ANY_VARIANT

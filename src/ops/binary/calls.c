@@ -83,23 +83,23 @@ static int32_t check_product(const void *given, void *problem, SgbOutline *outli
     SGB_TRY(sgb_writes(outline, sgb_matrix_region("out", b.out, sgb_type_size(stored), b.m, b.n, b.ldout)));
     p->form =
         (SgbBinaryForm){b.row_scales, b.column_scales, b.mode == SGB_BINARY_SIGN, b.out_dtype == SGB_I32};
-    p->outputs = (SgbProblem){.out = sgb_row_major(b.out, stored, b.m > 1 ? b.ldout : b.n),
-                              .b.type = SGB_TYPE_BF16,
-                              .c = sgb_row_major(b.bias, SGB_F32, 0),
-                              .a_layout = SGB_K_MAJOR,
-                              .b_layout = SGB_K_MAJOR,
-                              .batch = 1,
-                              .m = b.m,
-                              .n = b.n,
-                              .k = b.k,
-                              .segment = b.k,
-                              .alpha = 1,
-                              .beta = 1};
+    p->outputs = (SgbGemmProblem){.out = sgb_row_major(b.out, stored, b.m > 1 ? b.ldout : b.n),
+                                  .b.type = SGB_TYPE_BF16,
+                                  .c = sgb_row_major(b.bias, SGB_F32, 0),
+                                  .a_layout = SGB_K_MAJOR,
+                                  .b_layout = SGB_K_MAJOR,
+                                  .batch = 1,
+                                  .m = b.m,
+                                  .n = b.n,
+                                  .k = b.k,
+                                  .segment = b.k,
+                                  .alpha = 1,
+                                  .beta = 1};
     outline->dtype = SGB_I32;
     return SGB_OK;
 }
 
 SGB_OPERATION(pack_signs, SgbSigns, SGB_BINARY, check_pack, sgb_cpu_pack_signs, sgb_plan_pack_signs);
 SGB_OPERATION(unpack_signs, SgbSigns, SGB_BINARY, check_unpack, sgb_cpu_dequantize, sgb_plan_unpack_signs);
-SGB_OPERATION(binary_product, SgbBinaryProduct, SGB_BINARY, check_product, sgb_cpu_binary_product,
-              sgb_plan_binary_product);
+SGB_OPERATION(binary_product, SgbBinaryProduct, SGB_BINARY, check_product, sgb_cpu_binary_gemm,
+              sgb_plan_binary_gemm);

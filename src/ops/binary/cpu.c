@@ -33,7 +33,7 @@ static uint32_t set_bits(uint32_t word) {
 
 static void multiply_element(const void *problem, int64_t element) {
     const SgbBinaryProblem *p = problem;
-    const SgbProblem *o = &p->outputs;
+    const SgbGemmProblem *o = &p->outputs;
     const int64_t row = element / o->n, column = element % o->n, whole = o->k / 32;
     const uint32_t *x = words_of(&p->x, row), *w = words_of(&p->w, column);
     const bool signs = p->form.signs;
@@ -46,8 +46,8 @@ static void multiply_element(const void *problem, int64_t element) {
                   (int32_t)(signs ? o->k - 2 * (int64_t)count : count));
 }
 
-int32_t sgb_cpu_binary_product(const SgbCpu *cpu, const void *problem) {
-    const SgbProblem *o = &((const SgbBinaryProblem *)problem)->outputs;
+int32_t sgb_cpu_binary_gemm(const SgbCpu *cpu, const void *problem) {
+    const SgbGemmProblem *o = &((const SgbBinaryProblem *)problem)->outputs;
     sgb_cpu_for(cpu, o->m * o->n, 4 + o->k / 64, multiply_element, problem);
     return SGB_OK;
 }

@@ -6,6 +6,6 @@
 #include "ops/binary/binary.h"
 
 int32_t sgb_cpu_pack_signs(const SgbCpu *cpu, const void *coding);
-int32_t sgb_cpu_binary_product(const SgbCpu *cpu, const void *problem);
+int32_t sgb_cpu_binary_gemm(const SgbCpu *cpu, const void *problem);
 
 #endif

@@ -11,7 +11,7 @@ enum { WGMMA_TERM_BITS = 16, MOST_SPLITS = 256, LINE_BYTES = 8 };
 // A term is a bit for mma and 16 bits for wgmma. The costs are estimates that choose well on an H200.
 // clang-format off
 static const SgbVariant VARIANTS[] = {
-    // name                  family     tile             warps stages blocks
+    // name                  backend    tile             warps stages blocks
     {"binary_mma_16x32",     SGB_MMA,    16,  32, 2048,  1, 2, 4, 4, .cost = {0.12F, 0.2F, 20, 3500, 1.2F}},
     {"binary_mma_32x32",     SGB_MMA,    32,  32, 1024,  2, 2, 6, 4, .cost = {0.2F, 0.25F, 20, 3500, 1.2F}},
     {"binary_mma_64x64",     SGB_MMA,    64,  64, 1024,  2, 2, 4, 3, .cost = {0.5F, 0.6F, 50, 3600, 1.2F}},
@@ -25,13 +25,13 @@ static const SgbVariant VARIANTS[] = {
 
 static int shared_bytes(const SgbVariant *v) {
     const int lines = v->tile_m + v->tile_n;
-    if (v->family == SGB_WGMMA)
+    if (v->backend == SGB_WGMMA)
         return sgb_kernel_shared_bytes(v, SGB_BF16, SGB_NT) + 2 * lines * LINE_BYTES;
     return v->stages * lines * v->tile_k / 8;
 }
 
 static bool fits(const SgbVariant *v, const SgbDevice *device) {
-    return (v->family != SGB_WGMMA || sgb_has_wgmma(device)) && shared_bytes(v) <= device->shared_bytes;
+    return (v->backend != SGB_WGMMA || sgb_has_wgmma(device)) && shared_bytes(v) <= device->shared_bytes;
 }
 
 static int count_slots(void) {
@@ -49,10 +49,10 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     }
     const SgbVariant *v = &VARIANTS[slot - SUPPORT_SLOTS];
     sgb_start_spec(spec, SGB_FAMILY_BINARY, slot, v->name,
-                   v->family == SGB_WGMMA ? "binary/gemm_wgmma.cu" : "binary/gemm_mma.cu");
+                   v->backend == SGB_WGMMA ? "binary/gemm_wgmma.cu" : "binary/gemm_mma.cu");
     sgb_describe_tile(spec, v, shared_bytes(v));
     sgb_define(spec, "LAYOUT_BITS", 1 << SGB_NT);
-    spec->info.tile_k *= v->family == SGB_WGMMA ? WGMMA_TERM_BITS : 1;
+    spec->info.tile_k *= v->backend == SGB_WGMMA ? WGMMA_TERM_BITS : 1;
     spec->info.layouts = 1U << SGB_TRANSPOSE_B;
     return fits(v, device);
 }
@@ -84,8 +84,8 @@ void sgb_plan_unpack_signs(SgbSink *sink, const void *coding) {
 // With the reduction cut into at most `splits`.
 static SgbTiled candidate(const SgbDevice *device, const SgbBinaryProblem *p, size_t index, int splits) {
     const SgbVariant *v = &VARIANTS[index];
-    SgbProblem outputs = p->outputs;
-    outputs.k /= v->family == SGB_WGMMA ? WGMMA_TERM_BITS : 1;
+    SgbGemmProblem outputs = p->outputs;
+    outputs.k /= v->backend == SGB_WGMMA ? WGMMA_TERM_BITS : 1;
     outputs.segment = sgb_min(sgb_round_up(sgb_ceil_div(outputs.k, splits), v->tile_k), outputs.k);
     return (SgbTiled){device,
                       v,
@@ -97,16 +97,16 @@ static SgbTiled candidate(const SgbDevice *device, const SgbBinaryProblem *p, si
                       shared_bytes(v)};
 }
 
-// The copy engine moves whole words, and cannot mask one.
-static bool suits_wgmma(const SgbBinaryProblem *p, const SgbTiled *product) {
-    const SgbProblem *o = &p->outputs;
-    return o->k % 32 == 0 && product->a.args.alignment == 16 && product->b.args.alignment == 16 &&
-           !((product->a.args.pitch | product->b.args.pitch) >> 40) && sgb_max(o->m, o->n) <= SGB_MAX_UNITS &&
+// TMA moves whole words, and cannot mask one.
+static bool suits_wgmma(const SgbBinaryProblem *p, const SgbTiled *gemm) {
+    const SgbGemmProblem *o = &p->outputs;
+    return o->k % 32 == 0 && gemm->a.args.alignment == 16 && gemm->b.args.alignment == 16 &&
+           !((gemm->a.args.pitch | gemm->b.args.pitch) >> 40) && sgb_max(o->m, o->n) <= SGB_MAX_UNITS &&
            sgb_tma_store(o) == SGB_STORE_COPY;
 }
 
-static int64_t partials_bytes(const SgbTiled *product) {
-    return product->tiling.splits > 1 ? sgb_partials_bytes(&product->problem) : 0;
+static int64_t partials_bytes(const SgbTiled *gemm) {
+    return gemm->tiling.splits > 1 ? sgb_partials_bytes(&gemm->problem) : 0;
 }
 
 // Its variant is NULL if there is none.
@@ -114,23 +114,23 @@ static SgbTiled choose(const SgbSink *sink, const SgbBinaryProblem *p) {
     SgbTiled best = {0};
     double least = INFINITY;
     for (size_t i = 0; i < SGB_COUNT(VARIANTS); i++) {
-        const bool wgmma = VARIANTS[i].family == SGB_WGMMA;
+        const bool wgmma = VARIANTS[i].backend == SGB_WGMMA;
         if ((p->force != SGB_ANY_VARIANT && p->force != (int)i) || !fits(&VARIANTS[i], sink->device) ||
             (wgmma && p->outputs.k < 32))
             continue;
         for (int splits = 1; splits <= (wgmma ? 1 : MOST_SPLITS); splits *= 2) {
-            const SgbTiled product = candidate(sink->device, p, i, splits);
-            const int64_t bytes = partials_bytes(&product);
-            if (bytes > sgb_spare_bytes(sink) || product.tiling.units > SGB_MAX_UNITS ||
-                (wgmma && !suits_wgmma(p, &product)))
+            const SgbTiled gemm = candidate(sink->device, p, i, splits);
+            const int64_t bytes = partials_bytes(&gemm);
+            if (bytes > sgb_spare_bytes(sink) || gemm.tiling.units > SGB_MAX_UNITS ||
+                (wgmma && !suits_wgmma(p, &gemm)))
                 break;
-            const double cycles = sgb_tiled_cycles(&product) +
-                                  (bytes ? sgb_support_cycles(sink->device, 2 * (double)bytes) : 0);
+            const double cycles =
+                sgb_tiled_cycles(&gemm) + (bytes ? sgb_support_cycles(sink->device, 2 * (double)bytes) : 0);
             if (cycles < least) {
                 least = cycles;
-                best = product;
+                best = gemm;
             }
-            if (product.tiling.units >= sink->device->multiprocessors)
+            if (gemm.tiling.units >= sink->device->multiprocessors)
                 break;
         }
     }
@@ -145,15 +145,15 @@ static void emit_sum(SgbSink *sink, const SgbBinaryProblem *p, SgbView partials,
     sgb_emit(sink, SGB_FAMILY_BINARY, &step);
 }
 
-void sgb_plan_binary_product(SgbSink *sink, const void *problem) {
+void sgb_plan_binary_gemm(SgbSink *sink, const void *problem) {
     const SgbBinaryProblem *p = problem;
-    const SgbProblem *o = &p->outputs;
+    const SgbGemmProblem *o = &p->outputs;
     if (o->k == 0) {
         emit_sum(sink, p, (SgbView){0}, 0);
         return;
     }
-    SgbTiled product = choose(sink, p);
-    if (!product.variant) {
+    SgbTiled gemm = choose(sink, p);
+    if (!gemm.variant) {
         sink->status = sgb_fail(
             SGB_ERR_UNCOVERED, "%s m = %" PRId64 ", n = %" PRId64 ", k = %" PRId64 " with this alignment",
             p->force == SGB_ANY_VARIANT ? "no kernel covers" : "what is forced does not cover", o->m, o->n,
@@ -164,14 +164,14 @@ void sgb_plan_binary_product(SgbSink *sink, const void *problem) {
         SgbBinaryForm form;
         int32_t bits;
     } extra = {p->form, (int32_t)o->k};
-    if (product.tiling.splits > 1) {
-        product.problem.out = sgb_partials(&product.problem, sgb_reserve(sink, partials_bytes(&product)));
-        product.problem.c = (SgbView){0};
+    if (gemm.tiling.splits > 1) {
+        gemm.problem.out = sgb_partials(&gemm.problem, sgb_reserve(sink, partials_bytes(&gemm)));
+        gemm.problem.c = (SgbView){0};
         extra.form = (SgbBinaryForm){.signs = p->form.signs, .integer = true};
     }
     SgbStep step;
-    sgb_tiled_step(&step, &product, &extra, sizeof extra);
+    sgb_tiled_step(&step, &gemm, &extra, sizeof extra);
     sgb_emit(sink, SGB_FAMILY_BINARY, &step);
-    if (product.tiling.splits > 1)
-        emit_sum(sink, p, product.problem.out, product.tiling.splits);
+    if (gemm.tiling.splits > 1)
+        emit_sum(sink, p, gemm.problem.out, gemm.tiling.splits);
 }

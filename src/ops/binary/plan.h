@@ -9,7 +9,7 @@ extern const SgbFamily sgb_binary_family;
 
 void sgb_plan_pack_signs(SgbSink *sink, const void *coding);
 void sgb_plan_unpack_signs(SgbSink *sink, const void *coding);
-void sgb_plan_binary_product(SgbSink *sink, const void *problem);
+void sgb_plan_binary_gemm(SgbSink *sink, const void *problem);
 
 // The `force` of a problem, from a name that may be NULL.
 int32_t sgb_binary_force(const char *name, int *force);

@@ -45,12 +45,12 @@ static int32_t check_types(const SgbProduct *p) {
     return SGB_OK;
 }
 
-// A matrix of a product, as the caller gave it.
+// A matrix of a GEMM, as the caller gave it.
 typedef struct {
     const char *name, *ld_name;
     uint64_t base;
     int32_t type;
-    int64_t rows, columns; // as it takes part in the product
+    int64_t rows, columns; // as it takes part in the GEMM
     bool transposed;
     int64_t ld, stride;
     bool touched;
@@ -83,7 +83,7 @@ static int32_t place(const Matrix *matrix, int64_t batch, SgbRegion *region, Sgb
 }
 
 static int32_t place_addend(const SgbDenseRequest *request, bool touched, SgbRegion *region,
-                            SgbProblem *problem) {
+                            SgbGemmProblem *problem) {
     const SgbProduct *p = &request->product;
     const bool is_row = p->c_shape == SGB_ADDEND_ROW, is_column = p->c_shape == SGB_ADDEND_COLUMN;
     const Matrix c = {request->c,
@@ -104,7 +104,7 @@ static int32_t place_addend(const SgbDenseRequest *request, bool touched, SgbReg
     return SGB_OK;
 }
 
-int32_t sgb_dense_check(const SgbDenseRequest *request, SgbWorkspace workspace, SgbProblem *problem) {
+int32_t sgb_dense_check(const SgbDenseRequest *request, SgbWorkspace workspace, SgbGemmProblem *problem) {
     const SgbProduct *p = &request->product;
     SGB_TRY(check_numbers(p));
     SGB_TRY(check_types(p));
@@ -115,18 +115,18 @@ int32_t sgb_dense_check(const SgbDenseRequest *request, SgbWorkspace workspace, 
     const bool multiplies = !scaled || sgb_to_bits(p->alpha) << 1,
                adds = p->c && (!scaled || sgb_to_bits(p->beta) << 1);
     const int64_t k = multiplies ? p->k : 0;
-    *problem = (SgbProblem){.a_layout = request->ones  ? SGB_ONES
-                                        : transposes_a ? SGB_MN_MAJOR
-                                                       : SGB_K_MAJOR,
-                            .b_layout = transposes_b ? SGB_K_MAJOR : SGB_MN_MAJOR,
-                            .batch = p->batch ? p->batch : 1,
-                            .m = p->m,
-                            .n = p->n,
-                            .k = k,
-                            .segment = p->segment ? sgb_min(p->segment, k) : k,
-                            .alpha = scaled ? p->alpha : 1.0F,
-                            .beta = scaled ? p->beta : 1.0F,
-                            .tier = p->tier};
+    *problem = (SgbGemmProblem){.a_layout = request->ones  ? SGB_ONES
+                                            : transposes_a ? SGB_MN_MAJOR
+                                                           : SGB_K_MAJOR,
+                                .b_layout = transposes_b ? SGB_K_MAJOR : SGB_MN_MAJOR,
+                                .batch = p->batch ? p->batch : 1,
+                                .m = p->m,
+                                .n = p->n,
+                                .k = k,
+                                .segment = p->segment ? sgb_min(p->segment, k) : k,
+                                .alpha = scaled ? p->alpha : 1.0F,
+                                .beta = scaled ? p->beta : 1.0F,
+                                .tier = p->tier};
     const bool writes = p->m > 0 && p->n > 0, reads = writes && k > 0;
     SgbRegion out, inputs[3];
     SGB_TRY(place(&(Matrix){request->out, "ldout", p->out, p->out_dtype, p->m, p->n, false, p->ldout,

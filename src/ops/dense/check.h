@@ -1,4 +1,4 @@
-// Validation of dense products.
+// Validation of dense GEMMs.
 #ifndef SGB_OPS_DENSE_CHECK_H
 #define SGB_OPS_DENSE_CHECK_H
 
@@ -7,13 +7,13 @@
 #include "runtime/steps.h"
 #include "sgemm_bi/dense.h"
 
-// A general product, with the names that the caller knows its parts by.
+// A general GEMM, with the names that the caller knows its parts by.
 typedef struct {
     SgbProduct product;
     bool ones; // A is all ones, and is stored nowhere
     const char *out, *a, *b, *c, *ldb;
 } SgbDenseRequest;
 
-int32_t sgb_dense_check(const SgbDenseRequest *request, SgbWorkspace workspace, SgbProblem *problem);
+int32_t sgb_dense_check(const SgbDenseRequest *request, SgbWorkspace workspace, SgbGemmProblem *problem);
 
 #endif

@@ -7,9 +7,9 @@
 // How much slower the main loop runs on rows that start on 4 or 8 bytes, and on 2 bytes.
 static const double WORD_ALIGNED_SLOWDOWN = 2.5, UNALIGNED_SLOWDOWN = 10;
 // More for each kilobyte of output that is stored one element at a time, and for each that the wgmma
-// family stores without the copy engine.
+// family stores without TMA.
 static const double SINGLE_STORE_CYCLES = 100, GENERAL_STORE_CYCLES = 40;
-// The share of an epilogue that still shows when warpgroups alternate.
+// The share of an epilogue that still shows when warpgroups ping-pong.
 static const double UNHIDDEN = 0.2;
 // For each multiprocessor, when all of them read at once.
 static const double L2_BYTES_PER_CYCLE = 48;
@@ -21,7 +21,7 @@ int32_t sgb_dense_force(const SgbDevice *device, const char *name, SgbForce *for
     bool fits = false;
     for (int i = 0; i < sgb_variant_count; i++) {
         const SgbVariant *variant = &sgb_variants[i];
-        if (strcmp(name, variant->name) != 0 && strcmp(name, sgb_kernel_family_name(variant->family)) != 0)
+        if (strcmp(name, variant->name) != 0 && strcmp(name, sgb_backend_name(variant->backend)) != 0)
             continue;
         *force = (SgbForce){force->end ? force->first : i, i + 1};
         fits = fits || sgb_variant_fits(variant, device);
@@ -39,22 +39,22 @@ int32_t sgb_dense_force(const SgbDevice *device, const char *name, SgbForce *for
     return SGB_OK;
 }
 
-bool sgb_dense_same_needs(const SgbProblem *first, const SgbProblem *second) {
+bool sgb_dense_same_needs(const SgbGemmProblem *first, const SgbGemmProblem *second) {
     return first->a.base % 16 == second->a.base % 16 && first->b.base % 16 == second->b.base % 16 &&
            sgb_tma_store(first) == sgb_tma_store(second);
 }
 
-int64_t sgb_dense_batch_limit(const SgbProblem *p, const SgbChoice *choice) {
+int64_t sgb_dense_batch_limit(const SgbGemmProblem *p, const SgbChoice *choice) {
     if (!choice->variant)
         return p->batch;
-    const SgbTiling tiling = sgb_tiling(p, choice->variant, choice->side_by_side);
+    const SgbTiling tiling = sgb_tiling(p, choice->variant, choice->split_k);
     return SGB_MAX_UNITS / (tiling.down * tiling.across * tiling.splits);
 }
 
 // What every candidate's cost needs.
 typedef struct {
     const SgbDevice *device;
-    const SgbProblem *problem;
+    const SgbGemmProblem *problem;
     SgbLayouts layouts;
     SgbStored a, b;
     int64_t segments;
@@ -68,18 +68,18 @@ static bool fits_tensor_map(const SgbStored *operand) {
 }
 
 static bool can_run(const Facts *facts, const SgbChoice *choice, const SgbTiling *tiling) {
-    const SgbProblem *p = facts->problem;
+    const SgbGemmProblem *p = facts->problem;
     const SgbVariant *v = choice->variant;
     if (sgb_times(tiling->down * tiling->across, tiling->splits) > SGB_MAX_UNITS ||
         facts->segments > SGB_MAX_UNITS || p->segment / SGB_MAX_UNITS >= v->tile_k)
         return false;
-    if (v->family == SGB_WGMMA && !(v->traits & SGB_ANY_STORE) &&
-        (choice->side_by_side ? p->n % 4 != 0 : facts->general_store))
+    if (v->backend == SGB_WGMMA && !(v->traits & SGB_ANY_STORE) &&
+        (choice->split_k ? p->n % 4 != 0 : facts->general_store))
         return false;
-    return v->family != SGB_WGMMA || ((choice->copies_a || fits_tensor_map(&facts->a)) &&
-                                      (choice->copies_b || fits_tensor_map(&facts->b)) &&
-                                      sgb_max(sgb_max(p->m, p->n), p->k) <= SGB_MAX_UNITS &&
-                                      (facts->segments == 1 || p->segment % v->tile_k == 0));
+    return v->backend != SGB_WGMMA || ((choice->copies_a || fits_tensor_map(&facts->a)) &&
+                                       (choice->copies_b || fits_tensor_map(&facts->b)) &&
+                                       sgb_max(sgb_max(p->m, p->n), p->k) <= SGB_MAX_UNITS &&
+                                       (facts->segments == 1 || p->segment % v->tile_k == 0));
 }
 
 static double alignment_slowdown(const Facts *facts, const SgbChoice *choice) {
@@ -91,28 +91,28 @@ static double alignment_slowdown(const Facts *facts, const SgbChoice *choice) {
     return alignment >= 4 || widens ? WORD_ALIGNED_SLOWDOWN : UNALIGNED_SLOWDOWN;
 }
 
-static double product_cycles(const Facts *facts, const SgbChoice *choice, const SgbTiling *tiling) {
+static double gemm_cycles(const Facts *facts, const SgbChoice *choice, const SgbTiling *tiling) {
     const SgbDevice *device = facts->device;
-    const SgbProblem *p = facts->problem;
+    const SgbGemmProblem *p = facts->problem;
     const SgbVariant *v = choice->variant;
     const SgbVariantCost *cost = &v->cost;
     const bool paired = tiling->paired;
-    const int resident = sgb_resident_blocks(device, v, sgb_variant_shared_bytes(v));
+    const int occupancy = sgb_occupancy(device, v, sgb_variant_shared_bytes(v));
     const double average = (double)tiling->units / (double)sgb_max(device->multiprocessors >> paired, 1);
-    const double waves = ceil(average / resident), tiles = sgb_busiest_tiles(v, average, waves, resident);
-    const double terms = (double)sgb_round_up(choice->side_by_side ? p->segment : p->k, v->tile_k);
+    const double waves = ceil(average / occupancy), tiles = sgb_busiest_tiles(v, average, waves, occupancy);
+    const double terms = (double)sgb_round_up(choice->split_k ? p->segment : p->k, v->tile_k);
 
     // Small tensor-core tiles are bound by their loads, and load only the rows of A that exist.
     const double rows = (double)sgb_min(sgb_round_up(p->m, 8), v->tile_m);
-    const double fill = v->family == SGB_FMA ? 1 : (rows + v->tile_n) / (v->tile_m + v->tile_n);
+    const double fill = v->backend == SGB_FMA ? 1 : (rows + v->tile_n) / (v->tile_m + v->tile_n);
     const double main_loop =
         alignment_slowdown(facts, choice) * terms * fmax(tiles * fill * cost->term, waves * cost->lone_term);
 
-    const bool general = v->family == SGB_WGMMA && facts->general_store && !choice->side_by_side;
-    const bool singly = !facts->by_fours && !choice->side_by_side;
-    const double epilogues = tiles * (choice->side_by_side ? 1 : (double)facts->segments);
-    const double exposed = v->traits & SGB_ALTERNATE && !singly ? 1 + UNHIDDEN * (epilogues - 1) : epilogues;
-    const double kilobytes = v->tile_m * v->tile_n * (choice->side_by_side ? 4 : facts->output_bytes) / 1024;
+    const bool general = v->backend == SGB_WGMMA && facts->general_store && !choice->split_k;
+    const bool singly = !facts->by_fours && !choice->split_k;
+    const double epilogues = tiles * (choice->split_k ? 1 : (double)facts->segments);
+    const double exposed = v->traits & SGB_PING_PONG && !singly ? 1 + UNHIDDEN * (epilogues - 1) : epilogues;
+    const double kilobytes = v->tile_m * v->tile_n * (choice->split_k ? 4 : facts->output_bytes) / 1024;
     const double epilogue =
         exposed * kilobytes * (cost->output + general * GENERAL_STORE_CYCLES + singly * SINGLE_STORE_CYCLES);
 
@@ -132,14 +132,14 @@ typedef struct {
 static void consider(const Facts *facts, SgbChoice choice, Best *best) {
     const int64_t a_bytes = choice.copies_a ? sgb_aligned_copy_bytes(&facts->a) : 0;
     const int64_t b_bytes = choice.copies_b ? sgb_aligned_copy_bytes(&facts->b) : 0;
-    const int64_t partials = choice.side_by_side ? sgb_partials_bytes(facts->problem) : 0;
+    const int64_t partials = choice.split_k ? sgb_partials_bytes(facts->problem) : 0;
     const int64_t bytes = sgb_plus(sgb_plus(a_bytes, b_bytes), partials);
     choice.workspace_bytes = bytes ? (uint64_t)sgb_plus(bytes, SGB_WORKSPACE_ALIGNMENT) : 0;
-    const SgbTiling tiling = sgb_tiling(facts->problem, choice.variant, choice.side_by_side);
+    const SgbTiling tiling = sgb_tiling(facts->problem, choice.variant, choice.split_k);
     // No GPU has 2^40 bytes to spare, and a tensor map could not span them.
     if (choice.workspace_bytes > best->workspace_bytes || bytes >> 40 || !can_run(facts, &choice, &tiling))
         return;
-    choice.cycles = product_cycles(facts, &choice, &tiling) +
+    choice.cycles = gemm_cycles(facts, &choice, &tiling) +
                     (a_bytes ? sgb_support_cycles(facts->device, 2 * (double)a_bytes) : 0) +
                     (b_bytes ? sgb_support_cycles(facts->device, 2 * (double)b_bytes) : 0) +
                     (partials ? sgb_support_cycles(facts->device, (double)partials) : 0);
@@ -148,17 +148,17 @@ static void consider(const Facts *facts, SgbChoice choice, Best *best) {
 }
 
 static void consider_variant(const Facts *facts, const SgbVariant *v, Best *best) {
-    const SgbProblem *p = facts->problem;
+    const SgbGemmProblem *p = facts->problem;
     const bool a_is_off = facts->a.args.alignment < 16, b_is_off = facts->b.args.alignment < 16;
     if (sgb_variant_tier(v) != p->tier || !sgb_variant_takes(v, p->b.type, facts->layouts) ||
         !sgb_variant_fits(v, facts->device))
         return;
-    for (int side_by_side = 0; side_by_side <= (facts->segments > 1); side_by_side++)
+    for (int split_k = 0; split_k <= (facts->segments > 1); split_k++)
         for (int copies = 0; copies <= (a_is_off || b_is_off); copies++)
-            consider(facts, (SgbChoice){v, side_by_side, copies && a_is_off, copies && b_is_off, 0}, best);
+            consider(facts, (SgbChoice){v, split_k, copies && a_is_off, copies && b_is_off, 0}, best);
 }
 
-static Facts gather_facts(const SgbDevice *device, const SgbProblem *p) {
+static Facts gather_facts(const SgbDevice *device, const SgbGemmProblem *p) {
     Facts facts = {device,
                    p,
                    sgb_dense_layouts(p),
@@ -175,18 +175,18 @@ static Facts gather_facts(const SgbDevice *device, const SgbProblem *p) {
     return facts;
 }
 
-double sgb_dense_estimate(const SgbDevice *device, const SgbProblem *p, const SgbVariant *variant) {
+double sgb_dense_estimate(const SgbDevice *device, const SgbGemmProblem *p, const SgbVariant *variant) {
     const Facts facts = gather_facts(device, p);
     Best best = {.workspace_bytes = UINT64_MAX};
     consider_variant(&facts, variant, &best);
     return best.choice.cycles;
 }
 
-static int32_t uncovered(const SgbProblem *p, SgbForce force, uint64_t workspace_bytes) {
+static int32_t uncovered(const SgbGemmProblem *p, SgbForce force, uint64_t workspace_bytes) {
     const SgbVariant *first = &sgb_variants[force.first];
     const char *who = force.end - force.first == sgb_variant_count ? "no kernel"
                       : force.end - force.first == 1               ? first->name
-                                                                   : sgb_kernel_family_name(first->family);
+                                                                   : sgb_backend_name(first->backend);
     return sgb_fail(
         SGB_ERR_UNCOVERED,
         "%s %s m = %" PRId64 ", n = %" PRId64 ", k = %" PRId64 " in this layout and alignment, with a "
@@ -195,7 +195,7 @@ static int32_t uncovered(const SgbProblem *p, SgbForce force, uint64_t workspace
         p->n, p->k, p->segment, workspace_bytes == UINT64_MAX ? "any" : "this");
 }
 
-int32_t sgb_dense_choose(const SgbDevice *device, const SgbProblem *p, SgbForce force,
+int32_t sgb_dense_choose(const SgbDevice *device, const SgbGemmProblem *p, SgbForce force,
                          uint64_t workspace_bytes, SgbChoice *choice) {
     *choice = (SgbChoice){0};
     if (sgb_writes_nothing(p) || p->k == 0)

@@ -10,13 +10,13 @@ static const double CROWDING = 0.5;
 // An estimate of how much slower a main loop runs on rows that do not start on 16 bytes.
 static const double UNALIGNED_SLOWDOWN = 3;
 
-double sgb_busiest_tiles(const SgbVariant *v, double average, double waves, int resident) {
+double sgb_busiest_tiles(const SgbVariant *v, double average, double waves, int occupancy) {
     const double most = ceil(average);
     if (waves == 1)
         return most;
-    if (v->family == SGB_WGMMA)
+    if (v->backend == SGB_WGMMA)
         return most - IDLE_REFUND * (most - average);
-    return most + CROWDING * (waves * resident - most);
+    return most + CROWDING * (waves * occupancy - most);
 }
 
 double sgb_slowest(double a, double b, double c) {
@@ -32,14 +32,14 @@ double sgb_support_cycles(const SgbDevice *device, double bytes) {
     return LAUNCH_CYCLES + SUPPORT_SLOWDOWN * bytes / device->bytes_per_cycle;
 }
 
-double sgb_tiled_cycles(const SgbTiled *product) {
-    const SgbDevice *device = product->device;
-    const SgbProblem *p = &product->problem;
-    const SgbVariant *v = product->variant;
-    const SgbStored *a = &product->a, *b = &product->b;
-    const int resident = sgb_resident_blocks(device, v, product->shared_bytes);
-    const double average = (double)product->tiling.units / device->multiprocessors;
-    const double waves = ceil(average / resident), tiles = sgb_busiest_tiles(v, average, waves, resident);
+double sgb_tiled_cycles(const SgbTiled *gemm) {
+    const SgbDevice *device = gemm->device;
+    const SgbGemmProblem *p = &gemm->problem;
+    const SgbVariant *v = gemm->variant;
+    const SgbStored *a = &gemm->a, *b = &gemm->b;
+    const int occupancy = sgb_occupancy(device, v, gemm->shared_bytes);
+    const double average = (double)gemm->tiling.units / device->multiprocessors;
+    const double waves = ceil(average / occupancy), tiles = sgb_busiest_tiles(v, average, waves, occupancy);
     const double slowdown = sgb_min(a->args.alignment, b->args.alignment) < 16 ? UNALIGNED_SLOWDOWN : 1;
     const double main_loop = slowdown * (double)sgb_round_up(p->segment, v->tile_k) *
                              fmax(tiles * v->cost.term, waves * v->cost.lone_term);

@@ -20,7 +20,7 @@ typedef struct {
 } Room;
 
 typedef struct {
-    const SgbProblem *problem;
+    const SgbGemmProblem *problem;
     SgbTensorModel model;
     const SgbPanelRoutines *routines;
     int64_t block_rows, block_columns;
@@ -55,7 +55,7 @@ static SgbElement element(const Block *block, int row, int column) {
 }
 
 static void run_chains(const Job *job, Room *room, const Block *block, int64_t first) {
-    const SgbProblem *p = job->problem;
+    const SgbGemmProblem *p = job->problem;
     const SgbElement at = block->corner;
     const int64_t end = first + sgb_min(p->segment, p->k - first);
     for (int row = 0; row < sgb_round_up(block->rows, 4); row++)
@@ -109,7 +109,7 @@ static float finished_chain(const Job *job, const Room *room, const Block *block
 }
 
 static void run_vectorised(const Job *job, Room *room, const Block *block) {
-    const SgbProblem *p = job->problem;
+    const SgbGemmProblem *p = job->problem;
     for (int row = 0; row < block->rows; row++)
         for (int column = 0; column < block->columns; column++)
             room->totals[row][column] = sgb_start_value(p, element(block, row, column));
@@ -131,7 +131,7 @@ static void run_vectorised(const Job *job, Room *room, const Block *block) {
 
 static void run_block(void *context, int64_t task, int worker) {
     const Job *job = context;
-    const SgbProblem *p = job->problem;
+    const SgbGemmProblem *p = job->problem;
     const int64_t down = sgb_ceil_div(p->m, job->block_rows), across = sgb_ceil_div(p->n, job->block_columns);
     const SgbElement corner = {task / across / down, task / across % down * job->block_rows,
                                task % across * job->block_columns};
@@ -147,11 +147,11 @@ static void run_block(void *context, int64_t task, int worker) {
 }
 
 static int64_t count_blocks(const Job *job) {
-    const SgbProblem *p = job->problem;
+    const SgbGemmProblem *p = job->problem;
     return p->batch * sgb_ceil_div(p->m, job->block_rows) * sgb_ceil_div(p->n, job->block_columns);
 }
 
-int32_t sgb_cpu_product(const SgbProblem *problem, int arithmetic, const SgbCpuPath *path, int threads) {
+int32_t sgb_cpu_gemm(const SgbGemmProblem *problem, int arithmetic, const SgbCpuPath *path, int threads) {
     if (sgb_writes_nothing(problem))
         return SGB_OK;
     const int64_t terms = sgb_times(problem->batch * problem->m * problem->n, sgb_max(problem->k, 16));

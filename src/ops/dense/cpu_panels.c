@@ -47,7 +47,7 @@ static void split(SgbPanel *panel, const SgbPanelSource *source) {
             Floats *values = (Floats *)&panel->numbers.values[term][i];
             const Ints magnitude = (Ints)*values & 0x7FFFFFFF;
             const Ints absent = (magnitude == 0) | (magnitude >= 0x7F800000);
-            const Ints exponent = ~absent & larger(exponents_of(*values), least);
+            const Ints exponent = ~absent & max_ints(exponents_of(*values), least);
             *(Ints *)&panel->seen[i] |=
                 ((magnitude == 0x7F800000) & SGB_SAW_INFINITY) | ((magnitude > 0x7F800000) & SGB_SAW_NAN);
             // In two steps, since 2^-127 is not a normal number.
@@ -79,7 +79,7 @@ static void scalar(SgbNumbers *chains, const SgbPanel *a, const SgbPanel *b, int
 
 // value x 2^shift, cut towards zero. Any shift below -63 leaves nothing either way.
 static inline Ints cut(Floats value, Ints shift) {
-    return to_ints(value * two_to_the(larger(shift, all_ints(-63))));
+    return to_ints(value * two_to_the(max_ints(shift, all_ints(-63))));
 }
 
 // Cuts (first + second) x 2^unit to f32. The sum needs 33 bits, so it is taken as sign and magnitude.
@@ -87,11 +87,11 @@ static inline void cut_sum(Ints first, Ints second, Ints unit, Floats *value, In
     const Ints negative = ((first >> 1) + (second >> 1) + (first & second & 1)) >> 31;
     const Words magnitude = (((Words)first + (Words)second) ^ (Words)negative) - (Words)negative;
     const Ints excess = exponents_of(to_floats((Ints)(magnitude >> 24))) + 1;
-    const Ints dropped = larger(larger(excess, -149 - unit), all_ints(0));
+    const Ints dropped = max_ints(max_ints(excess, -149 - unit), all_ints(0));
     const Ints kept = (Ints)(magnitude >> (Words)dropped);
     const Floats whole = to_floats((kept ^ negative) - negative);
-    const Ints power = larger(exponents_of(whole) + unit + dropped, all_ints(-126));
-    *value = whole * two_to_the(larger(unit + dropped - power, all_ints(-63)));
+    const Ints power = max_ints(exponents_of(whole) + unit + dropped, all_ints(-126));
+    *value = whole * two_to_the(max_ints(unit + dropped - power, all_ints(-63)));
     *exponent = pick(kept == 0, all_ints(SGB_ZERO_EXPONENT),
                      pick(power > 127, all_ints(SGB_OVERFLOW_EXPONENT), power));
 }
@@ -103,10 +103,10 @@ static inline __attribute__((always_inline)) void tensor_block(SgbNumbers *chain
                                                                const SgbTensorModel *model) {
     Floats *value = (Floats *)&chains->values[row][column];
     Ints *exponent = (Ints *)&chains->exponents[row][column];
-    Ints exponents[LONGEST_BLOCK], largest = larger(*exponent, all_ints(model->least_exponent));
+    Ints exponents[LONGEST_BLOCK], largest = max_ints(*exponent, all_ints(model->least_exponent));
     for (int i = 0; i < count; i++) {
         exponents[i] = a->exponents[first + i][row] + *(const Ints *)&b->exponents[first + i][column];
-        largest = larger(largest, exponents[i]);
+        largest = max_ints(largest, exponents[i]);
     }
     const Ints unit = largest - model->fraction_bits;
     Ints sums[2] = {cut(*value, *exponent - unit), all_ints(0)};

@@ -45,7 +45,7 @@ float sgb_tensor_block(const SgbTensorModel *model, int type, const float *a, co
     return cut_to_f32(units * unit);
 }
 
-float sgb_plain_chain(const SgbProblem *p, const SgbTensorModel *model, SgbElement at, int64_t first) {
+float sgb_plain_chain(const SgbGemmProblem *p, const SgbTensorModel *model, SgbElement at, int64_t first) {
     const bool tensor = p->tier == SGB_TIER_TENSOR;
     const int64_t end = first + sgb_min(p->segment, p->k - first);
     float chain = 0.0F;
@@ -62,11 +62,11 @@ float sgb_plain_chain(const SgbProblem *p, const SgbTensorModel *model, SgbEleme
     return chain;
 }
 
-float sgb_start_value(const SgbProblem *p, SgbElement at) {
+float sgb_start_value(const SgbGemmProblem *p, SgbElement at) {
     return p->c.base ? p->beta * sgb_load(p->c.type, sgb_address(&p->c, at.matrix, at.row, at.column)) : 0.0F;
 }
 
-void sgb_plain_element(const SgbProblem *p, const SgbTensorModel *model, SgbElement at) {
+void sgb_plain_element(const SgbGemmProblem *p, const SgbTensorModel *model, SgbElement at) {
     float total = sgb_start_value(p, at);
     for (int64_t first = 0; first < p->k; first += p->segment)
         total = sgb_add_segment(p->alpha, sgb_plain_chain(p, model, at, first), total);

@@ -4,7 +4,7 @@
 
 #include "ops/dense/problem.h"
 
-// A tensor-core family's L, F and floor.
+// A arithmetic's L, F and floor.
 typedef struct {
     int terms, fraction_bits, least_exponent;
 } SgbTensorModel;
@@ -25,11 +25,11 @@ typedef struct {
 } SgbElement;
 
 // The chain of the segment that starts at term `first`.
-float sgb_plain_chain(const SgbProblem *p, const SgbTensorModel *model, SgbElement at, int64_t first);
+float sgb_plain_chain(const SgbGemmProblem *p, const SgbTensorModel *model, SgbElement at, int64_t first);
 
 // beta C.
-float sgb_start_value(const SgbProblem *p, SgbElement at);
+float sgb_start_value(const SgbGemmProblem *p, SgbElement at);
 
-void sgb_plain_element(const SgbProblem *p, const SgbTensorModel *model, SgbElement at);
+void sgb_plain_element(const SgbGemmProblem *p, const SgbTensorModel *model, SgbElement at);
 
 #endif

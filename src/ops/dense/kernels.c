@@ -10,7 +10,7 @@ enum { TYPES = 2, SLOTS_PER_VARIANT = TYPES * SGB_LAYOUTS };
 
 static const struct {
     const char *name, *file;
-} FAMILIES[] = {{"fma", "dense/gemm_fma.cu"}, {"mma", "dense/gemm_mma.cu"}, {"wgmma", "dense/gemm_wgmma.cu"}},
+} BACKENDS[] = {{"fma", "dense/gemm_fma.cu"}, {"mma", "dense/gemm_mma.cu"}, {"wgmma", "dense/gemm_wgmma.cu"}},
   SUPPORT[] = {{"sum_segments", "dense/sum_segments.cu"}, {"align_rows", "dense/align_rows.cu"}};
 
 static const struct {
@@ -22,16 +22,16 @@ static const struct {
                {"tn", SGB_MN_MAJOR, SGB_MN_MAJOR, SGB_TRANSPOSE_A},
                {"ones", SGB_ONES, SGB_MN_MAJOR, 0}};
 
-const char *sgb_kernel_family_name(SgbKernelFamily family) {
-    return FAMILIES[family].name;
+const char *sgb_backend_name(SgbBackend backend) {
+    return BACKENDS[backend].name;
 }
 
 int sgb_variant_tier(const SgbVariant *variant) {
-    return variant->family == SGB_FMA ? SGB_TIER_SCALAR : SGB_TIER_TENSOR;
+    return variant->backend == SGB_FMA ? SGB_TIER_SCALAR : SGB_TIER_TENSOR;
 }
 
 int sgb_variant_threads(const SgbVariant *variant) {
-    const int producer = variant->family != SGB_WGMMA ? 0 : variant->warps_m > 4 ? 128 : 32;
+    const int producer = variant->backend != SGB_WGMMA ? 0 : variant->warps_m > 4 ? 128 : 32;
     return variant->warps_m * variant->warps_n * 32 + producer;
 }
 
@@ -42,7 +42,7 @@ static int operand_bytes(const SgbVariant *v, int type, int layout, int extent) 
     int bytes = extent * v->tile_k * sgb_type_size(type);
     if (v->traits & SGB_WIDEN)
         bytes = 4 * extent * v->tile_k + (v->tile_k > 32 ? 4 * v->tile_k : 128);
-    else if (v->family == SGB_FMA && layout == SGB_K_MAJOR)
+    else if (v->backend == SGB_FMA && layout == SGB_K_MAJOR)
         bytes += 16 * extent;
     return (bytes + 127) & -128;
 }
@@ -51,7 +51,7 @@ int sgb_kernel_shared_bytes(const SgbVariant *v, int type, SgbLayouts layouts) {
     const int stage = operand_bytes(v, type, LAYOUTS[layouts].a, v->tile_m) +
                       operand_bytes(v, type, LAYOUTS[layouts].b, v->tile_n);
     const int rest =
-        v->family == SGB_WGMMA ? SGB_TMA_BARRIER_BYTES + v->warps_m * v->buffers * SGB_TMA_PIECE_BYTES : 0;
+        v->backend == SGB_WGMMA ? SGB_TMA_BARRIER_BYTES + v->warps_m * v->buffers * SGB_TMA_PIECE_BYTES : 0;
     return v->stages * stage + rest;
 }
 
@@ -66,7 +66,7 @@ bool sgb_variant_is_spare(const SgbVariant *variant, const SgbDevice *device) {
 bool sgb_variant_fits(const SgbVariant *variant, const SgbDevice *device) {
     if (!device->every_variant && sgb_variant_is_spare(variant, device))
         return false;
-    return (variant->family != SGB_WGMMA || sgb_has_wgmma(device)) &&
+    return (variant->backend != SGB_WGMMA || sgb_has_wgmma(device)) &&
            sgb_variant_shared_bytes(variant) <= device->shared_bytes;
 }
 
@@ -80,7 +80,7 @@ bool sgb_variant_takes(const SgbVariant *variant, int type, SgbLayouts layouts) 
 
 // A wgmma variant is one kernel, in the slot of its first layout: its main loop is small beside its epilogue.
 int sgb_dense_slot(const SgbVariant *variant, int type, SgbLayouts layouts) {
-    const int within = variant->family == SGB_WGMMA ? __builtin_ctz(variant->narrow_layouts) : (int)layouts;
+    const int within = variant->backend == SGB_WGMMA ? __builtin_ctz(variant->narrow_layouts) : (int)layouts;
     return SGB_SUPPORT_SLOTS + (int)(variant - sgb_variants) * SLOTS_PER_VARIANT +
            (type != SGB_TYPE_F32) * SGB_LAYOUTS + within;
 }
@@ -92,10 +92,10 @@ static int count_slots(void) {
 void sgb_describe_dense(SgbKernelSpec *spec, const SgbVariant *v, int type, SgbLayouts layouts,
                         int shared_bytes) {
     sgb_start_spec(spec, SGB_FAMILY_DENSE, sgb_dense_slot(v, type, layouts), v->name,
-                   FAMILIES[v->family].file);
+                   BACKENDS[v->backend].file);
     SgbKernelInfo *info = &spec->info;
-    const unsigned served = v->family == SGB_WGMMA ? v->narrow_layouts : 1U << layouts;
-    if (v->family != SGB_WGMMA)
+    const unsigned served = v->backend == SGB_WGMMA ? v->narrow_layouts : 1U << layouts;
+    if (v->backend != SGB_WGMMA)
         snprintf(info->name, sizeof info->name, "%s_%s_%s", v->name, type == SGB_TYPE_F32 ? "f32" : "16bit",
                  LAYOUTS[layouts].name);
     sgb_describe_tile(spec, v, shared_bytes);

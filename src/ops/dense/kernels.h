@@ -8,7 +8,7 @@ enum { SGB_SLOT_SUM_SEGMENTS, SGB_SLOT_ALIGN_ROWS, SGB_SUPPORT_SLOTS };
 
 extern const SgbFamily sgb_dense_family;
 
-const char *sgb_kernel_family_name(SgbKernelFamily family);
+const char *sgb_backend_name(SgbBackend backend);
 int sgb_variant_tier(const SgbVariant *variant);
 int sgb_variant_threads(const SgbVariant *variant);
 

@@ -3,7 +3,7 @@
 // Elements. With fewer, sharing them does not repay starting clusters (H200, dW at 2048,768,512).
 static const double LEAST_PAIRED_LOADS = 32e6;
 
-void sgb_dense_normalise(SgbProblem *p) {
+void sgb_dense_normalise(SgbGemmProblem *p) {
     // A contiguous vector lies along the reduction, whichever way it was described.
     const int size = sgb_type_size(p->b.type);
     if (p->a_layout == SGB_MN_MAJOR && p->m == 1 && p->a.column == size)
@@ -12,7 +12,7 @@ void sgb_dense_normalise(SgbProblem *p) {
         p->b_layout = SGB_K_MAJOR;
     if (p->a_layout == SGB_MN_MAJOR && p->b_layout == SGB_K_MAJOR) {
         // out^T = B^T A^T has the same terms in the same order.
-        const SgbProblem given = *p;
+        const SgbGemmProblem given = *p;
         p->a = sgb_transposed(given.b);
         p->b = sgb_transposed(given.a);
         p->c = sgb_transposed(given.c);
@@ -24,7 +24,7 @@ void sgb_dense_normalise(SgbProblem *p) {
     }
 }
 
-SgbLayouts sgb_dense_layouts(const SgbProblem *p) {
+SgbLayouts sgb_dense_layouts(const SgbGemmProblem *p) {
     if (p->a_layout == SGB_K_MAJOR)
         return p->b_layout == SGB_K_MAJOR ? SGB_NT : SGB_NN;
     return p->a_layout == SGB_ONES ? SGB_ONES_N : SGB_TN;
@@ -46,7 +46,7 @@ static SgbStored stored_rows(SgbOperandArgs place, int64_t matrices, int64_t row
 }
 
 // The rows of `view` are indices of the output, and its columns are terms.
-static SgbStored stored(const SgbProblem *p, SgbView view, int layout, int64_t extent) {
+static SgbStored stored(const SgbGemmProblem *p, SgbView view, int layout, int64_t extent) {
     if (layout == SGB_ONES)
         return (SgbStored){.args.alignment = 16};
     const bool k_major = layout == SGB_K_MAJOR;
@@ -60,11 +60,11 @@ SgbStored sgb_stored_codes(const SgbCodes *matrix) {
                        sgb_code_bytes(matrix->code, matrix->columns));
 }
 
-SgbStored sgb_stored_a(const SgbProblem *p) {
+SgbStored sgb_stored_a(const SgbGemmProblem *p) {
     return stored(p, p->a, p->a_layout, p->m);
 }
 
-SgbStored sgb_stored_b(const SgbProblem *p) {
+SgbStored sgb_stored_b(const SgbGemmProblem *p) {
     return stored(p, sgb_transposed(p->b), p->b_layout, p->n);
 }
 
@@ -86,12 +86,12 @@ int64_t sgb_aligned_copy_bytes(const SgbStored *operand) {
                         SGB_WORKSPACE_ALIGNMENT);
 }
 
-SgbView sgb_partials(const SgbProblem *p, uint64_t base) {
+SgbView sgb_partials(const SgbGemmProblem *p, uint64_t base) {
     const int64_t pitch = aligned_pitch(sgb_times(p->n, 4));
     return (SgbView){base, pitch, 4, sgb_times(p->m, pitch), SGB_TYPE_F32};
 }
 
-int64_t sgb_partials_bytes(const SgbProblem *p) {
+int64_t sgb_partials_bytes(const SgbGemmProblem *p) {
     return sgb_times(sgb_times(p->batch, sgb_segment_count(p)), sgb_partials(p, 0).batch);
 }
 
@@ -101,13 +101,13 @@ static bool rows_start_on(const SgbView *view, int bytes) {
            sgb_power_of_two_in(view->base | (uint64_t)view->row | (uint64_t)view->batch, bytes) == bytes;
 }
 
-bool sgb_goes_by_fours(const SgbProblem *p) {
+bool sgb_goes_by_fours(const SgbGemmProblem *p) {
     return rows_start_on(&p->out, 4 * sgb_type_size(p->out.type)) &&
            (!p->c.base || rows_start_on(&p->c, 4 * sgb_type_size(p->c.type)));
 }
 
-int sgb_tma_store(const SgbProblem *p) {
-    // The copy engine writes whole 16-byte chunks, and its strides have 40 bits.
+int sgb_tma_store(const SgbGemmProblem *p) {
+    // TMA writes whole 16-byte chunks, and its strides have 40 bits.
     if (!rows_start_on(&p->out, 16) || p->n * p->out.column % 16 || (p->out.row | p->out.batch) >> 40)
         return SGB_STORE_GENERAL;
     if (p->alpha == 1.0F && p->out.type == SGB_TYPE_F32 && sgb_accumulates(p))
@@ -118,9 +118,9 @@ int sgb_tma_store(const SgbProblem *p) {
     return SGB_STORE_COPY;
 }
 
-SgbTiling sgb_tiling(const SgbProblem *p, const SgbVariant *variant, bool side_by_side) {
+SgbTiling sgb_tiling(const SgbGemmProblem *p, const SgbVariant *variant, bool split_k) {
     SgbTiling tiling = {false, sgb_ceil_div(p->m, variant->tile_m), sgb_ceil_div(p->n, variant->tile_n),
-                        side_by_side ? sgb_segment_count(p) : 1, 0};
+                        split_k ? sgb_segment_count(p) : 1, 0};
     const double loads =
         (double)(tiling.down * tiling.across * p->batch) * (double)p->k * (variant->tile_m + variant->tile_n);
     // An odd tile's partner does useless work, which only a long column of pairs repays.
@@ -131,7 +131,7 @@ SgbTiling sgb_tiling(const SgbProblem *p, const SgbVariant *variant, bool side_b
     return tiling;
 }
 
-int sgb_resident_blocks(const SgbDevice *device, const SgbVariant *variant, int shared_bytes) {
+int sgb_occupancy(const SgbDevice *device, const SgbVariant *variant, int shared_bytes) {
     const int reserved = 1024; // by the driver, for each block
     return (int)sgb_min(variant->blocks, (device->shared_bytes + reserved) / (shared_bytes + reserved));
 }

@@ -12,22 +12,22 @@ typedef struct {
 } SgbStored;
 
 SgbStored sgb_stored_codes(const SgbCodes *matrix);
-SgbStored sgb_stored_a(const SgbProblem *p);
-SgbStored sgb_stored_b(const SgbProblem *p);
+SgbStored sgb_stored_a(const SgbGemmProblem *p);
+SgbStored sgb_stored_b(const SgbGemmProblem *p);
 
 // The same rows, each starting on 16 bytes or more, at `base`.
 SgbStored sgb_aligned_copy(const SgbStored *operand, uint64_t base);
 int64_t sgb_aligned_copy_bytes(const SgbStored *operand);
 
-// Where segments that run side by side put their chains.
-SgbView sgb_partials(const SgbProblem *p, uint64_t base);
-int64_t sgb_partials_bytes(const SgbProblem *p);
+// Where split-K segments put their chains.
+SgbView sgb_partials(const SgbGemmProblem *p, uint64_t base);
+int64_t sgb_partials_bytes(const SgbGemmProblem *p);
 
 // Whether the output and the addend can be accessed four aligned columns at a time.
-bool sgb_goes_by_fours(const SgbProblem *p);
+bool sgb_goes_by_fours(const SgbGemmProblem *p);
 
-// The SGB_STORE_ that the wgmma family can use for a problem.
-int sgb_tma_store(const SgbProblem *p);
+// The SGB_STORE_ that the wgmma backend can use for a problem.
+int sgb_tma_store(const SgbGemmProblem *p);
 
 typedef struct {
     bool paired;           // a unit is two tiles
@@ -35,9 +35,9 @@ typedef struct {
     int64_t splits, units; // units stop at INT64_MAX
 } SgbTiling;
 
-SgbTiling sgb_tiling(const SgbProblem *p, const SgbVariant *variant, bool side_by_side);
+SgbTiling sgb_tiling(const SgbGemmProblem *p, const SgbVariant *variant, bool split_k);
 
 // Blocks of the variant that one multiprocessor can hold.
-int sgb_resident_blocks(const SgbDevice *device, const SgbVariant *variant, int shared_bytes);
+int sgb_occupancy(const SgbDevice *device, const SgbVariant *variant, int shared_bytes);
 
 #endif

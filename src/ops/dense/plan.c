@@ -6,7 +6,7 @@ static SgbStep *add_step(SgbSteps *steps, int slot, const void *args, size_t siz
     return &steps->at[steps->count++];
 }
 
-static void add_sum(SgbSteps *steps, const SgbProblem *p, SgbView partials) {
+static void add_sum(SgbSteps *steps, const SgbGemmProblem *p, SgbView partials) {
     const SgbSumArgs args = {sgb_epilogue_args(p), partials, p->batch, sgb_segment_count(p)};
     sgb_spread_over_cells(add_step(steps, SGB_SLOT_SUM_SEGMENTS, &args, sizeof args), p->batch, p->m,
                           sgb_ceil_div(p->n, 4));
@@ -23,7 +23,7 @@ static void add_copy(SgbSteps *steps, SgbStored *operand, uint64_t *workspace) {
     *operand = copy;
 }
 
-void sgb_dense_steps(const SgbDevice *device, const SgbProblem *p, const SgbChoice *choice,
+void sgb_dense_steps(const SgbDevice *device, const SgbGemmProblem *p, const SgbChoice *choice,
                      uint64_t workspace, SgbSteps *steps) {
     const SgbVariant *v = choice->variant;
     steps->count = 0;
@@ -32,31 +32,31 @@ void sgb_dense_steps(const SgbDevice *device, const SgbProblem *p, const SgbChoi
             add_sum(steps, p, (SgbView){0});
         return;
     }
-    SgbTiled product = {device,
-                        v,
-                        *p,
-                        sgb_stored_a(p),
-                        sgb_stored_b(p),
-                        sgb_tiling(p, v, choice->side_by_side),
-                        sgb_dense_slot(v, p->b.type, sgb_dense_layouts(p)),
-                        sgb_kernel_shared_bytes(v, p->b.type, sgb_dense_layouts(p))};
+    SgbTiled gemm = {device,
+                     v,
+                     *p,
+                     sgb_stored_a(p),
+                     sgb_stored_b(p),
+                     sgb_tiling(p, v, choice->split_k),
+                     sgb_dense_slot(v, p->b.type, sgb_dense_layouts(p)),
+                     sgb_kernel_shared_bytes(v, p->b.type, sgb_dense_layouts(p))};
     workspace += -workspace % SGB_WORKSPACE_ALIGNMENT;
     if (choice->copies_a)
-        add_copy(steps, &product.a, &workspace);
+        add_copy(steps, &gemm.a, &workspace);
     if (choice->copies_b)
-        add_copy(steps, &product.b, &workspace);
-    if (choice->side_by_side) {
-        product.problem.out = sgb_partials(p, workspace);
-        product.problem.c = (SgbView){0};
-        product.problem.alpha = 1.0F;
+        add_copy(steps, &gemm.b, &workspace);
+    if (choice->split_k) {
+        gemm.problem.out = sgb_partials(p, workspace);
+        gemm.problem.c = (SgbView){0};
+        gemm.problem.alpha = 1.0F;
     }
-    sgb_tiled_step(&steps->at[steps->count++], &product, NULL, 0);
-    if (choice->side_by_side)
-        add_sum(steps, p, product.problem.out);
+    sgb_tiled_step(&steps->at[steps->count++], &gemm, NULL, 0);
+    if (choice->split_k)
+        add_sum(steps, p, gemm.problem.out);
 }
 
-SgbProblem sgb_part_of_batch(const SgbProblem *whole, int64_t first, int64_t count) {
-    SgbProblem part = *whole;
+SgbGemmProblem sgb_part_of_batch(const SgbGemmProblem *whole, int64_t first, int64_t count) {
+    SgbGemmProblem part = *whole;
     SgbView *views[] = {&part.out, &part.a, &part.b, &part.c};
     for (size_t i = 0; i < SGB_COUNT(views); i++)
         views[i]->base = sgb_address(views[i], first, 0, 0);
@@ -64,11 +64,11 @@ SgbProblem sgb_part_of_batch(const SgbProblem *whole, int64_t first, int64_t cou
     return part;
 }
 
-void sgb_dense_emit(SgbSink *sink, const SgbProblem *p, const SgbChoice *choice) {
+void sgb_dense_emit(SgbSink *sink, const SgbGemmProblem *p, const SgbChoice *choice) {
     const uint64_t workspace = sgb_reserve(sink, (int64_t)choice->workspace_bytes);
     const int64_t limit = sgb_dense_batch_limit(p, choice);
     for (int64_t first = 0; first < p->batch; first += limit) {
-        const SgbProblem part = sgb_part_of_batch(p, first, sgb_min(limit, p->batch - first));
+        const SgbGemmProblem part = sgb_part_of_batch(p, first, sgb_min(limit, p->batch - first));
         SgbSteps steps;
         sgb_dense_steps(sink->device, &part, choice, workspace, &steps);
         for (int i = 0; i < steps.count; i++)

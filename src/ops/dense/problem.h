@@ -1,4 +1,4 @@
-// A dense product that has passed validation: what both the planner and the CPU engine take.
+// A dense GEMM that has passed validation: what both the planner and the CPU engine take.
 #ifndef SGB_BASE_PROBLEM_H
 #define SGB_BASE_PROBLEM_H
 
@@ -16,7 +16,7 @@ typedef struct {
     int64_t segment; // from 1 to k, unless k is 0
     float alpha, beta;
     int32_t tier;
-} SgbProblem;
+} SgbGemmProblem;
 
 static inline SgbView sgb_transposed(SgbView view) {
     return (SgbView){view.base, view.column, view.row, view.batch, view.type};
@@ -33,7 +33,7 @@ static inline SgbDivisor sgb_divisor(int64_t value) {
     return (SgbDivisor){(uint32_t)by, (uint32_t)((((1ULL << shift) - by) << 32) / by + 1), shift};
 }
 
-static inline int64_t sgb_segment_count(const SgbProblem *p) {
+static inline int64_t sgb_segment_count(const SgbGemmProblem *p) {
     return p->k ? sgb_ceil_div(p->k, p->segment) : 0;
 }
 
@@ -42,11 +42,11 @@ static inline bool sgb_same_view(const SgbView *a, const SgbView *b) {
            a->batch == b->batch;
 }
 
-static inline bool sgb_accumulates(const SgbProblem *p) {
+static inline bool sgb_accumulates(const SgbGemmProblem *p) {
     return p->beta == 1.0F && sgb_same_view(&p->c, &p->out);
 }
 
-static inline bool sgb_writes_nothing(const SgbProblem *p) {
+static inline bool sgb_writes_nothing(const SgbGemmProblem *p) {
     return p->m == 0 || p->n == 0 || (p->k == 0 && sgb_accumulates(p));
 }
 

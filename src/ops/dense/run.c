@@ -9,7 +9,7 @@
 
 // A request that has been checked and, for a GPU, given its best choice.
 typedef struct {
-    SgbProblem problem;
+    SgbGemmProblem problem;
     const SgbCpuPath *cpu;
     SgbForce force;
     SgbChoice choice;
@@ -22,7 +22,7 @@ typedef struct {
 } DensePlan;
 
 static int32_t check(const SgbEngine *engine, const SgbDenseRequest *request, SgbWorkspace workspace,
-                     SgbProblem *problem) {
+                     SgbGemmProblem *problem) {
     SGB_TRY(sgb_dense_check(request, workspace, problem));
     if (!engine->cpu)
         sgb_dense_normalise(problem);
@@ -47,13 +47,13 @@ static int32_t make_plan(const SgbEngine *engine, const SgbDenseRequest *request
 }
 
 static int32_t enqueue(SgbCall *call, Planned *planned) {
-    const SgbProblem *problem = &planned->problem;
+    const SgbGemmProblem *problem = &planned->problem;
     SGB_TRY(sgb_call_want_workspace(call, planned->choice.workspace_bytes));
     if (planned->choice.workspace_bytes > call->workspace.bytes)
         SGB_TRY(choose(call->engine, planned, call->workspace.bytes));
     const int64_t limit = sgb_dense_batch_limit(problem, &planned->choice);
     for (int64_t first = 0; first < problem->batch; first += limit) {
-        const SgbProblem part = sgb_part_of_batch(problem, first, sgb_min(limit, problem->batch - first));
+        const SgbGemmProblem part = sgb_part_of_batch(problem, first, sgb_min(limit, problem->batch - first));
         SgbSteps steps;
         sgb_dense_steps(&call->engine->context.device, &part, &planned->choice, call->workspace.base, &steps);
         SGB_TRY(sgb_call_launch(call, SGB_DENSE, steps.at, steps.count));
@@ -65,8 +65,7 @@ static int32_t execute(SgbCall *call, Planned *planned) {
     if (sgb_writes_nothing(&planned->problem))
         return SGB_OK;
     if (planned->cpu)
-        return sgb_cpu_product(&planned->problem, call->engine->arithmetic, planned->cpu,
-                               call->engine->threads);
+        return sgb_cpu_gemm(&planned->problem, call->engine->arithmetic, planned->cpu, call->engine->threads);
     SGB_TRY(sgb_call_begin(call));
     return sgb_call_end(call, enqueue(call, planned));
 }
@@ -115,7 +114,7 @@ int32_t sgb_dense_plan_run(const SgbPlan *plan, const SgbDenseAddresses *address
 }
 
 static void describe(const SgbEngine *engine, const Planned *planned, SgbPlanInfo *info) {
-    const SgbProblem *p = &planned->problem;
+    const SgbGemmProblem *p = &planned->problem;
     const SgbChoice *choice = &planned->choice;
     if (sgb_writes_nothing(p)) {
         snprintf(info->kernel, sizeof info->kernel, "none");
@@ -127,7 +126,7 @@ static void describe(const SgbEngine *engine, const Planned *planned, SgbPlanInf
                                       : SGB_SLOT_SUM_SEGMENTS);
         info->workspace_bytes = choice->workspace_bytes;
         info->launches = (int32_t)(sgb_ceil_div(p->batch, sgb_dense_batch_limit(p, choice)) *
-                                   (1 + choice->copies_a + choice->copies_b + choice->side_by_side));
+                                   (1 + choice->copies_a + choice->copies_b + choice->split_k));
     }
 }
 

@@ -10,7 +10,7 @@ enum {
     OUTPUT_STEPS = 16 // over which an output that is added to is requested into L2
 };
 
-SgbEpilogueArgs sgb_epilogue_args(const SgbProblem *p) {
+SgbEpilogueArgs sgb_epilogue_args(const SgbGemmProblem *p) {
     return (SgbEpilogueArgs){p->out, p->c, p->m, p->n, p->alpha, p->beta, sgb_goes_by_fours(p)};
 }
 
@@ -26,33 +26,33 @@ static SgbTileOrder tile_order(const SgbVariant *v, const SgbTiling *tiling) {
                           .units = (uint32_t)tiling->units};
 }
 
-static SgbGemmArgs gemm_args(const SgbTiled *product) {
-    const SgbProblem *p = &product->problem;
-    return (SgbGemmArgs){product->a.args,
-                         product->b.args,
+static SgbGemmArgs gemm_args(const SgbTiled *gemm) {
+    const SgbGemmProblem *p = &gemm->problem;
+    return (SgbGemmArgs){gemm->a.args,
+                         gemm->b.args,
                          sgb_epilogue_args(p),
-                         tile_order(product->variant, &product->tiling),
+                         tile_order(gemm->variant, &gemm->tiling),
                          p->k,
                          p->segment,
-                         product->tiling.splits > 1 ? 1 : (int32_t)sgb_segment_count(p),
+                         gemm->tiling.splits > 1 ? 1 : (int32_t)sgb_segment_count(p),
                          p->b.type};
 }
 
-void sgb_start_blocks(SgbStep *step, const SgbTiled *product) {
-    const SgbVariant *v = product->variant;
-    const SgbDevice *device = product->device;
-    const SgbGemmArgs args = gemm_args(product);
-    sgb_start_step(step, product->slot, &args, sizeof args);
-    step->grid[0] = (uint32_t)product->tiling.units;
+void sgb_start_blocks(SgbStep *step, const SgbTiled *gemm) {
+    const SgbVariant *v = gemm->variant;
+    const SgbDevice *device = gemm->device;
+    const SgbGemmArgs args = gemm_args(gemm);
+    sgb_start_step(step, gemm->slot, &args, sizeof args);
+    step->grid[0] = (uint32_t)gemm->tiling.units;
     step->block[0] = (uint32_t)sgb_variant_threads(v);
-    step->shared_bytes = (uint32_t)product->shared_bytes;
-    if (device->early_launch) {
-        // Blocks that start early crowd onto whichever multiprocessors come free first. Asking for more
+    step->shared_bytes = (uint32_t)gemm->shared_bytes;
+    if (device->pdl) {
+        // Under PDL, blocks crowd onto whichever multiprocessors come free first. Asking for more
         // shared memory holds each one to its share.
-        const int64_t share = sgb_ceil_div(product->tiling.units, device->multiprocessors);
+        const int64_t share = sgb_ceil_div(gemm->tiling.units, device->multiprocessors);
         if (share <= v->blocks)
             step->shared_bytes =
-                (uint32_t)sgb_max(product->shared_bytes, device->shared_bytes / (share + 1) + 128);
+                (uint32_t)sgb_max(gemm->shared_bytes, device->shared_bytes / (share + 1) + 128);
     }
 }
 
@@ -83,22 +83,22 @@ static void add_operand_maps(SgbStep *step, size_t offset, const SgbStored *oper
                     (int)(operand->rows % extent));
 }
 
-static void add_output_map(SgbStep *step, const SgbTiled *product) {
-    const SgbProblem *p = &product->problem;
+static void add_output_map(SgbStep *step, const SgbTiled *gemm) {
+    const SgbGemmProblem *p = &gemm->problem;
     const int size = sgb_type_size(p->out.type);
     const SgbStored rows = {{p->out.base, p->m > 1 ? p->out.row : p->n * size, p->out.batch, 16},
-                            p->batch * product->tiling.splits,
+                            p->batch * gemm->tiling.splits,
                             p->m,
                             p->n * size};
     sgb_add_map(step, offsetof(SgbTmaGemmArgs, out_map), &rows, size,
-                sgb_power_of_two_in((uint64_t)product->variant->tile_n, 128 / size), 16);
+                sgb_power_of_two_in((uint64_t)gemm->variant->tile_n, 128 / size), 16);
 }
 
-static void start_persistent(SgbStep *step, const SgbTiled *product) {
-    const SgbVariant *v = product->variant;
-    const SgbProblem *p = &product->problem;
-    const int paired = product->tiling.paired, cluster = 1 + paired;
-    SgbTmaGemmArgs args = {.gemm = gemm_args(product),
+static void start_persistent(SgbStep *step, const SgbTiled *gemm) {
+    const SgbVariant *v = gemm->variant;
+    const SgbGemmProblem *p = &gemm->problem;
+    const int paired = gemm->tiling.paired, cluster = 1 + paired;
+    SgbTmaGemmArgs args = {.gemm = gemm_args(gemm),
                            .paired = paired,
                            .layouts = sgb_dense_layouts(p),
                            .store = sgb_tma_store(p),
@@ -110,24 +110,24 @@ static void start_persistent(SgbStep *step, const SgbTiled *product) {
         (int32_t)sgb_min(v->stages * (v->tile_m + v->tile_n) / (args.a_rows + v->tile_n), SGB_TMA_MAX_STAGES);
     args.output_steps = args.store == SGB_STORE_ADD ? OUTPUT_STEPS : 0;
 
-    sgb_start_step(step, product->slot, &args, sizeof args);
-    const int64_t places = sgb_max(product->device->multiprocessors / cluster, 1) *
-                           sgb_resident_blocks(product->device, v, product->shared_bytes);
-    step->grid[0] = (uint32_t)(sgb_min(product->tiling.units, places) * cluster);
+    sgb_start_step(step, gemm->slot, &args, sizeof args);
+    const int64_t places = sgb_max(gemm->device->multiprocessors / cluster, 1) *
+                           sgb_occupancy(gemm->device, v, gemm->shared_bytes);
+    step->grid[0] = (uint32_t)(sgb_min(gemm->tiling.units, places) * cluster);
     step->block[0] = (uint32_t)sgb_variant_threads(v);
     step->cluster = (uint32_t)cluster;
-    step->shared_bytes = (uint32_t)product->shared_bytes;
-    add_operand_maps(step, offsetof(SgbTmaGemmArgs, a_maps), &product->a, p->a_layout, v->tile_m, v->tile_k,
+    step->shared_bytes = (uint32_t)gemm->shared_bytes;
+    add_operand_maps(step, offsetof(SgbTmaGemmArgs, a_maps), &gemm->a, p->a_layout, v->tile_m, v->tile_k,
                      false);
-    add_operand_maps(step, offsetof(SgbTmaGemmArgs, b_maps), &product->b, p->b_layout, v->tile_n, v->tile_k,
+    add_operand_maps(step, offsetof(SgbTmaGemmArgs, b_maps), &gemm->b, p->b_layout, v->tile_n, v->tile_k,
                      paired);
     if (args.store != SGB_STORE_GENERAL)
-        add_output_map(step, product);
+        add_output_map(step, gemm);
 }
 
-void sgb_tiled_step(SgbStep *step, const SgbTiled *product, const void *extra, size_t extra_bytes) {
-    const bool persistent = product->variant->family == SGB_WGMMA;
-    (persistent ? start_persistent : sgb_start_blocks)(step, product);
+void sgb_tiled_step(SgbStep *step, const SgbTiled *gemm, const void *extra, size_t extra_bytes) {
+    const bool persistent = gemm->variant->backend == SGB_WGMMA;
+    (persistent ? start_persistent : sgb_start_blocks)(step, gemm);
     if (extra_bytes)
         memcpy(step->args + (persistent ? sizeof(SgbTmaGemmArgs) : sizeof(SgbGemmArgs)), extra, extra_bytes);
 }
@@ -135,7 +135,7 @@ void sgb_tiled_step(SgbStep *step, const SgbTiled *product, const void *extra, s
 void sgb_describe_tile(SgbKernelSpec *spec, const SgbVariant *v, int shared_bytes) {
     SgbKernelInfo *info = &spec->info;
     snprintf(info->variant, sizeof info->variant, "%s", v->name);
-    snprintf(info->kernel_family, sizeof info->kernel_family, "%s", sgb_kernel_family_name(v->family));
+    snprintf(info->kernel_family, sizeof info->kernel_family, "%s", sgb_backend_name(v->backend));
     info->role = SGB_KERNEL_PRODUCT;
     info->tier = sgb_variant_tier(v);
     info->tile_m = v->tile_m;
@@ -155,5 +155,5 @@ void sgb_describe_tile(SgbKernelSpec *spec, const SgbVariant *v, int shared_byte
     sgb_define(spec, "BUFFERS", v->buffers);
     sgb_define(spec, "WIDEN", (v->traits & SGB_WIDEN) != 0);
     sgb_define(spec, "ANY_STORE", (v->traits & SGB_ANY_STORE) != 0);
-    sgb_define(spec, "ALTERNATE", (v->traits & SGB_ALTERNATE) != 0);
+    sgb_define(spec, "PING_PONG", (v->traits & SGB_PING_PONG) != 0);
 }

@@ -3,14 +3,14 @@
 #include "base/sizes.h"
 
 enum { NN = 1 << SGB_NN, NT = 1 << SGB_NT, TN = 1 << SGB_TN, ONES = 1 << SGB_ONES_N, ALL = NN | NT | TN };
-enum { TURNS = SGB_ALTERNATE | SGB_PAIRS }; // paired blocks whose warpgroups take turns
+enum { PING_PONG = SGB_PING_PONG | SGB_PAIRS }; // paired blocks whose warpgroups ping-pong
 
 // Sweeps on an H100 and an H200 chose these rows: each is the fastest by a margin for some shapes, and
-// has only the layouts where it is. A family's rows stay together, and between them take every layout.
+// has only the layouts where it is. A backend's rows stay together, and between them take every layout.
 // The costs are the output of tools/fit_costs.c.
 // clang-format off
 const SgbVariant sgb_variants[] = {
-    // name                    family     tile           warps  stages blocks  f32 and 16-bit layouts    traits  buffers
+    // name                    backend    tile           warps  stages blocks  f32 and 16-bit layouts    traits  buffers
     {"gemm_fma_4x32",          SGB_FMA,     4,  32, 128,  1, 4,  5, 2, NN | NT | ONES, NN | NT | ONES, 0, 0,
      {6.81F, 4.20F, 20, 5545, 1.17F, 1.13F}},
     {"gemm_fma_16x32",         SGB_FMA,    16,  32,  64,  2, 2,  7, 2, NN | NT, NN | NT, 0, 0,
@@ -61,11 +61,11 @@ const SgbVariant sgb_variants[] = {
      {12.00F, 10.35F, 48, 1643, 1.10F, 1.07F}},
     {"gemm_wgmma_192x96",      SGB_WGMMA, 192,  96,  64, 12, 1,  5, 1, 0,       TN,      0, 1,
      {13.52F, 8.70F, 43, 655, 1.30F, 1.34F}},
-    {"gemm_wgmma_128x128",     SGB_WGMMA, 128, 128,  64,  8, 1,  6, 1, 0,       ALL,     TURNS | SGB_ANY_STORE, 2,
+    {"gemm_wgmma_128x128",     SGB_WGMMA, 128, 128,  64,  8, 1,  6, 1, 0,       ALL,     PING_PONG | SGB_ANY_STORE, 2,
      {10.93F, 9.70F, 15, 3904, 1.35F, 1.33F}},
-    {"gemm_wgmma_128x160",     SGB_WGMMA, 128, 160,  64,  8, 1,  5, 1, 0,       NN | NT, TURNS, 2,
+    {"gemm_wgmma_128x160",     SGB_WGMMA, 128, 160,  64,  8, 1,  5, 1, 0,       NN | NT, PING_PONG, 2,
      {13.07F, 11.86F, 39, 3546, 1.37F, 1.28F}},
-    {"gemm_wgmma_128x192",     SGB_WGMMA, 128, 192,  64,  8, 1,  5, 1, 0,       ALL,     TURNS, 1,
+    {"gemm_wgmma_128x192",     SGB_WGMMA, 128, 192,  64,  8, 1,  5, 1, 0,       ALL,     PING_PONG, 1,
      {14.68F, 14.62F, 36, 2586, 1.32F, 1.47F}},
     {"gemm_wgmma_192x192",     SGB_WGMMA, 192, 192,  64, 12, 1,  4, 1, 0,       TN,      SGB_PAIRS, 1,
      {21.47F, 22.62F, 28, 1347, 1.50F, 1.56F}},

@@ -4,11 +4,11 @@
 
 #include "runtime/steps.h"
 
-typedef enum { SGB_FMA, SGB_MMA, SGB_WGMMA, SGB_KERNEL_FAMILIES } SgbKernelFamily;
+typedef enum { SGB_FMA, SGB_MMA, SGB_WGMMA, SGB_BACKENDS } SgbBackend;
 
 enum {
     SGB_WIDEN = 1,     // fma: operands pass through registers and lie in shared memory as f32
-    SGB_ALTERNATE = 2, // wgmma: two warpgroups take tiles in turn
+    SGB_PING_PONG = 2, // wgmma: two warpgroups ping-pong on whole tiles
     SGB_PAIRS = 4,     // wgmma: two blocks share their B, where that pays
     // The next two shorten a first start.
     SGB_SPARE = 8,     // mma: where there is wgmma, it is compiled and chosen only if it is forced
@@ -26,7 +26,7 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    SgbKernelFamily family;
+    SgbBackend backend;
     int tile_m, tile_n, tile_k;
     int warps_m, warps_n; // wgmma counts only the warps that multiply
     int stages;

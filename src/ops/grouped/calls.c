@@ -83,7 +83,7 @@ static int32_t check(const void *given, void *problem, SgbOutline *outline) {
 
     *p = (SgbGroupedProblem){{out, .batch = g.groups, .alpha = 1, .beta = 1, .tier = g.tier},
                              {g.offsets, (int32_t)g.groups}};
-    SgbProblem *dense = &p->dense;
+    SgbGemmProblem *dense = &p->dense;
     const bool k_major = !dw && forward == g.transposed;
     dense->a = dw ? sgb_transposed(g.transposed ? a : b) : a;
     dense->b = k_major ? sgb_transposed(b) : dw && !g.transposed ? a : b;
@@ -98,5 +98,5 @@ static int32_t check(const void *given, void *problem, SgbOutline *outline) {
     return SGB_OK;
 }
 
-SGB_OPERATION(grouped_product, SgbGroupedProduct, SGB_GROUPED, check, sgb_cpu_grouped_product,
-              sgb_plan_grouped_product);
+SGB_OPERATION(grouped_product, SgbGroupedProduct, SGB_GROUPED, check, sgb_cpu_grouped_gemm,
+              sgb_plan_grouped_gemm);

@@ -1,4 +1,4 @@
-// The CPU engine's grouped product.
+// The CPU engine's grouped GEMM.
 #ifndef SGB_CPU_GROUPED_H
 #define SGB_CPU_GROUPED_H
 
@@ -6,6 +6,6 @@
 #include "ops/grouped/grouped.h"
 
 // It takes an SgbGroupedProblem.
-int32_t sgb_cpu_grouped_product(const SgbCpu *cpu, const void *problem);
+int32_t sgb_cpu_grouped_gemm(const SgbCpu *cpu, const void *problem);
 
 #endif

@@ -1,4 +1,4 @@
-// A grouped product that has passed validation: what both the planner and the CPU engine take.
+// A grouped GEMM that has passed validation: what both the planner and the CPU engine take.
 #ifndef SGB_BASE_GROUPED_H
 #define SGB_BASE_GROUPED_H
 
@@ -6,7 +6,7 @@
 #include "ops/dense/problem.h"
 
 typedef struct {
-    SgbProblem dense; // over all groups, with their number as its batch
+    SgbGemmProblem dense; // over all groups, with their number as its batch
     SgbGroups groups;
 } SgbGroupedProblem;
 

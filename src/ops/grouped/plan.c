@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "ops/dense/tiled.h"
 
-// Of those that take a product, the first whose tile is as tall as an average group runs it, or else the
+// Of those that take a GEMM, the first whose tile is as tall as an average group runs it, or else the
 // last.
 static const struct {
     const char *variant;
@@ -54,7 +54,7 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
 
 const SgbFamily sgb_grouped_family = {"grouped", "SGB_FAMILY_GROUPED", count_slots, describe};
 
-static int choose(const SgbProblem *p, int64_t rows) {
+static int choose(const SgbGemmProblem *p, int64_t rows) {
     int chosen = -1;
     for (int slot = (int)sgb_dense_layouts(p); slot < count_slots(); slot += LAYOUTS) {
         const SgbVariant *v = variant_of(slot);
@@ -66,26 +66,26 @@ static int choose(const SgbProblem *p, int64_t rows) {
     return chosen;
 }
 
-void sgb_plan_grouped_product(SgbSink *sink, const void *problem) {
+void sgb_plan_grouped_gemm(SgbSink *sink, const void *problem) {
     const SgbGroupedProblem *grouped = problem;
-    const SgbProblem *p = &grouped->dense;
+    const SgbGemmProblem *p = &grouped->dense;
     const bool by_rows = p->a_layout == SGB_K_MAJOR;
     const int slot = choose(p, by_rows ? p->m / sgb_max(p->batch, 1) : p->m);
     const SgbVariant *v = variant_of(slot);
-    SgbTiled product = {
+    SgbTiled gemm = {
         sink->device,      v, *p, sgb_stored_a(p), sgb_stored_b(p), sgb_tiling(p, v, false), slot,
         shared_bytes(slot)};
     if (by_rows) {
-        product.tiling.down += sgb_min(p->batch, p->m - 1);
-        product.tiling.units = sgb_times(product.tiling.down, product.tiling.across);
+        gemm.tiling.down += sgb_min(p->batch, p->m - 1);
+        gemm.tiling.units = sgb_times(gemm.tiling.down, gemm.tiling.across);
     }
-    if (product.tiling.units > SGB_MAX_UNITS) {
+    if (gemm.tiling.units > SGB_MAX_UNITS) {
         sink->status = sgb_fail(
             SGB_ERR_UNCOVERED, "no kernel covers %" PRId64 " groups with an output of %" PRId64 " x %" PRId64,
             p->batch, p->m, p->n);
         return;
     }
     SgbStep step;
-    sgb_tiled_step(&step, &product, &grouped->groups, sizeof grouped->groups);
+    sgb_tiled_step(&step, &gemm, &grouped->groups, sizeof grouped->groups);
     sgb_emit(sink, SGB_FAMILY_GROUPED, &step);
 }

@@ -1,4 +1,4 @@
-// The planner of grouped products.
+// The planner of grouped GEMMs.
 #ifndef SGB_PLAN_GROUPED_H
 #define SGB_PLAN_GROUPED_H
 
@@ -8,6 +8,6 @@
 extern const SgbFamily sgb_grouped_family;
 
 // It takes an SgbGroupedProblem.
-void sgb_plan_grouped_product(SgbSink *sink, const void *problem);
+void sgb_plan_grouped_gemm(SgbSink *sink, const void *problem);
 
 #endif

@@ -151,20 +151,20 @@ static int32_t check_product(const void *given, void *problem, SgbOutline *outli
         sgb_writes(outline, sgb_matrix_region("out", q.out, sgb_type_size(q.out_dtype), q.m, n, q.ldout)));
     p->activations = coded ? (SgbCodes){q.a, 0, q.m, k, q.m > 1 ? q.lda : k, 1, SGB_CODE_E4M3, SGB_WHOLE_ROW}
                            : (SgbCodes){0};
-    p->dense = (SgbProblem){.out = sgb_row_major(q.out, q.out_dtype, q.m > 1 ? q.ldout : n),
-                            .a = sgb_row_major(coded ? 0 : q.a, type, q.m > 1 ? q.lda : k),
-                            .b.type = type,
-                            .c = sgb_row_major(q.bias, SGB_F32, 0),
-                            .a_layout = SGB_K_MAJOR,
-                            .b_layout = forward ? SGB_K_MAJOR : SGB_MN_MAJOR,
-                            .batch = 1,
-                            .m = q.m,
-                            .n = n,
-                            .k = k,
-                            .segment = k,
-                            .alpha = 1,
-                            .beta = 1,
-                            .tier = SGB_TIER_TENSOR};
+    p->dense = (SgbGemmProblem){.out = sgb_row_major(q.out, q.out_dtype, q.m > 1 ? q.ldout : n),
+                                .a = sgb_row_major(coded ? 0 : q.a, type, q.m > 1 ? q.lda : k),
+                                .b.type = type,
+                                .c = sgb_row_major(q.bias, SGB_F32, 0),
+                                .a_layout = SGB_K_MAJOR,
+                                .b_layout = forward ? SGB_K_MAJOR : SGB_MN_MAJOR,
+                                .batch = 1,
+                                .m = q.m,
+                                .n = n,
+                                .k = k,
+                                .segment = k,
+                                .alpha = 1,
+                                .beta = 1,
+                                .tier = SGB_TIER_TENSOR};
     outline->tier = SGB_TIER_TENSOR;
     outline->dtype = type;
     return SGB_OK;
@@ -175,5 +175,5 @@ SGB_OPERATION(dequantize, SgbQuantization, SGB_QUANTIZED, check_dequantize, sgb_
               sgb_plan_dequantize);
 SGB_OPERATION(quantize_from_host, SgbHostQuantization, SGB_QUANTIZED, check_from_host, sgb_cpu_quantize,
               sgb_plan_quantize_from_host, .waits = true);
-SGB_OPERATION(quantized_product, SgbQuantizedProduct, SGB_QUANTIZED, check_product, sgb_cpu_quantized_product,
-              sgb_plan_quantized_product);
+SGB_OPERATION(quantized_product, SgbQuantizedProduct, SGB_QUANTIZED, check_product, sgb_cpu_quantized_gemm,
+              sgb_plan_quantized_gemm);

@@ -18,7 +18,7 @@ static void measure_row(const void *problem, int64_t row) {
     memset(scale_of(coding, row, 0), 0, (size_t)coding->matrix.groups * sizeof(float));
     for (int64_t column = 0; column < coding->matrix.columns; column++) {
         float *largest = scale_of(coding, row, column);
-        *largest = sgb_larger_size(*largest, value_at(coding, row, column));
+        *largest = sgb_absmax(*largest, value_at(coding, row, column));
     }
 }
 
@@ -47,7 +47,7 @@ int32_t sgb_cpu_quantize(const SgbCpu *cpu, const void *coding) {
     if (c->one_scale) {
         float *scales = scale_of(c, 0, 0), largest = 0.0F;
         for (int64_t row = 0; row < c->matrix.rows; row++)
-            largest = sgb_larger_size(largest, scales[row]);
+            largest = sgb_absmax(largest, scales[row]);
         for (int64_t row = 0; row < c->matrix.rows; row++)
             scales[row] = largest;
     }
@@ -68,10 +68,10 @@ int32_t sgb_cpu_dequantize(const SgbCpu *cpu, const void *coding) {
     return SGB_OK;
 }
 
-int32_t sgb_cpu_quantized_product(const SgbCpu *cpu, const void *problem) {
+int32_t sgb_cpu_quantized_gemm(const SgbCpu *cpu, const void *problem) {
     const SgbQuantizedProblem *p = problem;
     const SgbCodes *operands[] = {&p->activations, &p->weights};
-    SgbProblem dense = p->dense;
+    SgbGemmProblem dense = p->dense;
     void *values[] = {NULL, NULL};
     int32_t status = SGB_OK;
     for (int i = 0; i < 2 && status == SGB_OK; i++) {
@@ -84,7 +84,7 @@ int32_t sgb_cpu_quantized_product(const SgbCpu *cpu, const void *problem) {
         sgb_give_values(&dense, i, coding.values);
     }
     if (status == SGB_OK)
-        status = sgb_cpu_product(&dense, cpu->arithmetic, cpu->path, cpu->threads);
+        status = sgb_cpu_gemm(&dense, cpu->arithmetic, cpu->path, cpu->threads);
     free(values[0]);
     free(values[1]);
     return status;

@@ -7,6 +7,6 @@
 
 int32_t sgb_cpu_quantize(const SgbCpu *cpu, const void *coding);
 int32_t sgb_cpu_dequantize(const SgbCpu *cpu, const void *coding);
-int32_t sgb_cpu_quantized_product(const SgbCpu *cpu, const void *problem);
+int32_t sgb_cpu_quantized_gemm(const SgbCpu *cpu, const void *problem);
 
 #endif

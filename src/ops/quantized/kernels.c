@@ -16,7 +16,7 @@ enum {
 // The costs were measured on an H200, on the fp8 and fp4 suites. Those of dX are estimates.
 // clang-format off
 const SgbQuantizedVariant sgb_quantized_variants[] = {
-    // name                         family     tile           warps stages blocks
+    // name                         backend    tile           warps stages blocks
     {{"quantized_mma_16x32",        SGB_MMA,    16,  32, 512,  1, 4, 4, 2, .cost = {2.3F, 2.7F, 50, 6000, 1.2F}}, FORWARD | BY_FP8},
     {{"quantized_mma_16x64",        SGB_MMA,    16,  64, 256,  1, 4, 4, 2, .cost = {3.9F, 4.2F, 50, 6000, 1.2F}}, FORWARD},
     {{"quantized_mma_32x64",        SGB_MMA,    32,  64, 256,  1, 4, 4, 1, .cost = {4.9F, 4.9F, 50, 6000, 1.2F}}, FORWARD},
@@ -75,7 +75,7 @@ static int stage_bytes(const SgbVariant *v, SgbDecoding decoding) {
 bool sgb_quantized_kernel(const SgbDevice *device, int variant, SgbDecoding decoding,
                           SgbQuantizedKernel *kernel) {
     SgbVariant v = sgb_quantized_variants[variant].variant;
-    const bool wgmma = v.family == SGB_WGMMA;
+    const bool wgmma = v.backend == SGB_WGMMA;
     const int stage = (int)sgb_round_up(stage_bytes(&v, decoding), wgmma ? 1024 : 128),
               rest = wgmma ? SGB_TMA_BARRIER_BYTES : 0;
     v.stages = (int)sgb_min(v.stages, (device->shared_bytes - rest) / stage);
@@ -100,7 +100,7 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     if (!sgb_quantized_kernel(device, (slot - SGB_CODING_SLOTS) / SGB_DECODINGS, decoding, &kernel))
         return false;
     sgb_start_spec(spec, SGB_FAMILY_QUANTIZED, slot, "",
-                   kernel.variant.family == SGB_WGMMA ? "quantized/gemm_wgmma.cu" : "quantized/gemm_mma.cu");
+                   kernel.variant.backend == SGB_WGMMA ? "quantized/gemm_wgmma.cu" : "quantized/gemm_mma.cu");
     snprintf(spec->info.name, sizeof spec->info.name, "%s_%s", kernel.variant.name, DECODINGS[decoding].name);
     sgb_describe_tile(spec, &kernel.variant, kernel.shared_bytes);
     spec->info.dtypes = DECODINGS[decoding].coded_a ? 1U << SGB_E4M3 : 1U << SGB_BF16 | 1U << SGB_F16;

@@ -1,4 +1,4 @@
-// The variants of the fused quantised products, and the family's kernels.
+// The variants of the fused quantised GEMMs, and the family's kernels.
 #ifndef SGB_PLAN_QUANTIZED_KERNELS_H
 #define SGB_PLAN_QUANTIZED_KERNELS_H
 

@@ -10,7 +10,7 @@ extern const SgbFamily sgb_quantized_family;
 void sgb_plan_quantize(SgbSink *sink, const void *coding);
 void sgb_plan_quantize_from_host(SgbSink *sink, const void *coding);
 void sgb_plan_dequantize(SgbSink *sink, const void *coding);
-void sgb_plan_quantized_product(SgbSink *sink, const void *problem);
+void sgb_plan_quantized_gemm(SgbSink *sink, const void *problem);
 
 // For any family that has kernels_src/quantized/dequantize.cu in a slot.
 void sgb_emit_dequantize(SgbSink *sink, uint32_t family, int slot, const SgbCoding *coding);

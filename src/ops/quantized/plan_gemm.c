@@ -1,4 +1,4 @@
-// Plans a quantised product: a fused kernel, or dequantising into the workspace for a dense one.
+// Plans a quantised GEMM: a fused kernel, or dequantising into the workspace for a dense one.
 #include "base/error.h"
 #include "ops/dense/costs.h"
 #include "ops/quantized/kernels.h"
@@ -37,25 +37,25 @@ static SgbTiled fused(const SgbDevice *device, const SgbQuantizedProblem *p,
                       kernel->shared_bytes};
 }
 
-static bool can_run(const SgbTiled *product) {
-    const SgbProblem *p = &product->problem;
-    if (product->variant->family != SGB_WGMMA)
-        return product->tiling.units <= SGB_MAX_UNITS && p->k / SGB_MAX_UNITS < product->variant->tile_k;
-    return product->a.args.alignment == 16 && product->b.args.alignment == 16 &&
-           product->b.row_bytes % 16 == 0 && !(product->a.args.pitch >> 40) &&
-           sgb_max(sgb_max(p->m, p->n), sgb_max(p->k, product->tiling.units)) <= SGB_MAX_UNITS;
+static bool can_run(const SgbTiled *gemm) {
+    const SgbGemmProblem *p = &gemm->problem;
+    if (gemm->variant->backend != SGB_WGMMA)
+        return gemm->tiling.units <= SGB_MAX_UNITS && p->k / SGB_MAX_UNITS < gemm->variant->tile_k;
+    return gemm->a.args.alignment == 16 && gemm->b.args.alignment == 16 && gemm->b.row_bytes % 16 == 0 &&
+           !(gemm->a.args.pitch >> 40) &&
+           sgb_max(sgb_max(p->m, p->n), sgb_max(p->k, gemm->tiling.units)) <= SGB_MAX_UNITS;
 }
 
 static void emit_fused(SgbSink *sink, const SgbQuantizedProblem *p, const SgbQuantizedKernel *kernel) {
-    const SgbTiled product = fused(sink->device, p, kernel);
-    const SgbVariant *v = product.variant;
+    const SgbTiled gemm = fused(sink->device, p, kernel);
+    const SgbVariant *v = gemm.variant;
     SgbStep step;
-    sgb_start_blocks(&step, &product);
+    sgb_start_blocks(&step, &gemm);
     memcpy(step.args + offsetof(SgbQuantizedArgs, weights), &p->weights, sizeof p->weights);
-    if (v->family == SGB_WGMMA) {
-        sgb_add_map(&step, offsetof(SgbTmaQuantizedArgs, a_map), &product.a, 2, 64,
+    if (v->backend == SGB_WGMMA) {
+        sgb_add_map(&step, offsetof(SgbTmaQuantizedArgs, a_map), &gemm.a, 2, 64,
                     (int)sgb_min(p->dense.m, v->tile_m));
-        sgb_add_map(&step, offsetof(SgbTmaQuantizedArgs, codes_map), &product.b, 2,
+        sgb_add_map(&step, offsetof(SgbTmaQuantizedArgs, codes_map), &gemm.b, 2,
                     v->tile_k * p->weights.code / 16 + 8, v->tile_n);
     }
     sgb_emit(sink, SGB_FAMILY_QUANTIZED, &step);
@@ -69,9 +69,9 @@ static double choose_fused(const SgbDevice *device, const SgbQuantizedProblem *p
         if ((p->force != SGB_ANY_VARIANT && p->force != i) ||
             !sgb_quantized_kernel(device, i, decoding_of(p), &kernel))
             continue;
-        const SgbTiled product = fused(device, p, &kernel);
-        const double cycles = sgb_tiled_cycles(&product);
-        if (cycles < least && can_run(&product)) {
+        const SgbTiled gemm = fused(device, p, &kernel);
+        const double cycles = sgb_tiled_cycles(&gemm);
+        if (cycles < least && can_run(&gemm)) {
             least = cycles;
             *best = kernel;
         }
@@ -83,7 +83,7 @@ static double choose_fused(const SgbDevice *device, const SgbQuantizedProblem *p
 typedef struct {
     SgbCoding codings[2];
     int count;
-    SgbProblem dense;
+    SgbGemmProblem dense;
     SgbChoice choice;
 } Detour;
 
@@ -110,7 +110,7 @@ static double choose_detour(SgbSink *sink, const SgbQuantizedProblem *p, Detour 
     return status == SGB_OK ? cycles + detour->choice.cycles : INFINITY;
 }
 
-void sgb_plan_quantized_product(SgbSink *sink, const void *problem) {
+void sgb_plan_quantized_gemm(SgbSink *sink, const void *problem) {
     const SgbQuantizedProblem *p = problem;
     SgbQuantizedKernel kernel;
     Detour detour;
