@@ -1,40 +1,9 @@
 // Wrappers for the PTX that every GPU from sm_80 has, and small helpers for shared memory.
 #pragma once
 
-#include "common/numbers.h"
-
-#define SGB_METHOD __device__ __forceinline__
+#include "common/packed.cuh"
 
 extern __shared__ __align__(1024) unsigned char shared_memory[];
-
-template <class T, int N>
-struct alignas(sizeof(T) * N) Vector {
-    T at[N];
-};
-using Chunk = Vector<uint32_t, 4>;
-
-template <class T>
-SGB_INLINE constexpr T sgb_min(T a, T b) {
-    return a < b ? a : b;
-}
-
-template <class T>
-SGB_INLINE constexpr T sgb_max(T a, T b) {
-    return a < b ? b : a;
-}
-
-// The largest power of two that divides `number`, up to `limit`.
-SGB_INLINE constexpr int power_of_two_in(int number, int limit) {
-    return sgb_min(number & -number, limit);
-}
-
-SGB_INLINE constexpr int ceil_div(int number, int by) {
-    return (number + by - 1) / by;
-}
-
-SGB_INLINE int clamped(int64_t number, int limit) {
-    return (int)sgb_max<int64_t>(0, sgb_min<int64_t>(number, limit));
-}
 
 // Hides how a value was computed, so that the compiler keeps it in a register instead of computing
 // it again inside a main loop.
@@ -78,83 +47,12 @@ SGB_INLINE T &shared_at(uint32_t address) {
     return *static_cast<T *>(__cvta_shared_to_generic(address));
 }
 
-template <class T>
-SGB_INLINE T &global_at(uint64_t address) {
-    return *static_cast<T *>(sgb_pointer(address));
-}
-
 // Permutes the 16-byte chunks of a row so that eight rows of one column meet all banks. For rows of
 // 32, 64 and 128 bytes this is also TMA's swizzle.
 template <int ROW_BYTES>
 SGB_INLINE constexpr uint32_t swizzled(int row, int byte) {
     constexpr uint32_t SPAN = power_of_two_in(ROW_BYTES, 128);
     return row * ROW_BYTES + (byte ^ (uint32_t)row / (128 / SPAN) % (SPAN / 16) * 16);
-}
-
-template <int VALUE>
-struct Constant {
-    static constexpr int value = VALUE;
-};
-
-// Calls body(Constant<type>()). That takes a branch only if TYPE leaves the format open.
-template <int TYPE, class Body>
-SGB_INLINE void with_format(int type, Body body) {
-    if constexpr (TYPE != SGB_TYPE_16)
-        body(Constant<TYPE>());
-    else if (type == SGB_TYPE_BF16)
-        body(Constant<SGB_TYPE_BF16>());
-    else
-        body(Constant<SGB_TYPE_F16>());
-}
-
-template <int TYPE>
-SGB_INLINE uint32_t round_pair(float low, float high) {
-    uint32_t pair;
-    if constexpr (TYPE == SGB_TYPE_BF16)
-        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    else
-        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-}
-
-// N consecutive elements as they lie in memory.
-template <int TYPE, int N>
-struct Packed {
-    static constexpr int BYTES = N * (TYPE == SGB_TYPE_F32 ? 4 : 2);
-    Vector<uint32_t, BYTES / 4> words;
-
-    SGB_METHOD float operator[](int i) const {
-        if constexpr (TYPE == SGB_TYPE_F32)
-            return sgb_from_bits(words.at[i]);
-        else if constexpr (TYPE == SGB_TYPE_BF16)
-            return sgb_from_bits(i % 2 ? words.at[i / 2] & 0xFFFF0000U : words.at[i / 2] << 16);
-        else
-            return sgb_widen_f16((uint16_t)(words.at[i / 2] >> i % 2 * 16));
-    }
-};
-
-template <int TYPE>
-struct Packed<TYPE, 1> {
-    Vector<uint16_t, TYPE == SGB_TYPE_F32 ? 2 : 1> halves;
-
-    SGB_METHOD float operator[](int) const {
-        if constexpr (TYPE == SGB_TYPE_F32)
-            return *reinterpret_cast<const float *>(&halves);
-        else
-            return sgb_widen(TYPE, halves.at[0]);
-    }
-};
-
-// Reads the first `bytes` of 16 from any even address, and nothing else. The rest is zero.
-SGB_INLINE Chunk gather_chunk(uint64_t from, int bytes) {
-    Chunk chunk;
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        const uint32_t low = 4 * i < bytes ? global_at<const uint16_t>(from + 4 * i) : 0;
-        const uint32_t high = 4 * i + 2 < bytes ? global_at<const uint16_t>(from + 4 * i + 2) : 0;
-        chunk.at[i] = low | high << 16;
-    }
-    return chunk;
 }
 
 SGB_INLINE void load_if(bool wanted, Chunk &words, uint64_t from) {
@@ -199,8 +97,9 @@ SGB_INLINE void await_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// From sm_90 a kernel may start while the previous one in its stream still runs. It must not read
-// or write global memory before this returns. The next kernel may then start its own set-up.
+// Programmatic dependent launch: from sm_90 a kernel may start while the previous one in its stream still
+// runs. It must not read or write global memory before this returns. The next kernel may then start its own
+// set-up.
 SGB_INLINE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");

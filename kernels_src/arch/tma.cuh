@@ -1,105 +1,60 @@
-// Wrappers for Hopper's barriers, clusters and TMA.
+// TMA: copies of boxes between a tensor map and shared memory.
 #pragma once
 
-#include "arch/ptx.cuh"
-#include "dense/args.h"
+#include "arch/barriers.cuh"
+#include "arch/tensor_map.h"
 
-struct Barrier {
-    uint32_t address;
+// Issues `name`.RANKd`rest`, where `rest` is cut in two around the box. The other operands are %0 to %2.
+// clang-format off
+#define SGB_TMA_RANK(rank, places, name, before, after, ...) \
+    if constexpr (RANK == (rank)) \
+        asm volatile(name "." #rank "d" before "[%3, {" places "}]" after \
+                     : : __VA_ARGS__, "l"(map), "r"(at[0]), "r"(at[1 % RANK]), "r"(at[2 % RANK]), "r"(at[3 % RANK]), \
+                         "r"(at[4 % RANK]) : "memory");
+#define SGB_TMA(...) \
+    SGB_TMA_RANK(1, "%4", __VA_ARGS__) \
+    SGB_TMA_RANK(2, "%4, %5", __VA_ARGS__) \
+    SGB_TMA_RANK(3, "%4, %5, %6", __VA_ARGS__) \
+    SGB_TMA_RANK(4, "%4, %5, %6, %7", __VA_ARGS__) \
+    SGB_TMA_RANK(5, "%4, %5, %6, %7, %8", __VA_ARGS__)
+// clang-format on
 
-    SGB_METHOD void init(int arrivals) const {
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
-    }
-
-    SGB_METHOD void await(uint32_t parity) const {
-        asm volatile(
-            "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
-            :
-            : "r"(address), "r"(parity)
-            : "memory");
-    }
-
-    SGB_METHOD void expect(uint32_t bytes) const {
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                     :
-                     : "r"(address), "r"(bytes)
-                     : "memory");
-    }
-
-    SGB_METHOD void arrive() const {
-        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
-    }
-
-    // Arrives once this thread's cp.async copies so far have landed.
-    SGB_METHOD void arrive_after_copies() const {
-        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
-    }
-
-    // Arrives at this barrier's twin in block `rank` of the cluster.
-    SGB_METHOD void arrive_at(uint32_t rank) const {
-        asm volatile(
-            "{.reg .b32 r; mapa.shared::cluster.u32 r, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [r];}"
-            :
-            : "r"(address), "r"(rank)
-            : "memory");
-    }
-};
-
-SGB_INLINE void publish_barriers() {
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-}
-
-SGB_INLINE void sync_cluster() {
-    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
-
-// The box of a tensor map that starts at these coordinates.
+// The box of a tensor map that starts at these coordinates, innermost first.
+template <int RANK>
 struct Box {
+    static_assert(RANK >= 1 && RANK <= SGB_MAX_MAP_RANK);
     const SgbTensorMap *map;
-    int inner, outer, matrix;
+    int at[RANK];
 
-    SGB_METHOD Box moved(int across, int down) const { return {map, inner + across, outer + down, matrix}; }
+    SGB_METHOD Box moved(int across, int down) const {
+        Box box = *this;
+        box.at[0] += across;
+        box.at[1] += down;
+        return box;
+    }
 
     SGB_METHOD void load(uint32_t to, Barrier full) const {
-        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                     " [%0], [%1, {%2, %3, %4}], [%5];"
-                     :
-                     : "r"(to), "l"(map), "r"(inner), "r"(outer), "r"(matrix), "r"(full.address)
-                     : "memory");
-    }
+        SGB_TMA("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes [%0], ",
+                ", [%1];", "r"(to), "r"(full.address), "n"(0))}
 
-    SGB_METHOD void load_for_pair(uint32_t to, Barrier full) const {
-        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                     ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;"
-                     :
-                     : "r"(to), "l"(map), "r"(inner), "r"(outer), "r"(matrix), "r"(full.address),
-                       "h"((uint16_t)3)
-                     : "memory");
-    }
+    // Into each block of the cluster whose bit is set, at the same addresses.
+    SGB_METHOD void multicast(uint32_t to, Barrier full, uint16_t blocks) const {
+        SGB_TMA("cp.async.bulk.tensor",
+                ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], ",
+                ", [%1], %2;", "r"(to), "r"(full.address), "h"(blocks))}
 
     // Asks for the box to be in L2. It is only a hint.
     SGB_METHOD void request() const {
-        asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
-                     :
-                     : "l"(map), "r"(inner), "r"(outer), "r"(matrix));
-    }
+        SGB_TMA("cp.async.bulk.prefetch.tensor", ".L2.global ", ";", "n"(0), "n"(0), "n"(0))}
 
     SGB_METHOD void store(uint32_t from) const {
-        asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
-                     "cp.async.bulk.commit_group;"
-                     :
-                     : "l"(map), "r"(inner), "r"(outer), "r"(matrix), "r"(from)
-                     : "memory");
-    }
+        SGB_TMA("cp.async.bulk.tensor", ".global.shared::cta.bulk_group ",
+                ", [%0]; cp.async.bulk.commit_group;", "r"(from), "n"(0), "n"(0))}
 
     // TMA's addition equals add.rn.f32, subnormals and NaN included.
     SGB_METHOD void add(uint32_t from) const {
-        asm volatile(
-            "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];"
-            "cp.async.bulk.commit_group;"
-            :
-            : "l"(map), "r"(inner), "r"(outer), "r"(matrix), "r"(from)
-            : "memory");
+        SGB_TMA("cp.reduce.async.bulk.tensor", ".global.shared::cta.add.bulk_group ",
+                ", [%0]; cp.async.bulk.commit_group;", "r"(from), "n"(0), "n"(0))
     }
 };
 
@@ -123,9 +78,11 @@ SGB_INLINE void publish_to_tma() {
     __syncwarp();
 }
 
-// One lane of the warp, always the same one. The compiler knows that it is alone.
-SGB_INLINE bool elected() {
-    uint32_t chosen;
-    asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p;}" : "=r"(chosen));
-    return chosen != 0;
+// Stores four 8x8 matrices of 16-bit pairs, as mma leaves them. Lanes 8i to 8i + 7 name the rows of matrix i.
+SGB_INLINE void store_matrices(uint32_t row, uint32_t first, uint32_t second, uint32_t third,
+                               uint32_t fourth) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "r"(row), "r"(first), "r"(second), "r"(third), "r"(fourth)
+                 : "memory");
 }

@@ -4,7 +4,7 @@
 #ifndef SGB_KERNELS_ATTENTION_H
 #define SGB_KERNELS_ATTENTION_H
 
-#include "dense/args.h"
+#include "common/views.h"
 #include "rows/formulas.h"
 
 // Keys in a segment of the forward pass, counted from a query's first unmasked key.

@@ -8,7 +8,6 @@
 
 #include "arch/mma.cuh"
 #include "attention/key_ranges.cuh"
-#include "dense/epilogue.cuh"
 
 constexpr int THREADS = SGB_WARPS * 32, ROWS = SGB_WARPS * 16, STEP = SGB_STEP,
               SLICE = sgb_min(SGB_HEAD_DIM, 128);

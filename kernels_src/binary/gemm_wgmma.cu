@@ -25,7 +25,7 @@ struct CountingConsumer : Block {
     // A count does not depend on the order of the chunks, so lines take theirs in orders that avoid
     // conflicts.
     SGB_METHOD void count_stage(Popcount (&popcounts)[POPCOUNTS]) const {
-        const uint32_t first = start(stage) + threadIdx.x * 64 + threadIdx.x / 2 % 4 * 16;
+        const uint32_t first = start(ring.stage) + threadIdx.x * 64 + threadIdx.x / 2 % 4 * 16;
 #pragma unroll
         for (int i = 0; i < POPCOUNTS; i++)
             if (has_line(i))
@@ -40,9 +40,9 @@ struct CountingConsumer : Block {
         int previous = 0, step = 0;
 #pragma unroll 1
         do {
-            const uint64_t a_tile = a.descriptor(start(stage), first_row),
-                           b_tile = b.descriptor(start(stage) + a_bytes(), 0);
-            full(stage).await(parity);
+            const uint64_t a_tile = a.descriptor(start(ring.stage), first_row),
+                           b_tile = b.descriptor(start(ring.stage) + a_bytes(), 0);
+            ring.await_full();
             begin_wgmma();
 #pragma unroll
             for (int term = 0; term < SGB_TILE_K; term += 16)
@@ -53,8 +53,8 @@ struct CountingConsumer : Block {
             if (binary.form.signs)
                 count_stage(popcounts);
             __syncwarp();
-            previous = stage;
-            advance();
+            previous = ring.stage;
+            ring.advance();
         } while (++step < steps);
         await_wgmma<0>();
         settle(counts);
@@ -77,7 +77,7 @@ struct CountingConsumer : Block {
                 if (has_line(i) && threadIdx.x % 2 == 0)
                     lines.publish(line(i), count, binary.bits, to.args, run.row, run.column);
             }
-            asm volatile("bar.sync 1, %0;" ::"n"(CONSUMERS) : "memory");
+            NamedBarrier<CONSUMERS>{1}.sync();
             odd_tile ^= 1;
             if (to.row >= to.args.m)
                 return;

@@ -1,4 +1,5 @@
 // Packs the sign bits of values of any type and alignment. A thread writes one word.
+#include "arch/ptx.cuh"
 #include "common/cells.cuh"
 #include "common/runs.cuh"
 #include "quantized/codes.h"

@@ -1,4 +1,5 @@
 // Finishes a 1-bit GEMM whose reduction was split, or is empty. A thread owns one element.
+#include "arch/ptx.cuh"
 #include "binary/args.h"
 #include "common/cells.cuh"
 

@@ -1,7 +1,7 @@
 // The loop of the element-wise kernels.
 #pragma once
 
-#include "arch/ptx.cuh"
+#include "common/basics.cuh"
 
 // Calls body(matrix, row, cell) once for every cell of a batch, whatever the grid's size.
 template <class Body>

@@ -1,4 +1,4 @@
-// Number formats and the contract's formula. The host and the device both compile this file.
+// Number formats. The host and the device both compile this file.
 #ifndef SGB_KERNELS_NUMBERS_H
 #define SGB_KERNELS_NUMBERS_H
 
@@ -17,8 +17,9 @@ typedef long long int64_t;
 #endif
 
 // The values of SGB_F32, SGB_BF16 and SGB_F16; kernels cannot include the public header.
-// A kernel that is compiled for SGB_TYPE_16 takes either 16-bit format, and learns which when it runs.
-enum { SGB_TYPE_F32, SGB_TYPE_BF16, SGB_TYPE_F16, SGB_TYPE_16 };
+// A kernel that is compiled for SGB_TYPE_16, which is no public type, takes either 16-bit format and learns
+// which when it runs.
+enum { SGB_TYPE_F32, SGB_TYPE_BF16, SGB_TYPE_F16, SGB_TYPE_16 = 16 };
 
 SGB_INLINE int sgb_type_size(int type) {
     return type == SGB_TYPE_F32 ? 4 : 2;
@@ -144,11 +145,6 @@ SGB_INLINE void sgb_store(int type, uint64_t address, float value) {
     else
         *(uint16_t *)sgb_pointer(address) =
             type == SGB_TYPE_BF16 ? sgb_round_bf16(value) : sgb_round_f16(value);
-}
-
-// Adding +0 turns a chain of -0 into +0, so padding a chain with zero terms cannot show.
-SGB_INLINE float sgb_add_segment(float alpha, float chain, float total) {
-    return fmaf(alpha, chain + 0.0F, total);
 }
 
 #endif

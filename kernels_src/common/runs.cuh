@@ -1,7 +1,7 @@
 // Runs of consecutive elements that one thread moves, 16 bytes at a time where their address allows.
 #pragma once
 
-#include "dense/epilogue.cuh"
+#include "common/packed.cuh"
 
 // N elements as they lie in memory.
 template <int TYPE, int N>

@@ -1,5 +1,6 @@
 // Copies an operand whose rows start at any even address into rows that start on 16 bytes.
 // It reads nothing outside the rows. A thread owns one 16-byte chunk, and pads a row's last with zeros.
+#include "arch/ptx.cuh"
 #include "common/cells.cuh"
 #include "dense/args.h"
 

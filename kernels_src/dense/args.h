@@ -1,40 +1,21 @@
 // The argument structs of the dense kernels, defined once for the host and the device.
 // Every stride is in bytes.
-#ifndef SGB_KERNELS_ARGS_H
-#define SGB_KERNELS_ARGS_H
+#ifndef SGB_KERNELS_DENSE_ARGS_H
+#define SGB_KERNELS_DENSE_ARGS_H
 
-#include "common/numbers.h"
+#include "arch/tensor_map.h"
+#include "common/views.h"
 
-#ifdef __cplusplus
-#define SGB_ALIGNED(bytes) alignas(bytes)
-#else
-#define SGB_ALIGNED(bytes) _Alignas(bytes)
-#endif
-
-// How an operand lies in memory. SGB_ONES is an A of ones that is stored nowhere.
-enum { SGB_K_MAJOR, SGB_MN_MAJOR, SGB_ONES };
+// A third layout of an operand: an A of ones that is stored nowhere.
+enum { SGB_ONES = SGB_MN_MAJOR + 1 };
 
 // Layouts of A and B, in BLAS's letters for row-major matrices. TT runs as a transposed NN.
 typedef enum { SGB_NN, SGB_NT, SGB_TN, SGB_ONES_N, SGB_LAYOUTS } SgbLayouts;
 
-// A batch of matrices with any strides. A base of 0 means that there is none.
-typedef struct {
-    uint64_t base;
-    int64_t row, column, batch;
-    int32_t type;
-} SgbView;
-
-SGB_INLINE uint64_t sgb_address(const SgbView *view, int64_t matrix, int64_t row, int64_t column) {
-    return view->base + (uint64_t)(matrix * view->batch + row * view->row + column * view->column);
-}
-
-// Division of a number below 2^31 by a multiplication and a shift.
-typedef struct {
-    uint32_t value, multiplier, shift;
-} SgbDivisor;
-
-SGB_INLINE uint32_t sgb_divide(uint32_t number, const SgbDivisor *by) {
-    return ((uint32_t)((uint64_t)number * by->multiplier >> 32) + number) >> by->shift;
+// The contract's formula. Adding +0 turns a chain of -0 into +0, so padding a chain with zero terms cannot
+// show.
+SGB_INLINE float sgb_add_segment(float alpha, float chain, float total) {
+    return fmaf(alpha, chain + 0.0F, total);
 }
 
 // Numbers the units of work. A unit is one tile of one output matrix, or two neighbouring tiles
@@ -88,10 +69,6 @@ typedef struct {
     int32_t sequence; // segments that each unit runs, one after another
     int32_t type;     // of the operands
 } SgbGemmArgs;
-
-typedef struct {
-    SGB_ALIGNED(64) uint64_t opaque[16];
-} SgbTensorMap;
 
 // A K-major operand's last tile, if it is short, has a map of its own whose boxes end at the edge.
 // A map that no tile needs is left unset.

@@ -22,8 +22,6 @@ struct Destination {
     }
 };
 
-using Four = Vector<float, 4>;
-
 template <int TYPE>
 SGB_INLINE void store_four(uint64_t address, const Four &values) {
     if constexpr (TYPE == SGB_TYPE_F32)
@@ -31,15 +29,6 @@ SGB_INLINE void store_four(uint64_t address, const Four &values) {
     else
         global_at<Vector<uint32_t, 2>>(address) = {
             {round_pair<TYPE>(values.at[0], values.at[1]), round_pair<TYPE>(values.at[2], values.at[3])}};
-}
-
-// Calls body(Constant<type>()).
-template <class Body>
-SGB_INLINE void with_type(int type, Body body) {
-    if (type == SGB_TYPE_F32)
-        body(Constant<SGB_TYPE_F32>());
-    else
-        with_format<SGB_TYPE_16>(type, body);
 }
 
 // HEIGHT x WIDTH f32 chains in shared memory, owned by one warp.

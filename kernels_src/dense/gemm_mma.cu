@@ -1,42 +1,7 @@
-// The tensor-core tier on any GPU from sm_80: cp.async, ldmatrix and mma.sync.
-//
-// Operands: bf16 or f16, either layout, any alignment (rows on 16 bytes are fastest).
-// A block owns one tile of the output, and its SGB_WARPS_M x SGB_WARPS_N warps share that evenly.
-// Each element's accumulator takes its 16-term steps in ascending order.
-#include "dense/warp_tile.cuh"
-#include "grouped/tile.cuh"
-
-using TileA = RawTile<SGB_TYPE, SGB_LAYOUT_A, SGB_TILE_M, SGB_TILE_K, true>;
-using TileB = RawTile<SGB_TYPE, SGB_LAYOUT_B, SGB_TILE_N, SGB_TILE_K, true>;
-
-struct TensorMath {
-    static constexpr int TYPE = SGB_TYPE, SLICES = SGB_TILE_K / 16;
-    struct Fragment {
-        uint32_t a[DOWN * 4], b[ACROSS * 2];
-    };
-    Chains chains = {};
-    RowReader<TileA> a;
-    ColumnReader<TileB> b;
-
-    SGB_METHOD TensorMath(uint32_t a_tile, uint32_t b_tile) : a(a_tile), b(b_tile) {}
-
-    template <int>
-    SGB_METHOD void read(Fragment &fragment, uint32_t stage, int slice) const {
-        a.read(fragment.a, stage, slice);
-        b.read(fragment.b, stage, slice);
-    }
-
-    template <int FORMAT>
-    SGB_METHOD void multiply(const Fragment &fragment) {
-        multiply_step<FORMAT>(chains, fragment.a, fragment.b);
-    }
-
-    SGB_METHOD void store(const Destination &tile) const {
-        store_chains(chains, WarpPiece{piece_start()}, tile);
-    }
-};
+// The dense GEMM on the tensor-core tier. dense/mma_tile.cuh says what it takes.
+#include "dense/mma_tile.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, SGB_BLOCKS)
-    SGB_KERNEL(const __grid_constant__ ProductArgs args) {
-    run_tile<TensorMath, AsyncLoader<TileA, THREADS>, AsyncLoader<TileB, THREADS>>(args);
+    SGB_KERNEL(const __grid_constant__ SgbGemmArgs args) {
+    run_mma_tile(args);
 }

@@ -13,7 +13,7 @@ struct Consumer : Block {
 
     SGB_INLINE void yield_tensor_cores(int side) {
         if (SIDES > 1)
-            asm volatile("bar.arrive %0, 256;" ::"r"(1 + side) : "memory");
+            NamedBarrier<256>{1 + side}.arrive();
     }
 
     template <int FORMAT, class A, class B>
@@ -21,9 +21,9 @@ struct Consumer : Block {
         int previous = 0, step = 0;
 #pragma unroll 1
         do {
-            const uint64_t a_tile = a.descriptor(start(stage), first_row),
-                           b_tile = b.descriptor(start(stage) + a_bytes(), 0);
-            full(stage).await(parity);
+            const uint64_t a_tile = a.descriptor(start(ring.stage), first_row),
+                           b_tile = b.descriptor(start(ring.stage) + a_bytes(), 0);
+            ring.await_full();
             begin_wgmma();
 #pragma unroll
             for (int term = 0; term < SGB_TILE_K; term += 16)
@@ -34,8 +34,8 @@ struct Consumer : Block {
             commit_wgmma();
             await_wgmma<1>();
             release(previous, step > 0);
-            previous = stage;
-            advance();
+            previous = ring.stage;
+            ring.advance();
         } while (++step < steps);
         yield_tensor_cores(side);
         await_wgmma<0>();
@@ -51,8 +51,8 @@ struct Consumer : Block {
         pdl_wait();
         for_each_run([&](const Run &run, int side) {
             if (SIDES > 1 && side != my_side) {
-                skip(run.steps);
-                asm volatile("bar.sync %0, 256;" ::"r"(1 + side) : "memory");
+                ring.skip(run.steps);
+                NamedBarrier<256>{1 + side}.sync();
                 return;
             }
             if (SIDES > 1 && run.steps == 0) {

@@ -2,6 +2,7 @@
 // fill stages and SGB_WARPS_M / 4 warpgroups consume them. Operands count as 16-bit elements.
 #pragma once
 
+#include "arch/ring.cuh"
 #include "arch/wgmma.cuh"
 #include "dense/tma_epilogue.cuh"
 
@@ -46,15 +47,15 @@ struct Operand {
     SGB_METHOD void load(const SgbOperandMaps &maps, int index, int term, int matrix, int inside, uint32_t to,
                          Barrier full, bool shared) const {
         const bool at_edge = K_MAJOR && inside < EXTENT;
-        const Box corner{at_edge ? &maps.edge : &maps.tile, K_MAJOR ? term : index, K_MAJOR ? index : term,
-                         matrix};
+        const Box<3> corner{at_edge ? &maps.edge : &maps.tile,
+                            {K_MAJOR ? term : index, K_MAJOR ? index : term, matrix}};
         if (shared && !at_edge) {
             const int half = (int)(blockIdx.x % 2) * (rows() / 2); // of every atom's rows
 #pragma unroll
             for (int atom = 0; atom < ATOMS; atom++)
                 if (K_MAJOR || atom * WIDTH < inside)
                     corner.moved(atom * WIDTH, half)
-                        .load_for_pair(to + atom * atom_bytes() + half * ROW_BYTES, full);
+                        .multicast(to + atom * atom_bytes() + half * ROW_BYTES, full, 0b11);
         } else {
 #pragma unroll
             for (int atom = 0; atom < ATOMS; atom++)
@@ -75,8 +76,7 @@ struct Run {
 struct Block {
     const SgbTmaGemmArgs &args;
     uint32_t base = shared_start();
-    int stage = 0;
-    uint32_t parity = 0;
+    Ring<> ring{base, args.stages};
 
     SGB_METHOD explicit Block(const SgbTmaGemmArgs &arguments) : args(arguments) {}
 
@@ -106,28 +106,13 @@ struct Block {
     SGB_METHOD uint32_t buffers(int warp) const {
         return start(args.stages) + warp * SGB_BUFFERS * SGB_TMA_PIECE_BYTES;
     }
-    SGB_METHOD Barrier full(int index) const { return {base + 16 * index}; }
-    SGB_METHOD Barrier empty(int index) const { return {base + 16 * index + 8}; }
-
-    SGB_METHOD void advance() {
-        if (++stage == args.stages) {
-            stage = 0;
-            parity ^= 1;
-        }
-    }
 
     SGB_METHOD void release(int index, bool wanted) const {
         if (wanted && elected()) {
-            empty(index).arrive();
+            ring.empty(index).arrive();
             if (paired())
-                empty(index).arrive_at(rank() ^ 1);
+                ring.empty(index).arrive_at(rank() ^ 1);
         }
-    }
-
-    SGB_METHOD void skip(int steps) {
-        const uint32_t position = stage + steps;
-        parity ^= position / args.stages % 2;
-        stage = (int)(position % args.stages);
     }
 
     SGB_METHOD Run run(uint32_t number, int segment) const {
@@ -163,15 +148,15 @@ struct Producer : Block {
     SGB_METHOD void load(const A &a, const B &b, const Run &run, int step, int rows, int columns) {
         const SgbGemmArgs &gemm = args.gemm;
         const int term = run.term + step * SGB_TILE_K;
-        empty(stage).await(parity ^ 1);
+        ring.await_empty();
         if (elected()) {
-            full(stage).expect(a.loaded_bytes(rows) + b.loaded_bytes(columns));
+            ring.full().expect(a.loaded_bytes(rows) + b.loaded_bytes(columns));
             b.load(args.b_maps, run.column, term, gemm.b.batch ? (int)run.batch : 0, columns,
-                   start(stage) + a_bytes(), full(stage), paired());
-            a.load(args.a_maps, run.row, term, gemm.a.batch ? (int)run.batch : 0, rows, start(stage),
-                   full(stage), false);
+                   start(ring.stage) + a_bytes(), ring.full(), paired());
+            a.load(args.a_maps, run.row, term, gemm.a.batch ? (int)run.batch : 0, rows, start(ring.stage),
+                   ring.full(), false);
         }
-        advance();
+        ring.advance();
     }
 
     // Requests the next few pieces of an output that is about to be added to, so that they are in L2.
@@ -179,7 +164,7 @@ struct Producer : Block {
 #pragma unroll 1
         for (const int end = sgb_min(piece + count, OUTPUT_PIECES); piece < end; piece++)
             if (elected())
-                Box{&args.out_map, run.column, run.row, (int)run.matrix}
+                Box<3>{&args.out_map, {run.column, run.row, (int)run.matrix}}
                     .moved(piece % ACROSS * PIECE_COLUMNS, piece / ACROSS * 16)
                     .request();
     }
@@ -214,11 +199,7 @@ SGB_INLINE void request_maps(const SgbOperandMaps &maps, bool k_major, int64_t s
 
 SGB_INLINE void set_up(const SgbTmaGemmArgs &args) {
     const Block block(args);
-    if ((int)threadIdx.x < args.stages) {
-        block.full((int)threadIdx.x).init(1);
-        block.empty((int)threadIdx.x).init(SHARERS * 4 << block.paired());
-        publish_barriers();
-    }
+    block.ring.init(1, SHARERS * 4 << block.paired());
     if (threadIdx.x == GROUPS * 128) {
         request_maps(args.a_maps, args.layouts != SGB_TN, args.gemm.epilogue.m, SGB_TILE_M);
         request_maps(args.b_maps, args.layouts == SGB_NT, args.gemm.epilogue.n, SGB_TILE_N);
@@ -237,12 +218,12 @@ SGB_INLINE void run_block(const SgbTmaGemmArgs &args, Consume consume) {
     set_up(args);
     if (warp >= SGB_WARPS_M) {
         if constexpr (LENDS_REGISTERS)
-            asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 24 : 32));
+            shrink_registers<GROUPS == 2 ? 24 : 32>();
         if (warp == SGB_WARPS_M)
             Producer(args).work();
     } else {
         if constexpr (LENDS_REGISTERS)
-            asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 240 : 160));
+            grow_registers<GROUPS == 2 ? 240 : 160>();
         consume(warp);
     }
     if (args.paired)

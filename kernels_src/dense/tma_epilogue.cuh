@@ -74,12 +74,8 @@ struct TmaEpilogue {
         for (int j = 0; j < NARROW_COLUMNS; j += 16, d += 8) {
             const uint32_t row =
                 swizzled<NARROW_COLUMNS * 2>(lane_index() % 16, 2 * j + lane_index() / 16 * 16);
-            asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                         :
-                         : "r"(buffer + row), "r"(round_pair<FORMAT>(d[0], d[1])),
-                           "r"(round_pair<FORMAT>(d[2], d[3])), "r"(round_pair<FORMAT>(d[4], d[5])),
-                           "r"(round_pair<FORMAT>(d[6], d[7]))
-                         : "memory");
+            store_matrices(buffer + row, round_pair<FORMAT>(d[0], d[1]), round_pair<FORMAT>(d[2], d[3]),
+                           round_pair<FORMAT>(d[4], d[5]), round_pair<FORMAT>(d[6], d[7]));
         }
     }
 
@@ -105,8 +101,8 @@ struct TmaEpilogue {
         return buffer;
     }
 
-    SGB_METHOD Box box(const Destination &to, int slab, int column) const {
-        return {&args.out_map, (int)to.column + column, (int)to.row + 64 * slab, (int)to.matrix};
+    SGB_METHOD Box<3> box(const Destination &to, int slab, int column) const {
+        return {&args.out_map, {(int)to.column + column, (int)to.row + 64 * slab, (int)to.matrix}};
     }
 
     SGB_METHOD void copy_wide(const Chains &chains, const Destination &to) {

@@ -67,10 +67,3 @@ SGB_INLINE void run_tile(const SgbGroupedArgs &all) {
     else
         run_tile<Math, LoadA, LoadB>(args);
 }
-
-// What the dense kernels take, which the grouped family compiles them for.
-#ifdef SGB_GROUPED
-using ProductArgs = SgbGroupedArgs;
-#else
-using ProductArgs = SgbGemmArgs;
-#endif

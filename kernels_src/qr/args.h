@@ -2,7 +2,7 @@
 #ifndef SGB_KERNELS_QR_H
 #define SGB_KERNELS_QR_H
 
-#include "dense/args.h"
+#include "common/views.h"
 
 // These decide the bits. See docs/contract.md.
 enum {

@@ -1,4 +1,5 @@
 // Writes R, or the identity that Q starts from. A thread owns one element.
+#include "arch/ptx.cuh"
 #include "common/cells.cuh"
 #include "qr/reflector.h"
 

@@ -1,5 +1,6 @@
 // Turns codes of SGB_CODE and their scales into values of any type and alignment.
 // A thread takes 8 columns of 4 rows, and has all of their loads in flight at once.
+#include "arch/ptx.cuh"
 #include "common/cells.cuh"
 #include "common/runs.cuh"
 #include "quantized/codes.h"

@@ -4,7 +4,7 @@
 // Operands: as in quantized_mma.cu, but with 16-bit activations and all rows on 16 bytes.
 // A block owns one tile. Each of its SGB_WARPS_N warps decodes 16 rows of weights, or only 8, which makes
 // narrow tiles for few columns. One more warp fills the stages.
-#define SGB_WGMMA_N SGB_TILE_M
+#include "arch/ring.cuh"
 #include "arch/tma.cuh"
 #include "arch/wgmma.cuh"
 #include "quantized/decoders.cuh"
@@ -15,38 +15,33 @@ constexpr uint32_t ATOM_BYTES = SGB_TILE_M * 128, ATOMS = SGB_TILE_K / 64, A_BYT
 constexpr uint32_t STAGE_BYTES = ceil_div(A_BYTES + Weights::BYTES, 1024) * 1024;
 static_assert(ACROSS <= 2 && SGB_TMA_BARRIER_BYTES + SGB_STAGES * STAGE_BYTES <= SGB_SHARED_BYTES);
 
-// A place in the ring of stages.
-struct Stage {
-    uint32_t index = 0, parity = 0;
+using Stage = Ring<SGB_STAGES>;
 
-    SGB_METHOD uint32_t offset() const { return SGB_TMA_BARRIER_BYTES + index * STAGE_BYTES; }
-    SGB_METHOD Barrier full() const { return {shared_start() + 16 * index}; }
-    SGB_METHOD Barrier empty() const { return {shared_start() + 16 * index + 8}; }
-    SGB_METHOD Stage next() const {
-        return index + 1 == SGB_STAGES ? Stage{0, parity ^ 1} : Stage{index + 1, parity};
-    }
-};
+SGB_INLINE uint32_t offset_of(const Stage &place) {
+    return SGB_TMA_BARRIER_BYTES + place.stage * STAGE_BYTES;
+}
 
 SGB_INLINE void produce(const SgbTmaQuantizedArgs &args, int row, int column) {
     const SgbGemmArgs &gemm = args.quantized.gemm;
     const int rows = clamped(gemm.epilogue.m, SGB_TILE_M),
               extent = clamped(gemm.epilogue.n - column, SGB_TILE_N);
     ScaleLoader<SGB_CODE, Weights, 32> scales(shared_start() + A_BYTES, args.quantized.weights, column);
-    Stage stage;
+    Stage stage{shared_start()};
     pdl_wait();
 #pragma unroll 1
-    for (int term = 0; term < (int)gemm.k; term += SGB_TILE_K, stage = stage.next()) {
-        const uint32_t to = shared_start() + stage.offset();
-        stage.empty().await(stage.parity ^ 1);
+    for (int term = 0; term < (int)gemm.k; term += SGB_TILE_K, stage.advance()) {
+        const uint32_t to = shared_start() + offset_of(stage);
+        stage.await_empty();
         if (elected()) {
             stage.full().expect(ATOMS * rows * 128 + SGB_TILE_N * Weights::Shape::PITCH);
-            Box{&args.codes_map, term / (16 / SGB_CODE), column, 0}.load(to + A_BYTES, stage.full());
+            Box<3>{&args.codes_map, {term / (16 / SGB_CODE), column, 0}}.load(to + A_BYTES, stage.full());
 #pragma unroll
             for (uint32_t atom = 0; atom < ATOMS; atom++)
-                Box{&args.a_map, term + 64 * (int)atom, row, 0}.load(to + atom * ATOM_BYTES, stage.full());
+                Box<3>{&args.a_map, {term + 64 * (int)atom, row, 0}}.load(to + atom * ATOM_BYTES,
+                                                                          stage.full());
         }
         if constexpr (SGB_GROUP != 0) {
-            scales.copy(stage.offset(), extent, (int)gemm.k - term);
+            scales.copy(offset_of(stage), extent, (int)gemm.k - term);
             stage.full().arrive_after_copies();
         }
     }
@@ -82,10 +77,11 @@ struct Consumer {
             }
             begin_wgmma();
 #pragma unroll
-            for (int i = 0; i < BATCH; i++)
-                wgmma_from_registers<FORMAT>(
-                    chains, w[i][0], w[i][2], w[i][1], w[i][3],
-                    moved_descriptor(activations, slice * ATOM_BYTES + 32 * (first + i)));
+            for (int i = 0; i < BATCH; i++) {
+                const uint32_t a[] = {w[i][0], w[i][2], w[i][1], w[i][3]};
+                wgmma_from_registers<FORMAT, SGB_K_MAJOR>(
+                    chains, a, moved_descriptor(activations, slice * ATOM_BYTES + 32 * (first + i)), 1);
+            }
             commit_wgmma();
             await_wgmma<1>();
         }
@@ -93,19 +89,19 @@ struct Consumer {
 
     template <int FORMAT>
     SGB_METHOD void multiply(int k) {
-        Stage stage, previous;
-        stage.full().await(0);
-        codes.fetch(raw[0], stage.offset(), 0);
+        Stage stage{shared_start()}, previous = stage;
+        stage.await_full();
+        codes.fetch(raw[0], offset_of(stage), 0);
 #pragma unroll 1
         for (int term = 0; term < k; term += SGB_TILE_K) {
-            const uint64_t activations = matrix_descriptor<128>(shared_start() + stage.offset(), 16);
+            const uint64_t activations = matrix_descriptor<128>(shared_start() + offset_of(stage), 16);
             const Stage next = term + SGB_TILE_K < k ? stage.next() : stage;
 #pragma unroll
             for (int slice = 0; slice < (int)ATOMS; slice++) {
                 const bool last = slice + 1 == ATOMS;
                 if (last)
-                    next.full().await(next.parity);
-                codes.fetch(raw[(slice + 1) % 2], (last ? next : stage).offset(), last ? 0 : 64 * slice + 64);
+                    next.await_full();
+                codes.fetch(raw[(slice + 1) % 2], offset_of(last ? next : stage), last ? 0 : 64 * slice + 64);
                 multiply_slice<FORMAT>(activations, slice);
                 if (slice == 0 && term > 0 && elected())
                     previous.empty().arrive();
@@ -143,11 +139,7 @@ extern "C" __global__ void __launch_bounds__(THREADS + 32, SGB_BLOCKS)
     const SgbGemmArgs &gemm = args.quantized.gemm;
     const SgbUnit unit = sgb_locate(&gemm.order, blockIdx.x);
     const int row = (int)unit.row * SGB_TILE_M, column = (int)unit.column * SGB_TILE_N;
-    if (threadIdx.x < SGB_STAGES) {
-        Stage{threadIdx.x}.full().init(SGB_GROUP ? 33 : 1);
-        Stage{threadIdx.x}.empty().init(SGB_WARPS_N);
-        publish_barriers();
-    }
+    Stage{shared_start()}.init(SGB_GROUP ? 33 : 1, SGB_WARPS_N);
     if (threadIdx.x == THREADS) {
         request_map(args.codes_map);
         request_map(args.a_map);

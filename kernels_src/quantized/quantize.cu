@@ -1,5 +1,6 @@
 // Turns values of any type and alignment into codes of SGB_CODE and scales. A thread takes runs of 16.
 // E2M1: neighbouring lanes share a group. E4M3: a block takes a row, and reads it again from the cache.
+#include "arch/ptx.cuh"
 #include "common/cells.cuh"
 #include "common/runs.cuh"
 #include "quantized/codes.h"

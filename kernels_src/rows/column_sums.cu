@@ -2,7 +2,6 @@
 // order. Threads lie side by side along the outputs. Those above one another share an output, with 8
 // accumulators each. Accumulators that get no element would add nothing, so a short sum has fewer than 32
 // threads.
-#include "dense/epilogue.cuh"
 #include "rows/folds.cuh"
 
 constexpr int OWN = SGB_ROW_LANES / 32;

@@ -1,7 +1,6 @@
 // The row operations on contiguous rows of SGB_TYPE, forward or with SGB_BACKWARD.
 // SGB_TEAM threads take a row: a warp, with 8 accumulators in each lane, or a block, with one in each thread.
 // Later passes read the row again from the cache.
-#include "dense/epilogue.cuh"
 #include "rows/folds.cuh"
 
 constexpr int OWN = SGB_ROW_LANES / SGB_TEAM, BATCH = 8, SIZE = SGB_TYPE == SGB_TYPE_F32 ? 4 : 2;

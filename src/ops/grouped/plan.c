@@ -47,7 +47,7 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     snprintf(spec->info.name, sizeof spec->info.name, "grouped%.80s", dense + strlen("gemm"));
     spec->info.family = SGB_FAMILY_GROUPED;
     spec->slot = slot;
-    sgb_define(spec, "GROUPED", 1);
+    spec->file = v->backend == SGB_FMA ? "grouped/gemm_fma.cu" : "grouped/gemm_mma.cu";
     sgb_define(spec, "PLAIN_POINTERS", 1);
     return true;
 }
