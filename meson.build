@@ -20,7 +20,6 @@ public_headers = include_directories('include')
 private_headers = include_directories('include', 'src', 'kernels_src')
 system_libraries = [dependency('threads'), cc.find_library('dl', required: false), cc.find_library('m')]
 
-subdir('kernels_src')
 subdir('src')
 
 if get_option('python')

@@ -7,39 +7,32 @@ if host_machine.cpu_family() == 'x86_64'
   instruction_sets += {'avx2': ['-mavx2', '-mfma'], 'avx512': ['-mavx512f', '-mfma']}
 endif
 parts = []
-foreach name, flags : instruction_sets
-  parts += static_library('panels_' + name, 'ops/dense/cpu_panels.c',
-    c_args: flags + ['-DSGB_PANELS=sgb_panels_' + name], kwargs: compiled_like)
-endforeach
+kernel_names = ['arch/barriers.cuh', 'arch/mma.cuh', 'arch/ptx.cuh', 'arch/ring.cuh', 'arch/tensor_map.h',
+  'arch/tma.cuh', 'arch/wgmma.cuh', 'arch/wgmma_operands.cuh', 'common/basics.cuh', 'common/cells.cuh',
+  'common/functions.h', 'common/numbers.h', 'common/packed.cuh', 'common/runs.cuh', 'common/views.h']
+subdir('ops')
 
-foreach name, double : {'f32': '0', 'f64': '1'}
-  parts += static_library('qr_' + name, 'ops/qr/cpu.c', c_args: '-DSGB_DOUBLE=' + double, kwargs: compiled_like)
+kernel_files = []
+foreach name : kernel_names
+  kernel_files += files('../kernels_src' / name)
 endforeach
+embedded_kernels = custom_target('embedded kernels',
+  output: 'sources.c',
+  command: [executable('embed', '../tools/embed.c', native: true), '@OUTPUT@',
+            meson.project_source_root() / 'kernels_src', kernel_names],
+  depend_files: kernel_files)
 
 parts += static_library('core',
   embedded_kernels,
+  op_sources,
   files(
     'base/device.c', 'base/error.c', 'base/log.c', 'base/parallel.c', 'base/sha256.c', 'base/sizes.c',
-    'ops/dense/cpu_plain.c', 'ops/dense/cpu.c', 'cpu/tasks.c',
+    'cpu/paths.c', 'cpu/tasks.c', 'cpu/tensor_core.c',
     'cuda/context.c', 'cuda/driver.c', 'cuda/nvrtc.c', 'cuda/nvrtc_search.c',
-    'jit/cache.c', 'jit/compiler.c', 'jit/kernel_set.c',
-    'runtime/checks.c', 'runtime/compile.c', 'runtime/engine.c', 'runtime/registry.c', 'runtime/info.c', 'runtime/launch.c', 'runtime/memory.c',
-    'runtime/operation.c', 'runtime/plan.c', 'runtime/regions.c',
-    'ops/dense/costs.c', 'runtime/steps.c', 'ops/dense/tiled.c',
-
-    'ops/dense/run.c', 'ops/dense/calls.c', 'ops/dense/check.c',
-    'ops/dense/choose.c', 'ops/dense/kernels.c', 'ops/dense/layout.c', 'ops/dense/plan.c', 'ops/dense/variants.c',
-
-    'ops/quantized/cpu.c', 'ops/quantized/calls.c',
-    'ops/quantized/plan_coding.c', 'ops/quantized/kernels.c', 'ops/quantized/plan_gemm.c',
-
-    'ops/binary/cpu.c', 'ops/binary/calls.c', 'ops/binary/plan.c',
-
-    'ops/qr/stages.c', 'ops/qr/calls.c', 'ops/qr/plan.c',
-
-    'ops/rows/cpu.c', 'ops/rows/calls.c', 'ops/rows/plan.c',
-    'ops/attention/cpu.c', 'ops/attention/calls.c', 'ops/attention/plan.c',
-    'ops/grouped/cpu.c', 'ops/grouped/calls.c', 'ops/grouped/plan.c',
+    'jit/cache.c', 'jit/compiler.c', 'jit/spec.c',
+    'runtime/checks.c', 'runtime/compile.c', 'runtime/engine.c', 'runtime/force.c', 'runtime/info.c',
+    'runtime/launch.c', 'runtime/loading.c', 'runtime/memory.c', 'runtime/operation.c', 'runtime/outline.c',
+    'runtime/plan.c', 'runtime/regions.c', 'runtime/registry.c', 'runtime/steps.c',
   ),
   c_args: '-DSGB_VERSION="@0@"'.format(meson.project_version()),
   kwargs: compiled_like)

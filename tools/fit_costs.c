@@ -57,8 +57,7 @@ static void add_sample(const char *line, double megahertz, double gigabytes) {
     SgbDenseRequest request = {.product.size = sizeof request.product};
     must(sgb_layer_product(op, is(line, "tier", "tensor"), &gemm, &request.product));
     request.product.flags |= is(line, "layout", "nk") ? SGB_TRANSPOSE_B : 0;
-    must(sgb_dense_check(&request, (SgbWorkspace){0}, &sample->problem));
-    sgb_dense_normalise(&sample->problem);
+    must(sgb_dense_check(&request, &sample->problem, &(SgbOutline){0}));
     sample->device = sgb_typical_device(90);
     sample->device.multiprocessors = (int)integer(line, "multiprocessors");
     sample->device.bytes_per_cycle = 1000 * gigabytes / megahertz;

@@ -35,7 +35,8 @@ typedef struct SgbAttention {
     int32_t mask_kind, mask_dtype;
     int32_t dtype;
     int32_t tier;
-    float scale; /* usually 1 / sqrt(depth); it has no default */
+    float scale;       /* usually 1 / sqrt(depth); it has no default */
+    const char *force; /* as in SgbEngineOptions, for this call alone */
 } SgbAttention;
 
 /* Writes `out`, and `statistics` if they are given. A mask needs 16 bytes of workspace a row. */

@@ -36,7 +36,7 @@ typedef struct SgbBinaryProduct {
     int64_t ldout, ldx, ldw;                  /* in elements and in words; by default the length of a row */
     int32_t mode;
     int32_t out_dtype; /* SGB_I32, SGB_F32, SGB_BF16 or SGB_F16 */
-    const char *force; /* a variant; changes speed only */
+    const char *force; /* as in SgbEngineOptions, for this call alone */
 } SgbBinaryProduct;
 
 SGB_API int32_t sgb_binary_product(const SgbEngine *engine, const SgbBinaryProduct *product,

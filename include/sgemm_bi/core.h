@@ -40,14 +40,14 @@
 #define SGB_I32 5
 
 #define SGB_TIER_SCALAR 0 /* chains of fmaf; the same bits everywhere */
-#define SGB_TIER_TENSOR 1 /* tensor cores, for bf16 and f16; the same bits within a hardware family */
+#define SGB_TIER_TENSOR 1 /* tensor cores, for bf16 and f16; the same bits within an arithmetic */
 
 /* Which hardware gives the same bits. */
 #define SGB_ARITHMETIC_SCALAR 0 /* every GPU and both CPU engines */
 #define SGB_ARITHMETIC_AMPERE 1 /* sm_80 to sm_89, and SGB_DEVICE_CPU_AMPERE */
 #define SGB_ARITHMETIC_HOPPER 2 /* sm_90 and later, and SGB_DEVICE_CPU */
 
-/* Operation families, as bits. */
+/* Operation families, as bits. Any others are in their own headers. */
 #define SGB_FAMILY_DENSE 0x1U
 #define SGB_FAMILY_QUANTIZED 0x2U
 #define SGB_FAMILY_BINARY 0x4U

@@ -99,7 +99,8 @@ SGB_API int32_t sgb_bias_gradient(const SgbEngine *engine, const SgbBiasGradient
 SGB_API int32_t sgb_bias_gradient_plan(const SgbEngine *engine, const SgbBiasGradient *gradient,
                                        SgbPlan **plan);
 
-/* Other addresses for a dense plan. For a bias gradient, out is db and b is dY. */
+/* sgb_plan_run_on() for a dense plan, given only the addresses. For a bias gradient, out is db and b is dY.
+ */
 typedef struct SgbDenseAddresses {
     uint64_t out, a, b, c;
 } SgbDenseAddresses;

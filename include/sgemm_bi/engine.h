@@ -17,7 +17,9 @@
 typedef struct SgbEngine SgbEngine;
 
 /* Reports notes (with a `total` of 0) and the progress of compilation. It may be called from any
- * thread, but from one at a time, and only while the call that was given it or sgb_engine_load() runs. */
+ * thread, but from one at a time, and only while the call that was given it or sgb_engine_load() runs. With
+ * SGB_ENGINE_ON_DEMAND any call may report: first the kernels that the cache lacks, with a `done` of 0, and
+ * then each as it is finished. */
 typedef void (*SgbLogCallback)(void *user, const char *message, int32_t done, int32_t total);
 
 typedef struct SgbEngineOptions {
@@ -29,11 +31,13 @@ typedef struct SgbEngineOptions {
     int64_t scratch_bytes;  /* the engine's own workspace: 32 MiB by default, or SGB_NO_SCRATCH */
     const char *cache_dir;  /* compiled kernels; "" for none; by default SGB_CACHE_DIR or the user's cache */
     const char *nvrtc_path; /* NVRTC's library or its folder; by default SGB_NVRTC, then a search */
-    const char *force;      /* a kernel family or variant for every call of its tier; changes speed only */
+    const char *force;      /* a backend or a variant for the calls of its tier; changes speed only */
     SgbLogCallback log;
     void *log_user;
     int32_t threads; /* for compiling and for a CPU engine; by default one per usable core */
     uint32_t flags;  /* SGB_ENGINE_ bits */
+    /* Such as "sm_80": run the kernels that such a GPU gets, as PTX. The arithmetic stays this GPU's. */
+    const char *architecture;
 } SgbEngineOptions;
 
 /* Compile the portable kernels to PTX for the driver, as is done for a GPU that is newer than NVRTC. */
@@ -41,6 +45,9 @@ typedef struct SgbEngineOptions {
 /* Also compile the variants that this GPU uses only when they are forced. A `force` in the options implies
  * it. */
 #define SGB_ENGINE_EVERY_VARIANT 0x2U
+/* Load only the `families` that are named, if any. A call of any other compiles just the kernels that it
+ * needs, also during a graph capture. */
+#define SGB_ENGINE_ON_DEMAND 0x4U
 
 typedef struct SgbEngineInfo {
     uint64_t size;
@@ -54,7 +61,7 @@ typedef struct SgbEngineInfo {
     int32_t verified;           /* 1 if results recorded on this architecture confirm that arithmetic */
     int32_t driver_version;     /* 13000 for CUDA 13.0; 0 for a CPU */
     int32_t nvrtc_version;      /* likewise */
-    uint32_t families;          /* loaded */
+    uint32_t families;          /* wholly loaded */
     int32_t kernels;            /* loaded */
     int32_t cached_kernels;     /* of those, how many came from the disk cache */
     double load_seconds;        /* spent finding NVRTC and compiling and loading kernels */

@@ -19,13 +19,14 @@ typedef struct SgbGroupedProduct {
     int64_t m, k, n, groups;
     int64_t ldout, lda, ldb; /* by default the length of a stored row */
     int64_t group_stride;    /* of W or dW; by default one follows another */
-    int64_t
-        segment; /* of dW, from each group's first row: a multiple of 64, which needs f32; by default all */
+    /* Of dW, from each group's first row: a multiple of 64, which needs f32. By default all. */
+    int64_t segment;
     int32_t operation;
     int32_t dtype, out_dtype;
     int32_t tier;
     int32_t transposed; /* 1: W or dW is stored as [groups,N,K] */
     int32_t reserved;   /* must be 0 */
+    const char *force;  /* as in SgbEngineOptions, for this call alone */
 } SgbGroupedProduct;
 
 SGB_API int32_t sgb_grouped_product(const SgbEngine *engine, const SgbGroupedProduct *product,

@@ -6,13 +6,13 @@
 
 #define SGB_KERNEL_PRODUCT 0
 #define SGB_KERNEL_BIAS_GRADIENT 1
-#define SGB_KERNEL_SUPPORT 2 /* runs beside others, and cannot be forced */
+#define SGB_KERNEL_SUPPORT 2 /* any kernel but a GEMM's */
 
 typedef struct SgbKernelInfo {
     uint64_t size;
     char name[96];          /* "gemm_mma_128x128_16bit_nt" */
-    char variant[64];       /* "gemm_mma_128x128" */
-    char kernel_family[16]; /* "mma" */
+    char variant[64];       /* "gemm_mma_128x128", or "" if it cannot be forced */
+    char kernel_family[16]; /* its backend: "mma" */
     uint32_t family;        /* the SGB_FAMILY_ bit that loads it */
     int32_t role;           /* SGB_KERNEL_ */
     int32_t tier;

@@ -30,6 +30,10 @@ SGB_API int32_t sgb_plan_info(const SgbPlan *plan, SgbPlanInfo *info);
 /* Runs the operation on the addresses that it was planned with. */
 SGB_API int32_t sgb_plan_run(const SgbPlan *plan, const SgbLaunch *launch);
 
+/* Runs it on the addresses in `descriptor`, which is otherwise the struct that it was planned with. Its
+ * `force` is ignored. The plan's kernels are kept unless the addresses are aligned otherwise. */
+SGB_API int32_t sgb_plan_run_on(const SgbPlan *plan, const void *descriptor, const SgbLaunch *launch);
+
 /* Accepts NULL. */
 SGB_API void sgb_plan_destroy(SgbPlan *plan);
 

@@ -16,7 +16,8 @@ typedef struct SgbQrFactor {
     int64_t lda;
     int64_t a_stride, tau_stride;
     int32_t dtype;
-    int32_t reserved; /* must be 0 */
+    int32_t reserved;  /* must be 0 */
+    const char *force; /* as in SgbEngineOptions, for this call alone */
 } SgbQrFactor;
 
 SGB_API int32_t sgb_qr_factor(const SgbEngine *engine, const SgbQrFactor *factor, const SgbLaunch *launch);

@@ -80,7 +80,7 @@ typedef struct SgbQuantizedProduct {
     int32_t dtype; /* of a: bf16 or f16; or SGB_E4M3, taken as bf16, in the forward product of sign weights */
     int32_t out_dtype;
     int32_t reserved;  /* must be 0 */
-    const char *force; /* a variant, or "dequantize" to go through the workspace; changes speed only */
+    const char *force; /* as in SgbEngineOptions; the variant "dequantize" goes through the workspace */
 } SgbQuantizedProduct;
 
 SGB_API int32_t sgb_quantized_product(const SgbEngine *engine, const SgbQuantizedProduct *product,

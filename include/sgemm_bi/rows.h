@@ -28,7 +28,8 @@ typedef struct SgbRows {
     int32_t dtype, out_dtype;
     int32_t parameter_dtype; /* of the weight, the bias and their gradients */
     float epsilon;
-    int32_t reserved; /* must be 0 */
+    int32_t reserved;  /* must be 0 */
+    const char *force; /* as in SgbEngineOptions, for this call alone */
 } SgbRows;
 
 /* It writes `mean` and `rstd` if they are given. */

@@ -1,6 +1,6 @@
 // A tensor map in a kernel's arguments. The host and the device both compile this file.
-#ifndef SGB_KERNELS_TENSOR_MAP_H
-#define SGB_KERNELS_TENSOR_MAP_H
+#ifndef SGB_KERNELS_ARCH_TENSOR_MAP_H
+#define SGB_KERNELS_ARCH_TENSOR_MAP_H
 
 #include "common/views.h"
 

@@ -1,8 +1,8 @@
 // The arithmetic and the arguments of attention. The host and the device both compile this file.
 //
 // The queries of all heads that share a KV head are its rows: row r is query r / group of head r % group.
-#ifndef SGB_KERNELS_ATTENTION_H
-#define SGB_KERNELS_ATTENTION_H
+#ifndef SGB_KERNELS_ATTENTION_ARGS_H
+#define SGB_KERNELS_ATTENTION_ARGS_H
 
 #include "common/views.h"
 #include "rows/formulas.h"

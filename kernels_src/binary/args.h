@@ -1,6 +1,6 @@
 // The formula and the arguments of the 1-bit GEMM. The host and the device both compile this file.
-#ifndef SGB_KERNELS_BINARY_H
-#define SGB_KERNELS_BINARY_H
+#ifndef SGB_KERNELS_BINARY_ARGS_H
+#define SGB_KERNELS_BINARY_ARGS_H
 
 #include "dense/args.h"
 

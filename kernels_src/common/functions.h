@@ -1,7 +1,7 @@
 // exp and log, from additions and multiplications alone, so that every GPU and the CPU agree on them.
 // The host and the device both compile this file.
-#ifndef SGB_KERNELS_FUNCTIONS_H
-#define SGB_KERNELS_FUNCTIONS_H
+#ifndef SGB_KERNELS_COMMON_FUNCTIONS_H
+#define SGB_KERNELS_COMMON_FUNCTIONS_H
 
 #include "common/numbers.h"
 

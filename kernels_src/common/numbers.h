@@ -1,6 +1,6 @@
 // Number formats. The host and the device both compile this file.
-#ifndef SGB_KERNELS_NUMBERS_H
-#define SGB_KERNELS_NUMBERS_H
+#ifndef SGB_KERNELS_COMMON_NUMBERS_H
+#define SGB_KERNELS_COMMON_NUMBERS_H
 
 #ifdef __CUDACC_RTC__
 typedef unsigned short uint16_t;

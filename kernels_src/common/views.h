@@ -1,6 +1,6 @@
 // Strided matrices, and division by constants. The host and the device both compile this file.
-#ifndef SGB_KERNELS_VIEWS_H
-#define SGB_KERNELS_VIEWS_H
+#ifndef SGB_KERNELS_COMMON_VIEWS_H
+#define SGB_KERNELS_COMMON_VIEWS_H
 
 #include "common/numbers.h"
 

@@ -1,6 +1,6 @@
 // The groups of a grouped GEMM. The host and the device both compile this file.
-#ifndef SGB_KERNELS_GROUPS_H
-#define SGB_KERNELS_GROUPS_H
+#ifndef SGB_KERNELS_GROUPED_ARGS_H
+#define SGB_KERNELS_GROUPED_ARGS_H
 
 #include "dense/args.h"
 

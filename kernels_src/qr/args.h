@@ -1,6 +1,6 @@
 // The constants and arguments of QR. The host and the device both compile this file.
-#ifndef SGB_KERNELS_QR_H
-#define SGB_KERNELS_QR_H
+#ifndef SGB_KERNELS_QR_ARGS_H
+#define SGB_KERNELS_QR_ARGS_H
 
 #include "common/views.h"
 

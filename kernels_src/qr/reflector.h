@@ -1,7 +1,7 @@
 // The arithmetic of a Householder reflector, in f64 if SGB_DOUBLE is 1 and otherwise in f32.
 // The host and the device both compile this file.
-#ifndef SGB_KERNELS_REFLECTOR_H
-#define SGB_KERNELS_REFLECTOR_H
+#ifndef SGB_KERNELS_QR_REFLECTOR_H
+#define SGB_KERNELS_QR_REFLECTOR_H
 
 #include "qr/args.h"
 

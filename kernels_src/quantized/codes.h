@@ -1,6 +1,6 @@
 // The low-bit formats, and the arguments of their kernels. The host and the device both compile this file.
-#ifndef SGB_KERNELS_CODES_H
-#define SGB_KERNELS_CODES_H
+#ifndef SGB_KERNELS_QUANTIZED_CODES_H
+#define SGB_KERNELS_QUANTIZED_CODES_H
 
 #include "dense/args.h"
 

@@ -1,8 +1,8 @@
 // The arithmetic and the arguments of the row operations. The host and the device both compile this file.
 //
 // An operation makes up to two passes that each reduce a row to one number, and then finishes its elements.
-#ifndef SGB_KERNELS_ROWS_H
-#define SGB_KERNELS_ROWS_H
+#ifndef SGB_KERNELS_ROWS_FORMULAS_H
+#define SGB_KERNELS_ROWS_FORMULAS_H
 
 #include "common/functions.h"
 

@@ -1,8 +1,11 @@
 #include "base/device.h"
 
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
-#include "sgemm_bi/core.h"
+#include "base/error.h"
+#include "base/sizes.h"
 
 static int shared_kib(int arch) {
     if (arch == 80 || arch == 87)
@@ -20,12 +23,41 @@ SgbDevice sgb_typical_device(int arch) {
                        .bytes_per_cycle = arch >= 90 ? 1690 : 1100};
 }
 
+int32_t sgb_parse_architecture(const char *architecture, int *number) {
+    char *end = NULL;
+    const bool starts_well =
+        strncmp(architecture, "sm_", 3) == 0 && architecture[3] >= '1' && architecture[3] <= '9';
+    const long arch = starts_well ? strtol(architecture + 3, &end, 10) : 0;
+    if (!starts_well || arch > 9999 || (*end && (arch != 90 || strcmp(end, "a") != 0)))
+        return sgb_fail(SGB_ERR_INVALID_ARG,
+                        "the architecture is \"%s\", and should look like sm_86 or sm_90a", architecture);
+    if (arch < SGB_OLDEST_ARCH)
+        return sgb_fail(SGB_ERR_UNSUPPORTED_ARCH,
+                        "the architecture is %s, and sm_%d (Ampere) or newer is needed", architecture,
+                        SGB_OLDEST_ARCH);
+    *number = (int)arch;
+    return SGB_OK;
+}
+
+int32_t sgb_limit_device(SgbDevice *device, const char *architecture) {
+    int arch = 0;
+    SGB_TRY(sgb_parse_architecture(architecture, &arch));
+    if (arch > device->arch)
+        return sgb_fail(SGB_ERR_INVALID_ARG,
+                        "the architecture is %s, but the GPU is sm_%d, which runs no newer code",
+                        architecture, device->arch);
+    device->target = arch;
+    device->ptx = true;
+    device->shared_bytes = (int)sgb_min(device->shared_bytes, shared_kib(arch) * 1024);
+    return SGB_OK;
+}
+
 bool sgb_has_wgmma(const SgbDevice *device) {
     return device->target == 90 && !device->ptx;
 }
 
 SgbArchName sgb_target_name(const SgbDevice *device) {
-    SgbArchName name;
+    SgbArchName name = {""};
     snprintf(name.text, sizeof name.text, "%s_%d%s", device->ptx ? "compute" : "sm", device->target,
              sgb_has_wgmma(device) ? "a" : "");
     return name;

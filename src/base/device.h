@@ -3,6 +3,7 @@
 #define SGB_BASE_DEVICE_H
 
 #include <stdbool.h>
+#include <stdint.h>
 
 enum { SGB_OLDEST_ARCH = 80 };
 
@@ -23,6 +24,13 @@ typedef struct {
 
 // A typical GPU of an architecture, for when none is at hand.
 SgbDevice sgb_typical_device(int arch);
+
+// Reads a name such as "sm_86" or "sm_90a".
+int32_t sgb_parse_architecture(const char *architecture, int *number);
+
+// Limits the device to PTX for an architecture that is no newer than its own, and to that one's shared
+// memory.
+int32_t sgb_limit_device(SgbDevice *device, const char *architecture);
 
 bool sgb_has_wgmma(const SgbDevice *device);
 

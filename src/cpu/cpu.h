@@ -1,28 +1,27 @@
-// The CPU engine's products and threads.
+// What the CPU routines share: instruction sets and threads.
 #ifndef SGB_CPU_CPU_H
 #define SGB_CPU_CPU_H
 
-#include "ops/dense/problem.h"
+#include "base/views.h"
 
-typedef struct SgbPanelRoutines SgbPanelRoutines;
+// From SGB_CPU_AVX2 on, multiply-adds are fused in hardware.
+typedef enum { SGB_CPU_PLAIN, SGB_CPU_BASELINE, SGB_CPU_AVX2, SGB_CPU_AVX512 } SgbCpuLevel;
 
 // Plain loops, or vectorised routines for one instruction set. All give the same bits.
 typedef struct {
     const char *name;
-    const SgbPanelRoutines *routines; // NULL for the plain loops
-    bool fuses;                       // it needs AVX2 and FMA
+    SgbCpuLevel level;
 } SgbCpuPath;
 
 // The paths that this CPU can run, fastest first; NULL past the last.
 const SgbCpuPath *sgb_cpu_path(int index);
 
-// `arithmetic` is the arithmetic, which the scalar tier ignores. The caller's rounding mode
-// and flush-to-zero settings have no effect, and are left as they are.
-int32_t sgb_cpu_gemm(const SgbGemmProblem *problem, int arithmetic, const SgbCpuPath *path, int threads);
+// The path with this name, if the CPU has it; the fastest for NULL and "".
+int32_t sgb_find_cpu_path(const char *name, const SgbCpuPath **path);
 
-// A CPU engine, as the routines of the other operations see it. They run in the default floating-point mode.
+// A CPU engine, as an operation's routine sees it. Routines run in the default floating-point mode.
 typedef struct {
-    int arithmetic;
+    int arithmetic; // of the tensor-core tier
     const SgbCpuPath *path;
     int threads;
 } SgbCpu;
@@ -38,7 +37,7 @@ typedef void SgbCpuTask(const void *problem, int64_t task);
         task(problem, index);                                                                                \
     }                                                                                                        \
     static SgbCpuTask *task##_for(const SgbCpu *cpu) {                                                       \
-        return cpu->path->fuses ? task##_fused : (task);                                                     \
+        return cpu->path->level >= SGB_CPU_AVX2 ? task##_fused : (task);                                     \
     }
 #else
 #define SGB_FUSED_TASK(task)                                                                                 \

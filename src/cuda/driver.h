@@ -22,9 +22,9 @@ enum {
     CU_FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8,
     CU_LAUNCH_CLUSTER_SIZE = 4,
     CU_LAUNCH_PDL = 6, // programmatic stream serialisation
+    CU_TENSOR_UINT8 = 0,
     CU_TENSOR_UINT16 = 1,
     CU_TENSOR_FLOAT32 = 7,
-    CU_TENSOR_PROMOTE_128B = 2,
     CU_TENSOR_PROMOTE_256B = 3
 };
 

@@ -24,7 +24,6 @@ typedef struct {
     bool ptx;
     SgbKernelSpec *specs;
     SgbImage *images;
-    int count;
     char arch_option[32];
     const char *options[8];
     int option_count;
@@ -34,10 +33,10 @@ typedef struct {
     pthread_mutex_t lock; // for what follows, and for the log
     _Atomic int32_t status;
     char message[SGB_MESSAGE_BYTES];
-    int done, stored, unstored;
+    int done, total, stored, unstored;
 } Build;
 
-int32_t sgb_choose_target(const SgbCompiler *compiler, uint32_t flags, SgbDevice *device) {
+int32_t sgb_choose_target(const SgbCompiler *compiler, const SgbEngineOptions *options, SgbDevice *device) {
     const SgbNvrtc *nvrtc = &compiler->nvrtc;
     int count = 0, archs[MOST_ARCHS] = {0};
     SGB_TRY(SGB_NVRTC(nvrtc, nvrtcGetNumSupportedArchs, &count));
@@ -45,15 +44,18 @@ int32_t sgb_choose_target(const SgbCompiler *compiler, uint32_t flags, SgbDevice
         return sgb_fail(SGB_ERR_PANIC, "NVRTC lists %d architectures, and there is room for %d", count,
                         MOST_ARCHS);
     SGB_TRY(SGB_NVRTC(nvrtc, nvrtcGetSupportedArchs, archs));
+    if (options->architecture)
+        SGB_TRY(sgb_limit_device(device, options->architecture));
+    const int newest = device->target;
     device->target = 0;
     for (int i = 0; i < count; i++)
-        if (archs[i] <= device->arch && archs[i] > device->target)
+        if (archs[i] <= newest && archs[i] > device->target)
             device->target = archs[i];
     if (device->target < SGB_OLDEST_ARCH)
         return sgb_fail(SGB_ERR_UNSUPPORTED_ARCH, "%s compiles for nothing from sm_%d to sm_%d", nvrtc->path,
-                        SGB_OLDEST_ARCH, device->arch);
-    device->every_variant = flags & SGB_ENGINE_EVERY_VARIANT;
-    device->ptx = (flags & SGB_ENGINE_PTX) || device->target != device->arch;
+                        SGB_OLDEST_ARCH, newest);
+    device->every_variant = options->flags & SGB_ENGINE_EVERY_VARIANT;
+    device->ptx = device->ptx || (options->flags & SGB_ENGINE_PTX) || device->target != device->arch;
     // A kernel compiled for an older GPU would not wait for the one before it.
     device->pdl = device->pdl && device->target >= 90;
     return SGB_OK;
@@ -117,37 +119,75 @@ done:
     return status;
 }
 
-static void build_one(void *context, int64_t index, int worker) {
-    (void)worker;
-    Build *build = context;
-    SgbKernelSpec *spec = &build->specs[index];
-    SgbImage *image = &build->images[index];
-    if (build->status != SGB_OK)
-        return;
-    char source[sizeof spec->defines + 256];
-    snprintf(source, sizeof source, "#define SGB_KERNEL %s\n%s#include \"%s\"\n", spec->info.name,
+typedef struct {
+    char text[sizeof((SgbKernelSpec *)0)->defines + 256];
+    SgbDigest key;
+} Source;
+
+static Source source_of(const Build *build, const SgbKernelSpec *spec) {
+    Source source;
+    snprintf(source.text, sizeof source.text, "#define SGB_KERNEL %s\n%s#include \"%s\"\n", spec->info.name,
              spec->defines, spec->file);
     SgbHash hash = build->common_key;
-    sgb_hash_add_text(&hash, source);
-    const SgbDigest key = sgb_hash_finish(hash);
-    const int32_t status =
-        sgb_cache_read(&build->cache, &key, image) ? SGB_OK : compile(build, spec, source, image);
-    const bool fresh = status == SGB_OK && !image->cached;
-    const bool stored = fresh && sgb_cache_write(&build->cache, &key, image);
-    spec->info.registers = image->registers;
-    spec->info.spill_bytes = image->spill_bytes;
+    sgb_hash_add_text(&hash, source.text);
+    source.key = sgb_hash_finish(hash);
+    return source;
+}
 
+static void report(Build *build, const char *name, int finished) {
     const SgbLog *log = &build->compiler->log;
     pthread_mutex_lock(&build->lock);
+    build->done += finished;
+    if (log->callback)
+        log->callback(log->user, name, build->done, build->total);
+    pthread_mutex_unlock(&build->lock);
+}
+
+static void read_one(void *context, int64_t index, int worker) {
+    (void)worker;
+    Build *build = context;
+    const Source source = source_of(build, &build->specs[index]);
+    if (sgb_cache_read(&build->cache, &source.key, &build->images[index]) && !build->compiler->on_demand)
+        report(build, build->specs[index].info.name, 1);
+}
+
+static void compile_one(void *context, int64_t index, int worker) {
+    (void)worker;
+    Build *build = context;
+    const SgbKernelSpec *spec = &build->specs[index];
+    SgbImage *image = &build->images[index];
+    if (build->status != SGB_OK || image->cached)
+        return;
+    const Source source = source_of(build, spec);
+    const int32_t status = compile(build, spec, source.text, image);
+    const bool stored = status == SGB_OK && sgb_cache_write(&build->cache, &source.key, image);
+    pthread_mutex_lock(&build->lock);
     build->stored += stored;
-    build->unstored += fresh && !stored;
+    build->unstored += status == SGB_OK && !stored;
     if (status != SGB_OK && build->status == SGB_OK) {
         build->status = status;
         snprintf(build->message, sizeof build->message, "%s", sgb_last_error());
     }
-    if (status == SGB_OK && log->callback)
-        log->callback(log->user, spec->info.name, ++build->done, build->count);
     pthread_mutex_unlock(&build->lock);
+    if (status == SGB_OK)
+        report(build, spec->info.name, 1);
+}
+
+// Gives how many kernels the cache lacked.
+static int announce(Build *build, int count) {
+    char names[512] = "";
+    int missing = 0;
+    for (int i = 0; i < count; i++) {
+        const size_t used = strlen(names);
+        if (!build->images[i].cached)
+            snprintf(names + used, sizeof names - used, "%s%s", missing++ ? ", " : "",
+                     build->specs[i].info.name);
+    }
+    if (missing && build->compiler->on_demand) {
+        build->total = missing;
+        report(build, names, 0);
+    }
+    return missing;
 }
 
 static void prepare(Build *build, const SgbDevice *device) {
@@ -179,11 +219,17 @@ int32_t sgb_compile_kernels(const SgbCompiler *compiler, const SgbDevice *device
                    .ptx = device->ptx,
                    .specs = specs,
                    .images = images,
-                   .count = count,
+                   .total = compiler->on_demand ? 0 : count,
                    .lock = PTHREAD_MUTEX_INITIALIZER};
     prepare(&build, device);
     sgb_cache_open(&build.cache, compiler->cache_dir, &compiler->log);
-    sgb_parallel_for(count, compiler->threads, build_one, &build);
+    sgb_parallel_for(count, compiler->threads, read_one, &build);
+    const int missing = announce(&build, count);
+    sgb_parallel_for(count, (int)sgb_min(compiler->threads, missing), compile_one, &build);
+    for (int i = 0; i < count; i++) {
+        specs[i].info.registers = images[i].registers;
+        specs[i].info.spill_bytes = images[i].spill_bytes;
+    }
     if (build.stored > 0)
         sgb_cache_trim(&build.cache, SGB_CACHE_LIMIT_BYTES);
     if (build.unstored > 0 && build.cache.folder >= 0)

@@ -13,11 +13,12 @@ typedef struct {
     const char *cache_dir; // as in the engine's options
     int threads;
     SgbLog log;
+    bool on_demand; // the log hears only of kernels that the cache lacks, and before they are compiled too
 } SgbCompiler;
 
 // Sets the device's target: its own architecture, or PTX for an older one if NVRTC lacks that or
-// the SGB_ENGINE_ flags ask for it.
-int32_t sgb_choose_target(const SgbCompiler *compiler, uint32_t flags, SgbDevice *device);
+// the options ask for it.
+int32_t sgb_choose_target(const SgbCompiler *compiler, const SgbEngineOptions *options, SgbDevice *device);
 
 // Compiles in parallel, and fills in each kernel's registers and spills. Free the images either way.
 int32_t sgb_compile_kernels(const SgbCompiler *compiler, const SgbDevice *device, SgbKernelSpec *specs,

@@ -1,6 +1,6 @@
 // Checks of single fields, which every operation makes.
-#ifndef SGB_OPS_CHECKS_H
-#define SGB_OPS_CHECKS_H
+#ifndef SGB_RUNTIME_CHECKS_H
+#define SGB_RUNTIME_CHECKS_H
 
 #include <stdint.h>
 

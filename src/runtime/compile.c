@@ -10,27 +10,11 @@ static int32_t read_optional(const SgbEngineOptions *given, SgbEngineOptions *op
     return sgb_read_options(given ? given : &(SgbEngineOptions){.size = sizeof *given}, options);
 }
 
-static int32_t parse_architecture(const char *architecture, SgbDevice *device) {
-    char *end = NULL;
-    const bool starts_well =
-        strncmp(architecture, "sm_", 3) == 0 && architecture[3] >= '1' && architecture[3] <= '9';
-    const long arch = starts_well ? strtol(architecture + 3, &end, 10) : 0;
-    if (!starts_well || arch > 9999 || (*end && (arch != 90 || strcmp(end, "a") != 0)))
-        return sgb_fail(SGB_ERR_INVALID_ARG,
-                        "the architecture is \"%s\", and should look like sm_86 or sm_90a", architecture);
-    if (arch < SGB_OLDEST_ARCH)
-        return sgb_fail(SGB_ERR_UNSUPPORTED_ARCH,
-                        "the architecture is %s, and sm_%d (Ampere) or newer is needed", architecture,
-                        SGB_OLDEST_ARCH);
-    *device = sgb_typical_device((int)arch);
-    return SGB_OK;
-}
-
-static int32_t compile_family(const SgbCompiler *compiler, const SgbDevice *device, const SgbFamily *family,
-                              SgbKernelCallback each, void *user) {
+static int32_t compile_ops(const SgbCompiler *compiler, const SgbDevice *device, uint32_t families,
+                           SgbKernelCallback each, void *user) {
     SgbKernelSpec *specs = NULL;
     int count = 0;
-    SGB_TRY(sgb_list_kernels(family, device, &specs, &count));
+    SGB_TRY(sgb_list_kernels(families, device, &specs, &count));
     SgbImage *images = sgb_allocate((size_t)count, sizeof *images);
     const int32_t status =
         images ? sgb_compile_kernels(compiler, device, specs, count, images) : SGB_ERR_NO_MEMORY;
@@ -44,21 +28,19 @@ static int32_t compile_family(const SgbCompiler *compiler, const SgbDevice *devi
 int32_t sgb_compile(const char *architecture, const SgbEngineOptions *given, SgbKernelCallback each,
                     void *user) {
     SgbEngineOptions options;
-    SgbDevice device;
+    int arch = 0;
     SGB_REQUIRE(architecture);
     SGB_TRY(read_optional(given, &options));
-    SGB_TRY(parse_architecture(architecture, &device));
+    SGB_TRY(sgb_parse_architecture(architecture, &arch));
+    SgbDevice device = sgb_typical_device(arch);
     SgbCompiler compiler = {
         .cache_dir = options.cache_dir, .threads = options.threads, .log = {options.log, options.log_user}};
     SGB_TRY(sgb_nvrtc_open(&compiler.nvrtc, options.nvrtc_path, 0));
-    SGB_TRY(sgb_choose_target(&compiler, options.flags, &device));
-    if (device.target != device.arch)
+    SGB_TRY(sgb_choose_target(&compiler, &options, &device));
+    if (device.target != device.arch && !options.architecture)
         sgb_note(&compiler.log, "this NVRTC does not know %s, which therefore gets PTX for compute_%d",
                  architecture, device.target);
-    for (int i = 0; i < SGB_FAMILY_COUNT; i++)
-        if (sgb_with_needed_families(options.families) >> i & 1)
-            SGB_TRY(compile_family(&compiler, &device, sgb_families[i], each, user));
-    return SGB_OK;
+    return compile_ops(&compiler, &device, sgb_with_needed_ops(options.families), each, user);
 }
 
 static int32_t trim_cache(const SgbEngineOptions *given, int64_t limit, SgbCacheInfo *info) {

@@ -1,10 +1,11 @@
-// Creating, loading and destroying engines.
+// Creating and destroying engines.
 #include "runtime/engine.h"
 
 #include <stdlib.h>
 
 #include "base/error.h"
 #include "base/parallel.h"
+#include "runtime/loading.h"
 
 enum { DEFAULT_SCRATCH_BYTES = 32 << 20 };
 
@@ -21,24 +22,16 @@ int32_t sgb_read_options(const SgbEngineOptions *given, SgbEngineOptions *option
                         options->scratch_bytes);
     if (options->threads < 0)
         return sgb_fail(SGB_ERR_INVALID_ARG, "threads is %" PRId32 ", below 0", options->threads);
-    if (options->flags & ~(SGB_ENGINE_PTX | SGB_ENGINE_EVERY_VARIANT))
+    if (options->flags & ~(SGB_ENGINE_PTX | SGB_ENGINE_EVERY_VARIANT | SGB_ENGINE_ON_DEMAND))
         return sgb_fail(SGB_ERR_INVALID_ARG, "flags is 0x%" PRIx32 ", which has an unknown bit",
                         options->flags);
     SGB_TRY(sgb_check_families(options->families));
-    options->families = options->families ? options->families : SGB_FAMILY_DENSE;
+    if (!options->families && !(options->flags & SGB_ENGINE_ON_DEMAND))
+        options->families = SGB_FAMILY_DENSE;
     options->scratch_bytes = options->scratch_bytes ? options->scratch_bytes : DEFAULT_SCRATCH_BYTES;
     options->flags |= options->force && *options->force ? SGB_ENGINE_EVERY_VARIANT : 0;
     options->threads = sgb_thread_count(options->threads);
     return SGB_OK;
-}
-
-int32_t sgb_find_cpu_path(const char *name, const SgbCpuPath **path) {
-    for (int i = 0; (*path = sgb_cpu_path(i)); i++)
-        if (!name || !*name || strcmp(name, (*path)->name) == 0)
-            return SGB_OK;
-    return sgb_fail(SGB_ERR_INVALID_ARG,
-                    "force is \"%s\", but this CPU's paths go from \"plain\" up to \"%s\"", name,
-                    sgb_cpu_path(0)->name);
 }
 
 static int32_t start_cpu(SgbEngine *engine, const SgbEngineOptions *options) {
@@ -46,6 +39,9 @@ static int32_t start_cpu(SgbEngine *engine, const SgbEngineOptions *options) {
         return sgb_fail(SGB_ERR_INVALID_ARG,
                         "a CPU engine takes no context (0x%" PRIx64 ") and no stream (0x%" PRIx64 ")",
                         options->context, options->stream);
+    if (options->architecture)
+        return sgb_fail(SGB_ERR_INVALID_ARG, "a CPU engine takes no architecture (\"%s\")",
+                        options->architecture);
     engine->arithmetic = options->device == SGB_DEVICE_CPU ? SGB_ARITHMETIC_HOPPER : SGB_ARITHMETIC_AMPERE;
     return sgb_find_cpu_path(options->force, &engine->cpu);
 }
@@ -60,14 +56,15 @@ static int32_t start_compiler(SgbEngine *engine, const SgbNvrtc *stand_in, const
     }
     engine->compiler = (SgbCompiler){.cache_dir = engine->cache_dir,
                                      .threads = options->threads,
-                                     .log = {options->log, options->log_user}};
+                                     .log = {options->log, options->log_user},
+                                     .on_demand = engine->on_demand};
     const double start = sgb_seconds();
     if (stand_in)
         engine->compiler.nvrtc = *stand_in;
     else
         SGB_TRY(sgb_nvrtc_open(&engine->compiler.nvrtc, options->nvrtc_path, engine->context.driver_version));
     engine->state->load_seconds = sgb_seconds() - start;
-    return sgb_choose_target(&engine->compiler, options->flags, &engine->context.device);
+    return sgb_choose_target(&engine->compiler, options, &engine->context.device);
 }
 
 static int32_t make_stream_and_scratch(SgbEngine *engine, const SgbEngineOptions *options) {
@@ -96,55 +93,25 @@ static int32_t start_gpu(SgbEngine *engine, const SgbPlatform *platform, const S
     engine->device = context->ordinal;
     engine->arithmetic = sgb_tensor_arithmetic(context->device.arch);
     SGB_TRY(start_compiler(engine, platform->nvrtc, options));
-    SGB_TRY(sgb_dense_force(&context->device, options->force, &engine->force));
+    SGB_TRY(sgb_read_engine_force(&context->device, options->force, engine->forces));
+    SGB_TRY(sgb_start_kernels(engine));
     SGB_TRY(sgb_context_enter(context, true, &visit));
     return sgb_context_leave(context, &visit, make_stream_and_scratch(engine, options));
 }
 
-static int32_t load_family(SgbEngine *engine, SgbFamilyIndex index) {
-    const SgbFamily *family = sgb_families[index];
-    const SgbContext *context = &engine->context;
-    SgbKernelSet *set = &engine->state->kernels[index];
-    SgbVisit visit;
-    const double start = sgb_seconds();
-    SGB_TRY(sgb_context_enter(context, true, &visit));
-    int32_t status = sgb_list_kernels(family, &context->device, &set->specs, &set->count);
-    if (status == SGB_OK)
-        status = sgb_kernel_set_load(set, family->slots(), &engine->compiler, context);
-    if (status == SGB_OK)
-        engine->state->families |= 1U << index;
-    else
-        sgb_kernel_set_free(set, &context->driver);
-    engine->state->load_seconds += sgb_seconds() - start;
-    return sgb_context_leave(context, &visit, status);
-}
-
-int32_t sgb_engine_load(SgbEngine *engine, uint32_t families) {
+int32_t sgb_engine_require(const SgbEngine *engine, uint32_t family) {
     SGB_REQUIRE(engine);
-    SGB_TRY(sgb_check_families(families));
-    SgbEngineState *state = engine->state;
-    families = sgb_with_needed_families(families);
-    if (engine->cpu) {
-        state->families |= families & ~SGB_FAMILY_NONE;
+    if (engine->on_demand || engine->state->families & family)
         return SGB_OK;
-    }
-    int32_t status = SGB_OK;
-    pthread_mutex_lock(&state->loading);
-    for (int i = 0; i < SGB_FAMILY_COUNT && status == SGB_OK; i++)
-        if ((families & ~state->families) >> i & 1)
-            status = load_family(engine, (SgbFamilyIndex)i);
-    pthread_mutex_unlock(&state->loading);
-    return status;
-}
-
-int32_t sgb_engine_require(const SgbEngine *engine, SgbFamilyIndex family) {
-    SGB_REQUIRE(engine);
-    if (engine->state->families >> family & 1)
-        return SGB_OK;
+    const char *name = sgb_ops[sgb_op_index(family)]->name;
+    char capitals[32] = "";
+    for (size_t i = 0; name[i] && i + 1 < sizeof capitals; i++)
+        capitals[i] = (char)(name[i] >= 'a' ? name[i] - 'a' + 'A' : name[i]);
     return sgb_fail(
         SGB_ERR_NOT_LOADED,
-        "the %s family is not loaded: call sgb_engine_load(engine, %s), or name it in the options' families",
-        sgb_families[family]->name, sgb_families[family]->macro);
+        "the %s family is not loaded: call sgb_engine_load(engine, SGB_FAMILY_%s), or name it in the "
+        "options' families",
+        name, capitals);
 }
 
 int32_t sgb_engine_create_on(const SgbPlatform *platform, const SgbEngineOptions *given, SgbEngine **out) {
@@ -160,6 +127,7 @@ int32_t sgb_engine_create_on(const SgbPlatform *platform, const SgbEngineOptions
     pthread_mutex_init(&engine->state->scratch, NULL);
     engine->device = options.device;
     engine->threads = options.threads;
+    engine->on_demand = options.flags & SGB_ENGINE_ON_DEMAND;
     status = options.device < 0 ? start_cpu(engine, &options) : start_gpu(engine, platform, &options);
     if (status == SGB_OK)
         status = sgb_engine_load(engine, options.families);
@@ -191,8 +159,7 @@ static void release_gpu(SgbEngine *engine) {
         engine->stream && sgb_context_enter(context, true, &visit) == SGB_OK ? &context->driver : NULL;
     if (driver)
         driver->cuStreamSynchronize(engine->stream);
-    for (int i = 0; i < SGB_FAMILY_COUNT; i++)
-        sgb_kernel_set_free(&engine->state->kernels[i], driver);
+    sgb_free_kernels(engine, driver);
     if (driver && engine->scratch.bytes)
         driver->cuMemFree(engine->scratch.base);
     if (driver && engine->owns_stream)

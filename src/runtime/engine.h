@@ -1,21 +1,38 @@
 // The engine, as the entry points see it.
-#ifndef SGB_OPS_ENGINE_H
-#define SGB_OPS_ENGINE_H
+#ifndef SGB_RUNTIME_ENGINE_H
+#define SGB_RUNTIME_ENGINE_H
 
 #include <pthread.h>
 #include <stdatomic.h>
 
 #include "cpu/cpu.h"
-#include "jit/kernel_set.h"
-#include "ops/dense/plan.h"
-#include "runtime/registry.h"
+#include "cuda/context.h"
+#include "jit/compiler.h"
+#include "runtime/force.h"
+
+typedef struct {
+    uint32_t family; // of its op
+    int slot;
+} SgbKernelId;
+
+typedef struct {
+    _Atomic CuHandle function; // once it is set, nothing here changes
+    CuHandle module;
+    bool cached;
+    SgbKernelInfo info;
+} SgbLoadedKernel;
+
+typedef struct {
+    uint64_t base, bytes;
+} SgbWorkspace;
 
 // All that changes after creation, which calls reach through a const engine.
 typedef struct {
     pthread_mutex_t loading;
-    pthread_mutex_t scratch; // held while a call that uses the scratch is enqueued
-    atomic_uint families;    // a family's kernels never change once its bit is set
-    SgbKernelSet kernels[SGB_FAMILY_COUNT];
+    pthread_mutex_t scratch;  // held while a call that uses the scratch is enqueued
+    atomic_uint families;     // the ops whose kernels are all loaded
+    SgbLoadedKernel *kernels; // every op's slots, one op after another
+    int slots, first_slots[SGB_OP_COUNT];
     double load_seconds;
 } SgbEngineState;
 
@@ -23,6 +40,7 @@ struct SgbEngine {
     int32_t device;
     int arithmetic; // of the tensor-core tier
     int threads;
+    bool on_demand;
     SgbEngineState *state;
 
     const SgbCpuPath *cpu; // NULL on a GPU, which alone has what follows
@@ -33,8 +51,15 @@ struct SgbEngine {
     SgbWorkspace scratch;
     SgbCompiler compiler;
     char *cache_dir;
-    SgbForce force;
+    SgbForce forces[SGB_OP_COUNT];
 };
+
+static inline SgbLoadedKernel *sgb_loaded_kernel(const SgbEngine *engine, SgbKernelId id) {
+    return &engine->state->kernels[engine->state->first_slots[sgb_op_index(id.family)] + id.slot];
+}
+
+// It need not be loaded, and then has no registers yet.
+SgbKernelInfo sgb_describe_kernel(const SgbEngine *engine, SgbKernelId id);
 
 // Stand-ins for the driver and NVRTC, for tests. What is NULL is opened as usual.
 typedef struct {
@@ -47,15 +72,12 @@ int32_t sgb_engine_create_on(const SgbPlatform *platform, const SgbEngineOptions
 // Checks the caller's options and fills in the defaults.
 int32_t sgb_read_options(const SgbEngineOptions *given, SgbEngineOptions *options);
 
-// Fails unless there is an engine and it has loaded the family.
-int32_t sgb_engine_require(const SgbEngine *engine, SgbFamilyIndex family);
+// Fails unless there is an engine and it may run the op with this bit.
+int32_t sgb_engine_require(const SgbEngine *engine, uint32_t family);
 
 SgbArchName sgb_engine_architecture(const SgbEngine *engine);
 
 // Whether recorded results confirm the engine's tensor-core arithmetic.
 bool sgb_engine_is_verified(const SgbEngine *engine);
-
-// The CPU path with this name; the fastest for NULL and "".
-int32_t sgb_find_cpu_path(const char *name, const SgbCpuPath **path);
 
 #endif

@@ -40,8 +40,8 @@ int32_t sgb_engine_info(const SgbEngine *engine, SgbEngineInfo *info) {
     pthread_mutex_lock(&engine->state->loading);
     ours.families = engine->state->families;
     ours.load_seconds = engine->state->load_seconds;
-    for (int i = 0; i < SGB_FAMILY_COUNT; i++) {
-        ours.kernels += engine->state->kernels[i].count;
+    for (int i = 0; i < engine->state->slots; i++) {
+        ours.kernels += engine->state->kernels[i].function != 0;
         ours.cached_kernels += engine->state->kernels[i].cached;
     }
     pthread_mutex_unlock(&engine->state->loading);
@@ -49,17 +49,25 @@ int32_t sgb_engine_info(const SgbEngine *engine, SgbEngineInfo *info) {
                             "SgbEngineInfo");
 }
 
+SgbKernelInfo sgb_describe_kernel(const SgbEngine *engine, SgbKernelId id) {
+    const SgbLoadedKernel *kernel = sgb_loaded_kernel(engine, id);
+    SgbKernelSpec spec;
+    if (kernel->function)
+        return kernel->info;
+    sgb_ops[sgb_op_index(id.family)]->kernels->describe(&engine->context.device, id.slot, &spec);
+    return spec.info;
+}
+
 int32_t sgb_engine_kernel(const SgbEngine *engine, int32_t index, SgbKernelInfo *info) {
     SGB_REQUIRE(engine);
     int32_t before = 0;
-    for (int i = 0; i < SGB_FAMILY_COUNT; i++) {
-        const SgbKernelSet *set = &engine->state->kernels[i];
-        const int count = engine->state->families >> i & 1 ? set->count : 0;
-        if (index >= before && index - before < count)
-            return sgb_write_struct(info, &set->specs[index - before].info, sizeof *info,
-                                    SGB_SIZE_THROUGH(SgbKernelInfo, spill_bytes), "SgbKernelInfo");
-        before += count;
-    }
+    for (int op = 0; op < SGB_OP_COUNT && !engine->cpu; op++)
+        for (int slot = sgb_ops[op]->kernels->slots() - 1; slot >= 0; slot--) {
+            const SgbLoadedKernel *kernel = sgb_loaded_kernel(engine, (SgbKernelId){1U << op, slot});
+            if (kernel->function && before++ == index)
+                return sgb_write_struct(info, &kernel->info, sizeof *info,
+                                        SGB_SIZE_THROUGH(SgbKernelInfo, spill_bytes), "SgbKernelInfo");
+        }
     return sgb_fail(SGB_ERR_INVALID_ARG, "index is %" PRId32 ", but the engine has %" PRId32 " kernels",
                     index, before);
 }

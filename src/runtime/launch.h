@@ -1,8 +1,9 @@
-// The one executor: every kernel of every operation family is launched from here.
-#ifndef SGB_OPS_LAUNCH_H
-#define SGB_OPS_LAUNCH_H
+// The one executor: every kernel of every op is launched from here.
+#ifndef SGB_RUNTIME_LAUNCH_H
+#define SGB_RUNTIME_LAUNCH_H
 
 #include "runtime/engine.h"
+#include "runtime/steps.h"
 
 // One call's stay on a stream.
 typedef struct {
@@ -19,13 +20,13 @@ int32_t sgb_call_prepare(SgbCall *call, const SgbEngine *engine, const SgbLaunch
 // Makes the engine's context current. After a success, end the call.
 int32_t sgb_call_begin(SgbCall *call);
 
-// Swaps in the engine's scratch if the workspace is under `wanted` bytes and the scratch is both
-// larger and free of any other stream or graph.
-int32_t sgb_call_want_workspace(SgbCall *call, uint64_t wanted);
-
-int32_t sgb_call_launch(const SgbCall *call, SgbFamilyIndex family, SgbStep *steps, int count);
+// Swaps in the engine's scratch if that is larger than the workspace, and free of any other stream or graph.
+int32_t sgb_call_borrow_scratch(SgbCall *call);
 
 // Gives `status`, or its own failure if that is SGB_OK.
 int32_t sgb_call_end(SgbCall *call, int32_t status);
+
+// The context must be current.
+int32_t sgb_launch_step(const SgbContext *context, CuHandle function, CuHandle stream, SgbStep *step);
 
 #endif

@@ -1,6 +1,6 @@
 // The memory that a batch of matrices covers, and the checks that every operation makes on it.
-#ifndef SGB_OPS_REGIONS_H
-#define SGB_OPS_REGIONS_H
+#ifndef SGB_RUNTIME_REGIONS_H
+#define SGB_RUNTIME_REGIONS_H
 
 #include <stdbool.h>
 #include <stdint.h>

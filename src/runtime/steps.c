@@ -1,7 +1,5 @@
 #include "runtime/steps.h"
 
-#include <stdio.h>
-
 #include "base/sizes.h"
 
 enum { GRID_LIMIT = 65535 };
@@ -33,37 +31,6 @@ void sgb_emit(SgbSink *sink, uint32_t family, SgbStep *step) {
 }
 
 void sgb_emit_upload(SgbSink *sink, uint64_t to, uint64_t from, int64_t bytes) {
-    if (sink->status == SGB_OK)
+    if (sink->status == SGB_OK && sink->upload)
         sink->status = sink->upload(sink, to, from, (uint64_t)bytes);
-}
-
-static int64_t next_offset(const SgbSink *sink) {
-    return sgb_plus((int64_t)sink->reserved,
-                    (int64_t)(-(sink->workspace.base + sink->reserved) % SGB_WORKSPACE_ALIGNMENT));
-}
-
-int64_t sgb_spare_bytes(const SgbSink *sink) {
-    return sgb_max((int64_t)sink->workspace.bytes - next_offset(sink), 0);
-}
-
-uint64_t sgb_reserve(SgbSink *sink, int64_t bytes) {
-    const int64_t offset = next_offset(sink);
-    if (bytes)
-        sink->reserved = (uint64_t)sgb_plus(offset, bytes);
-    return sink->workspace.base + (uint64_t)offset;
-}
-
-void sgb_start_spec(SgbKernelSpec *spec, uint32_t family, int slot, const char *name, const char *file) {
-    *spec = (SgbKernelSpec){.info = {.size = sizeof spec->info,
-                                     .family = family,
-                                     .role = SGB_KERNEL_SUPPORT,
-                                     .threads = SGB_SUPPORT_THREADS},
-                            .slot = slot,
-                            .file = file};
-    snprintf(spec->info.name, sizeof spec->info.name, "%s", name);
-}
-
-void sgb_define(SgbKernelSpec *spec, const char *name, int value) {
-    const size_t used = strlen(spec->defines);
-    snprintf(spec->defines + used, sizeof spec->defines - used, "#define SGB_%s %d\n", name, value);
 }

@@ -56,19 +56,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     static const int ARCHS[] = {90, 80, 86, 120};
     Input input = {data, size};
     const SgbDevice device = sgb_typical_device(ARCHS[next_byte(&input) % SGB_COUNT(ARCHS)]);
-    const SgbDenseRequest request = {next_product(&input), false, "out", "a", "b", "c", "ldb"};
-    const SgbWorkspace workspace = {(UINT64_C(5) << 58) + next_byte(&input),
-                                    (uint64_t)next_number(&input) >> 8};
-    SgbGemmProblem problem;
-    SgbChoice choice;
-    int32_t status = sgb_dense_check(&request, workspace, &problem);
-    if (status == SGB_OK) {
-        sgb_dense_normalise(&problem);
-        status = sgb_dense_choose(&device, &problem, (SgbForce){0}, workspace.bytes, &choice);
-    }
-    const char *broken = status == SGB_OK    ? broken_rule(&device, &problem, &choice, workspace)
-                         : *sgb_last_error() ? NULL
-                                             : "no message";
+    const SgbProduct product = next_product(&input);
+    const char *broken = examine_plan(&device, sgb_find_operation("product"), &product, (SgbForce){0},
+                                      (int64_t)((uint64_t)next_number(&input) >> 8))
+                             .broken;
     if (broken) {
         fprintf(stderr, "%s\n", broken);
         abort();

@@ -38,7 +38,7 @@ static void every_kernel_compiles_within_its_limits(void **state) {
     for (char **architecture = *state; *architecture; architecture++) {
         Totals totals = {*architecture, 0, 0};
         const SgbEngineOptions options = {.size = sizeof options,
-                                          .families = (1U << SGB_FAMILY_COUNT) - 1,
+                                          .families = SGB_ALL_FAMILIES,
                                           .log = check_note,
                                           .log_user = &totals,
                                           .flags = SGB_ENGINE_EVERY_VARIANT};

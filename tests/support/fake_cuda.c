@@ -232,12 +232,15 @@ static int cuLaunchKernelEx(const CuLaunchConfig *config, CuHandle function, voi
 static int cuTensorMapEncodeTiled(void *map, int type, uint32_t rank, uint64_t base, const uint64_t *sizes,
                                   const uint64_t *strides, const uint32_t *box, const uint32_t *steps,
                                   int interleave, int swizzle, int promotion, int fill) {
-    const uint32_t row_bytes = box[0] * (type == CU_TENSOR_FLOAT32 ? 4 : 2);
-    require((uintptr_t)map % 64 == 0 && rank == 3 && (base | strides[0] | strides[1]) % 16 == 0 && sizes[0] &&
-                sizes[1] && sizes[2] && steps[0] == 1 &&
+    const uint32_t row_bytes = box[0] * (type == CU_TENSOR_FLOAT32 ? 4 : type == CU_TENSOR_UINT16 ? 2 : 1);
+    require((uintptr_t)map % 64 == 0 && rank >= 1 && rank <= SGB_MAX_MAP_RANK && base % 16 == 0 &&
                 (swizzle ? row_bytes == 16U << swizzle : row_bytes % 16 == 0) && swizzle <= 3 &&
-                box[0] <= 256 && box[1] <= 256 && !interleave && promotion <= 3 && !fill,
+                !interleave && promotion <= 3 && !fill,
             __func__);
+    for (uint32_t i = 0; i < rank; i++)
+        require(sizes[i] && box[i] >= 1 && box[i] <= 256 && steps[i] == 1 &&
+                    (i == 0 || strides[i - 1] % 16 == 0),
+                __func__);
     return RESULT;
 }
 

@@ -3,7 +3,9 @@
 #ifndef SGB_TESTS_FAKE_CUDA_H
 #define SGB_TESTS_FAKE_CUDA_H
 
+#include "dense/args.h"
 #include "runtime/engine.h"
+#include "runtime/steps.h"
 #include "support/test.h"
 
 enum { FAKE_PRIMARY_CONTEXT = 0xC0, FAKE_LAUNCHES_KEPT = 16 };

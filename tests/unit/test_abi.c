@@ -37,7 +37,7 @@ TEST(engine_options_keeps_its_layout) {
     typedef SgbEngineOptions Struct;
     AT(size, 0, 8); AT(device, 8, 4); AT(families, 12, 4); AT(context, 16, 8); AT(stream, 24, 8);
     AT(scratch_bytes, 32, 8); AT(cache_dir, 40, 8); AT(nvrtc_path, 48, 8); AT(force, 56, 8); AT(log, 64, 8);
-    AT(log_user, 72, 8); AT(threads, 80, 4); AT(flags, 84, 4);
+    AT(log_user, 72, 8); AT(threads, 80, 4); AT(flags, 84, 4); AT(architecture, 88, 8);
 }
 
 TEST(engine_info_keeps_its_layout) {
@@ -96,7 +96,7 @@ TEST(quantized_product_keeps_its_layout) {
     typedef SgbQuantizedProduct Struct;
     AT(size, 0, 8); AT(weights, 8, 64); AT(out, 72, 8); AT(a, 80, 8); AT(bias, 88, 8); AT(m, 96, 8);
     AT(ldout, 104, 8); AT(lda, 112, 8); AT(operation, 120, 4); AT(dtype, 124, 4); AT(out_dtype, 128, 4);
-    AT(reserved, 132, 4); AT(force, 136, 8);
+    AT(reserved, 132, 4); AT(force, 136, 8); AT(force, 136, 8);
 }
 
 TEST(signs_keeps_its_layout) {
@@ -115,7 +115,7 @@ TEST(binary_product_keeps_its_layout) {
 TEST(qr_factor_keeps_its_layout) {
     typedef SgbQrFactor Struct;
     AT(size, 0, 8); AT(a, 8, 8); AT(tau, 16, 8); AT(m, 24, 8); AT(n, 32, 8); AT(batch, 40, 8); AT(lda, 48, 8);
-    AT(a_stride, 56, 8); AT(tau_stride, 64, 8); AT(dtype, 72, 4); AT(reserved, 76, 4);
+    AT(a_stride, 56, 8); AT(tau_stride, 64, 8); AT(dtype, 72, 4); AT(reserved, 76, 4); AT(force, 80, 8);
 }
 
 TEST(qr_apply_keeps_its_layout) {
@@ -137,7 +137,7 @@ TEST(rows_keeps_its_layout) {
     AT(size, 0, 8); AT(out, 8, 8); AT(x, 16, 8); AT(weight, 24, 8); AT(bias, 32, 8); AT(mean, 40, 8);
     AT(rstd, 48, 8); AT(grad, 56, 8); AT(dweight, 64, 8); AT(dbias, 72, 8); AT(rows, 80, 8);
     AT(length, 88, 8); AT(inner, 96, 8); AT(operation, 104, 4); AT(dtype, 108, 4); AT(out_dtype, 112, 4);
-    AT(parameter_dtype, 116, 4); AT(epsilon, 120, 4); AT(reserved, 124, 4);
+    AT(parameter_dtype, 116, 4); AT(epsilon, 120, 4); AT(reserved, 124, 4); AT(force, 128, 8);
 }
 
 TEST(heads_keeps_its_layout) {
@@ -152,6 +152,7 @@ TEST(attention_keeps_its_layout) {
     AT(batch, 304, 8); AT(heads, 312, 8); AT(key_heads, 320, 8); AT(queries, 328, 8); AT(keys, 336, 8);
     AT(depth, 344, 8); AT(value_depth, 352, 8); AT(causal_offset, 360, 8); AT(causal, 368, 4);
     AT(mask_kind, 372, 4); AT(mask_dtype, 376, 4); AT(dtype, 380, 4); AT(tier, 384, 4); AT(scale, 388, 4);
+    AT(force, 392, 8);
 }
 
 TEST(grouped_product_keeps_its_layout) {
@@ -159,7 +160,7 @@ TEST(grouped_product_keeps_its_layout) {
     AT(size, 0, 8); AT(out, 8, 8); AT(a, 16, 8); AT(b, 24, 8); AT(offsets, 32, 8); AT(m, 40, 8); AT(k, 48, 8);
     AT(n, 56, 8); AT(groups, 64, 8); AT(ldout, 72, 8); AT(lda, 80, 8); AT(ldb, 88, 8);
     AT(group_stride, 96, 8); AT(segment, 104, 8); AT(operation, 112, 4); AT(dtype, 116, 4);
-    AT(out_dtype, 120, 4); AT(tier, 124, 4); AT(transposed, 128, 4); AT(reserved, 132, 4);
+    AT(out_dtype, 120, 4); AT(tier, 124, 4); AT(transposed, 128, 4); AT(reserved, 132, 4); AT(force, 136, 8);
 }
 
 TEST(constants_keep_their_values) {
@@ -174,7 +175,7 @@ TEST(constants_keep_their_values) {
     IS(SGB_DEVICE_CPU, -2); IS(SGB_DEVICE_CPU_AMPERE, -3); IS(SGB_STREAM_LEGACY, 1);
     IS(SGB_STREAM_PER_THREAD, 2); IS(SGB_NO_SCRATCH, -1); IS(SGB_ENGINE_PTX, 1); IS(SGB_KERNEL_PRODUCT, 0);
     IS(SGB_KERNEL_BIAS_GRADIENT, 1); IS(SGB_KERNEL_SUPPORT, 2);
-    IS(SGB_ENGINE_EVERY_VARIANT, 2);
+    IS(SGB_ENGINE_EVERY_VARIANT, 2); IS(SGB_ENGINE_ON_DEMAND, 4);
     IS(SGB_F64, 3); IS(SGB_E4M3, 4); IS(SGB_I32, 5); IS(SGB_FAMILY_QUANTIZED, 2); IS(SGB_FAMILY_BINARY, 4);
     IS(SGB_FAMILY_QR, 8); IS(SGB_FAMILY_ROWS, 16); IS(SGB_FAMILY_ATTENTION, 32); IS(SGB_FAMILY_GROUPED, 64);
     IS(SGB_FORMAT_FP8, 1); IS(SGB_FORMAT_FP8_TENSOR, 2); IS(SGB_FORMAT_FP4, 3); IS(SGB_FORMAT_SIGN, 4);

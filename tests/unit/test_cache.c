@@ -25,7 +25,7 @@ static void keep_note(void *user, const char *message, int32_t done, int32_t tot
         snprintf(last_note, sizeof last_note, "%s", message);
 }
 
-// Builds the dense family. Gives how many kernels that compiled, or -1 if the code differs from the first
+// Builds the dense op. Gives how many kernels that compiled, or -1 if the code differs from the first
 // time.
 static int compiled(void) {
     const SgbCompiler compiler = {fake_nvrtc(), options.cache_dir, 2, {keep_note, NULL}};
@@ -34,8 +34,8 @@ static int compiled(void) {
     int count = 0, cached = 0;
     fake.compilations = 0;
     *last_note = '\0';
-    must(sgb_choose_target(&compiler, options.flags, &device));
-    must(sgb_list_kernels(&sgb_dense_family, &device, &specs, &count));
+    must(sgb_choose_target(&compiler, &options, &device));
+    must(sgb_list_kernels(SGB_FAMILY_DENSE, &device, &specs, &count));
     SgbImage *images = must_allocate((size_t)count, sizeof *images);
     must(sgb_compile_kernels(&compiler, &device, specs, count, images));
     SgbHash hash = sgb_hash_start();

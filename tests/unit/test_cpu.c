@@ -7,8 +7,8 @@
 #endif
 
 #include "cpu/cpu.h"
+#include "cpu/tensor_core.h"
 #include "harness/digests.h"
-#include "ops/dense/cpu_plain.h"
 #include "support/test.h"
 
 static const int32_t DEVICES[] = {SGB_DEVICE_CPU, SGB_DEVICE_CPU_AMPERE};
@@ -134,7 +134,7 @@ TEST(every_vectorised_path_equals_the_plain_loops) {
             trial.values = (Values)random_between(&random, 0, VALUES_KINDS - 1);
             trial.bias_gradient = random_one_in(&random, 20);
             Staged staged = trial_stage(&trial, engine, plain);
-            for (int path = 0; sgb_cpu_path(path)->routines; path++) {
+            for (int path = 0; sgb_cpu_path(path)->level != SGB_CPU_PLAIN; path++) {
                 staged.product.force = sgb_cpu_path(path)->name;
                 assert_true(trial_passes(&staged, NULL, staged.product.force));
             }

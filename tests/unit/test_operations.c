@@ -120,8 +120,8 @@ TEST(any_sizes_are_refused_or_planned_within_limits) {
     start(90);
     for (int i = 0; i < 60000; i++) {
         Call call = loaded_call((Operation)(i % OPERATIONS));
-        const bool forces =
-            i % OPERATIONS == QUANTIZED_PRODUCT || i % OPERATIONS == BINARY_PRODUCT; // with the last word
+        const bool forces = i % OPERATIONS == QUANTIZED_PRODUCT || i % OPERATIONS == BINARY_PRODUCT ||
+                            i % OPERATIONS == QR_FACTOR || i % OPERATIONS >= ROWS;
         for (int changes = 0; changes < 1 + i / OPERATIONS % 3; changes++) {
             const int bits = (int)random_between(&random, 0, 63);
             const uint64_t word = (UINT64_C(1) << bits) - (uint64_t)random_between(&random, 0, 2);

@@ -1,5 +1,5 @@
 // Seeded properties of the planner, for GPUs that need not be present.
-#include "ops/dense/check.h"
+#include "ops/dense/plan.h"
 #include "support/step_rules.h"
 #include "support/test.h"
 
@@ -11,15 +11,20 @@ static int64_t any_size(uint64_t *random) {
                           INT64_C(1) << random_between(random, 1, random_one_in(random, 20) ? 24 : 14));
 }
 
-static SgbGemmProblem checked(SgbProduct product, bool ones) {
-    SgbGemmProblem problem;
-    assert_ok(sgb_dense_check(&(SgbDenseRequest){product, ones, "out", "a", "b", "c", "ldb"},
-                              (SgbWorkspace){0}, &problem));
-    sgb_dense_normalise(&problem);
-    return problem;
+// The second if it has a size.
+typedef struct {
+    SgbProduct product;
+    SgbBiasGradient gradient;
+} Gemm;
+
+static Verdict examined(const SgbDevice *device, const Gemm *p, SgbForce force, int64_t workspace_bytes) {
+    return p->gradient.size
+               ? examine_plan(device, sgb_find_operation("bias_gradient"), &p->gradient, force,
+                              workspace_bytes)
+               : examine_plan(device, sgb_find_operation("product"), &p->product, force, workspace_bytes);
 }
 
-static SgbGemmProblem any_problem(uint64_t *random) {
+static Gemm any_problem(uint64_t *random) {
     const int64_t m = any_size(random), n = any_size(random), k = any_size(random);
     Trial trial = trial_of_kind((int)random_between(random, 0, KINDS - 1), m, n, k,
                                 (uint32_t)random_between(random, 0, 3));
@@ -29,7 +34,6 @@ static SgbGemmProblem any_problem(uint64_t *random) {
                aligned = random_one_in(random, 2);
     const int64_t unit = aligned ? 8 : 1;
     p.flags &= ones ? SGB_SCALED : ~0U;
-    p.m = ones ? 1 : m;
     p.out = APART + (aligned ? 0 : 4 * (uint64_t)random_between(random, 0, 3));
     p.a = 2 * APART + (aligned ? 0 : 4 * (uint64_t)random_between(random, 0, 3));
     p.b = 3 * APART;
@@ -40,17 +44,21 @@ static SgbGemmProblem any_problem(uint64_t *random) {
     p.out_stride = p.m * p.ldout;
     p.a_stride = trial.repeats[PART_A] ? 0 : sgb_max(m, k) * p.lda;
     p.b_stride = trial.repeats[PART_B] ? 0 : sgb_max(n, k) * p.ldb;
-    return checked(p, ones);
+    if (ones)
+        return (Gemm){.gradient = {sizeof(SgbBiasGradient), p.out, p.b, k, n, p.ldb, p.dtype}};
+    return (Gemm){p};
 }
 
-static SgbChoice assert_plans(const SgbDevice *device, const SgbGemmProblem *p, SgbForce force,
-                              uint64_t workspace_bytes) {
-    SgbChoice choice;
-    assert_ok(sgb_dense_choose(device, p, force, workspace_bytes, &choice));
-    const char *broken = broken_rule(device, p, &choice, (SgbWorkspace){5 * APART + 1, workspace_bytes});
-    if (broken)
-        fail_msg("sm_%d, m %lld n %lld k %lld: %s", device->arch, (long long)p->m, (long long)p->n,
-                 (long long)p->k, broken);
+static SgbGemmChoice assert_plans(const SgbDevice *device, const Gemm *p, SgbForce force,
+                                  int64_t workspace_bytes) {
+    const Verdict verdict = examined(device, p, force, workspace_bytes);
+    SgbGemmChoice choice;
+    assert_ok(verdict.status);
+    assert_true(verdict.choice.workspace_bytes <= workspace_bytes);
+    if (verdict.broken)
+        fail_msg("sm_%d, m %lld n %lld k %lld: %s", device->arch, (long long)p->product.m,
+                 (long long)p->product.n, (long long)p->product.k, verdict.broken);
+    memcpy(&choice, verdict.choice.own, sizeof choice);
     return choice;
 }
 
@@ -60,9 +68,9 @@ TEST(every_problem_has_a_valid_plan_with_any_workspace) {
         SgbDevice device = sgb_typical_device(ARCHS[i % SGB_COUNT(ARCHS)]);
         device.multiprocessors =
             random_one_in(&random, 2) ? device.multiprocessors : (int)random_between(&random, 1, 200);
-        const SgbGemmProblem p = any_problem(&random);
-        const SgbChoice best = assert_plans(&device, &p, (SgbForce){0}, APART);
-        const SgbChoice exact = assert_plans(&device, &p, (SgbForce){0}, best.workspace_bytes);
+        const Gemm p = any_problem(&random);
+        const SgbGemmChoice best = assert_plans(&device, &p, (SgbForce){0}, APART);
+        const SgbGemmChoice exact = assert_plans(&device, &p, (SgbForce){0}, best.workspace_bytes);
         assert_true(exact.variant == best.variant && exact.workspace_bytes == best.workspace_bytes);
         assert_plans(&device, &p, (SgbForce){0}, best.workspace_bytes / 2);
         assert_plans(&device, &p, (SgbForce){0}, 0);
@@ -74,18 +82,17 @@ TEST(a_forced_variant_is_used_or_refused) {
     const SgbDevice device = sgb_typical_device(90);
     for (const SgbVariant *v = sgb_variants; v < sgb_variants + sgb_variant_count; v++) {
         SgbForce force;
-        SgbChoice choice;
         int used = 0;
-        assert_ok(sgb_dense_force(&device, v->name, &force));
+        assert_ok(sgb_read_call_force(&sgb_dense_op, &device, v->name, &force));
         for (int i = 0; i < 500; i++) {
-            const SgbGemmProblem p = any_problem(&random);
-            if (sgb_dense_choose(&device, &p, force, APART, &choice) != SGB_OK) {
-                assert_refused(sgb_dense_choose(&device, &p, force, APART, &choice), SGB_ERR_UNCOVERED,
-                               v->name);
+            const Gemm p = any_problem(&random);
+            const int32_t status = examined(&device, &p, force, APART).status;
+            if (status != SGB_OK) {
+                assert_refused(status, SGB_ERR_UNCOVERED, v->name);
                 continue;
             }
-            choice = assert_plans(&device, &p, force, APART);
-            assert_true(choice.variant == v || !choice.variant || p.tier != sgb_variant_tier(v));
+            const SgbGemmChoice choice = assert_plans(&device, &p, force, APART);
+            assert_true(choice.variant == v || !choice.variant || p.product.tier != sgb_variant_tier(v));
             used += choice.variant == v;
         }
         assert_true(used > 0);
@@ -96,13 +103,13 @@ TEST(the_mma_backend_alone_covers_every_problem) {
     uint64_t random = test_seed();
     const SgbDevice hopper = sgb_typical_device(90), ada = sgb_typical_device(89);
     SgbForce force;
-    assert_refused(sgb_dense_force(&ada, "wgmma", &force), SGB_ERR_UNCOVERED, "sm_89");
-    assert_ok(sgb_dense_force(&hopper, "mma", &force));
+    assert_refused(sgb_read_call_force(&sgb_dense_op, &ada, "wgmma", &force), SGB_ERR_UNCOVERED, "sm_89");
+    assert_ok(sgb_read_call_force(&sgb_dense_op, &hopper, "mma", &force));
     for (int i = 0; i < 3000; i++) {
-        const SgbGemmProblem p = any_problem(&random);
-        const SgbChoice choice = assert_plans(&hopper, &p, force, 0);
+        const Gemm p = any_problem(&random);
+        const SgbGemmChoice choice = assert_plans(&hopper, &p, force, 0);
         assert_true(!choice.variant ||
-                    choice.variant->backend == (p.tier == SGB_TIER_TENSOR ? SGB_MMA : SGB_FMA));
+                    choice.variant->backend == (p.product.tier == SGB_TIER_TENSOR ? SGB_MMA : SGB_FMA));
     }
 }
 
@@ -110,9 +117,9 @@ TEST(every_gpu_has_at_most_160_kernels_and_they_fit) {
     for (size_t i = 0; i < SGB_COUNT(ARCHS); i++) {
         const SgbDevice device = sgb_typical_device(ARCHS[i]);
         int kernels = 0;
-        for (int slot = 0; slot < sgb_dense_family.slots(); slot++) {
+        for (int slot = 0; slot < sgb_dense_kernels.slots(); slot++) {
             SgbKernelSpec spec;
-            if (!sgb_dense_family.describe(&device, slot, &spec))
+            if (!sgb_dense_kernels.describe(&device, slot, &spec))
                 continue;
             kernels++;
             assert_true(spec.info.shared_bytes <= device.shared_bytes && spec.info.threads <= 1024);
@@ -124,14 +131,13 @@ TEST(every_gpu_has_at_most_160_kernels_and_they_fit) {
     }
 }
 
-static SgbChoice choice_for(int arch, Trial trial) {
+static SgbGemmChoice choice_for(int arch, Trial trial) {
     const SgbDevice device = sgb_typical_device(arch);
     trial.product.out = APART;
     trial.product.a = 2 * APART;
     trial.product.b = 3 * APART;
     trial.product.out_stride = trial.product.m * trial.product.n;
-    const SgbGemmProblem p = checked(trial.product, false);
-    return assert_plans(&device, &p, (SgbForce){0}, APART);
+    return assert_plans(&device, &(Gemm){trial.product}, (SgbForce){0}, APART);
 }
 
 TEST(the_choices_make_sense) {

@@ -1,13 +1,9 @@
 // The entry points of attention, and their checks.
 #include "sgemm_bi/attention.h"
 
-#include "ops/attention/cpu.h"
-#include "ops/attention/plan.h"
-#include "runtime/operation.h"
+#include "ops/attention/attention.h"
 
-_Static_assert(sizeof(SgbAttentionProblem) <= SGB_MOST_PROBLEM_BYTES &&
-                   SGB_ATTENTION_MAX_DEPTH <= SGB_ROW_LANES,
-               "a plan holds it, and a row of dout fits the accumulators");
+_Static_assert(SGB_ATTENTION_MAX_DEPTH <= SGB_ROW_LANES, "a row of dout fits the accumulators");
 
 static int32_t check_numbers(SgbAttention *a) {
     const struct {
@@ -97,9 +93,8 @@ static bool is_aligned(const SgbHeadsView *view) {
 }
 
 static int32_t check(const void *given, bool backward, SgbAttentionProblem *p, SgbOutline *outline) {
-    SgbAttention a;
+    SgbAttention a = *(const SgbAttention *)given;
     SgbAttentionArgs *args = &p->args;
-    SGB_READ_DESCRIPTOR(a, given, SgbAttention, scale);
     SGB_TRY(check_numbers(&a));
     const int size = sgb_type_size(a.dtype),
               mask_type = a.mask_kind == SGB_MASK_BOOLEAN ? SGB_BOOLEAN : a.mask_dtype;
@@ -131,8 +126,7 @@ static int32_t check(const void *given, bool backward, SgbAttentionProblem *p, S
         SGB_TRY(place(&tensors[i], a.batch, outline));
     args->aligned = args->q.base && is_aligned(&args->q) && is_aligned(&args->k) && is_aligned(&args->v) &&
                     is_aligned(&args->dout) && (a.depth | a.value_depth) * size % 16 == 0;
-    outline->tier = a.tier;
-    outline->dtype = a.dtype;
+    outline->guarantee = sgb_fixed_order(a.tier, a.dtype);
     const SgbRegion statistics = sgb_matrix_region("statistics", a.statistics, 4, backward || a.statistics,
                                                    2 * a.batch * a.heads * a.queries, 0);
     return (backward ? sgb_reads : sgb_writes)(outline, statistics);
@@ -146,6 +140,14 @@ static int32_t check_backward(const void *given, void *problem, SgbOutline *outl
     return check(given, true, problem, outline);
 }
 
-SGB_OPERATION(attention, SgbAttention, SGB_ATTENTION, check_forward, sgb_cpu_attention, sgb_plan_attention);
-SGB_OPERATION(attention_backward, SgbAttention, SGB_ATTENTION, check_backward, sgb_cpu_attention_backward,
-              sgb_plan_attention_backward);
+SGB_DESCRIPTOR(SgbAttention, scale, offsetof(SgbAttention, force), .out.base = 1, .q.base = 1, .k.base = 1,
+               .v.base = 1, .mask.base = 1, .statistics = 1, .dout.base = 1, .dq.base = 1, .dk.base = 1,
+               .dv.base = 1);
+SGB_OPERATION(attention, SgbAttention, SgbAttentionProblem, SGB_FAMILY_ATTENTION, check_forward,
+              sgb_cpu_attention, sgb_choose_attention, sgb_emit_attention);
+SGB_OPERATION(attention_backward, SgbAttention, SgbAttentionProblem, SGB_FAMILY_ATTENTION, check_backward,
+              sgb_cpu_attention_backward, sgb_choose_attention_backward, sgb_emit_attention_backward);
+
+const SgbOp sgb_attention_op = {
+    "attention", SGB_FAMILY_ATTENTION, &sgb_attention_kernels,
+    (const SgbOperation *const[]){&attention_operation, &attention_backward_operation, NULL}};

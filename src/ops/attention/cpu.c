@@ -1,10 +1,10 @@
 // Attention as dense GEMMs on strips of one KV head's scores, so that its memory grows with the length.
-#include "ops/attention/cpu.h"
+#include "ops/attention/attention.h"
 
 #include <stdlib.h>
 
-#include "base/error.h"
-#include "ops/rows/cpu.h"
+#include "ops/dense/cpu.h"
+#include "ops/rows/rows.h"
 
 enum { STRIP = 128 }; // rows or keys
 
@@ -49,7 +49,7 @@ static void multiply(Work *w, float *out, SgbView a, SgbView b, int m, int n, in
                                  .alpha = 1,
                                  .tier = w->tier};
     if (w->status == SGB_OK)
-        w->status = sgb_cpu_gemm(&gemm, w->cpu->arithmetic, w->cpu->path, w->cpu->threads);
+        w->status = sgb_cpu_gemm(w->cpu, &gemm);
 }
 
 static SgbKeyRange find_range(const SgbAttentionArgs *args, SgbQuery at) {

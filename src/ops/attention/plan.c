@@ -1,4 +1,4 @@
-#include "ops/attention/plan.h"
+#include "ops/attention/attention.h"
 
 #include <stdio.h>
 
@@ -13,16 +13,19 @@ enum {
 
 // Each fits 99 KiB of shared memory.
 typedef struct {
+    const char *name;
     int tier, head_dim;
     struct {
         int warps, step, stages;
     } forward, backward;
 } Variant;
 
-static const Variant VARIANTS[] = {
-    {SGB_TIER_SCALAR, 64, {4, 16, 2}, {4, 16, 2}},  {SGB_TIER_SCALAR, 128, {4, 16, 2}, {4, 16, 1}},
-    {SGB_TIER_SCALAR, 256, {2, 16, 1}, {2, 16, 1}}, {SGB_TIER_TENSOR, 64, {4, 64, 2}, {4, 32, 2}},
-    {SGB_TIER_TENSOR, 128, {4, 64, 2}, {4, 32, 2}}, {SGB_TIER_TENSOR, 256, {4, 32, 1}, {4, 16, 1}}};
+static const Variant VARIANTS[] = {{"attention_fma_64", SGB_TIER_SCALAR, 64, {4, 16, 2}, {4, 16, 2}},
+                                   {"attention_fma_128", SGB_TIER_SCALAR, 128, {4, 16, 2}, {4, 16, 1}},
+                                   {"attention_fma_256", SGB_TIER_SCALAR, 256, {2, 16, 1}, {2, 16, 1}},
+                                   {"attention_mma_64", SGB_TIER_TENSOR, 64, {4, 64, 2}, {4, 32, 2}},
+                                   {"attention_mma_128", SGB_TIER_TENSOR, 128, {4, 64, 2}, {4, 32, 2}},
+                                   {"attention_mma_256", SGB_TIER_TENSOR, 256, {4, 32, 1}, {4, 16, 1}}};
 
 typedef struct {
     int slot, warps, step, stages, shared_bytes;
@@ -42,6 +45,10 @@ static Kernel kernel_of(const Variant *v, Pass pass) {
     return kernel;
 }
 
+static const char *backend_of(const Variant *v) {
+    return v->tier == SGB_TIER_SCALAR ? "fma" : "mma";
+}
+
 static int count_slots(void) {
     return FIRST_TILED_SLOT + SGB_COUNT(VARIANTS) * PASSES;
 }
@@ -58,8 +65,9 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     const Variant *v = &VARIANTS[(slot - FIRST_TILED_SLOT) / PASSES];
     const Pass pass = (Pass)((slot - FIRST_TILED_SLOT) % PASSES);
     const Kernel kernel = kernel_of(v, pass);
-    snprintf(spec->info.name, sizeof spec->info.name, "attention_%s_%s_%d", NAMES[pass][0],
-             v->tier == SGB_TIER_SCALAR ? "fma" : "mma", v->head_dim);
+    snprintf(spec->info.name, sizeof spec->info.name, "attention_%s_%s_%d", NAMES[pass][0], backend_of(v),
+             v->head_dim);
+    sgb_name_variant(spec, v->name, backend_of(v));
     spec->file = NAMES[pass][1];
     spec->info.tier = v->tier;
     spec->info.threads = 32 * kernel.warps;
@@ -73,14 +81,22 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     return true;
 }
 
-const SgbFamily sgb_attention_family = {"attention", "SGB_FAMILY_ATTENTION", count_slots, describe};
-
-static const Variant *variant_for(const SgbAttentionProblem *p) {
-    const Variant *v = VARIANTS;
-    while (v->tier != p->tier || v->head_dim < sgb_max(p->args.head_dim, p->args.v_head_dim))
-        v++;
-    return v;
+static SgbVariantName name_variant(int index) {
+    const Variant *v = &VARIANTS[index];
+    return index < (int)SGB_COUNT(VARIANTS) ? (SgbVariantName){v->name, backend_of(v), v->tier}
+                                            : (SgbVariantName){0};
 }
+
+const SgbKernelTable sgb_attention_kernels = {count_slots, describe, name_variant};
+
+// With offsets in the workspace.
+typedef struct {
+    const Variant *variant;
+    SgbHeadsView ranges; // of a mask's distinct rows
+    uint64_t facts, maxima, chains;
+    bool split_k;
+} Choice;
+SGB_CHOICE(Choice);
 
 static int64_t all_rows(const SgbAttentionArgs *args) {
     return args->batch * args->num_kv_heads * args->queries * args->group.value;
@@ -120,51 +136,93 @@ static void emit_tiles(SgbSink *sink, const Variant *v, Pass pass, SgbAttentionA
         sgb_emit(sink, SGB_FAMILY_ATTENTION, &step);
 }
 
-// Gives the arguments, with the ranges of a mask's distinct rows.
-static SgbAttentionArgs emit_ranges(SgbSink *sink, SgbAttentionArgs args) {
-    if (!args.mask.base)
-        return args;
-    const int64_t counts[] = {args.mask.row || args.causal_offset < args.keys ? args.queries : 1,
-                              args.mask.head ? args.num_kv_heads * (int64_t)args.group.value : 1,
-                              args.mask.batch ? args.batch : 1};
-    int64_t *const strides[] = {&args.ranges.row, &args.ranges.head, &args.ranges.batch};
-    int64_t bytes = sizeof(SgbKeyRange);
+static SgbHeadsView reserve_ranges(SgbPlanner *planner, const SgbAttentionArgs *args) {
+    SgbHeadsView ranges = {0};
+    const int64_t counts[] = {args->mask.row || args->causal_offset < args->keys ? args->queries : 1,
+                              args->mask.head ? args->num_kv_heads * (int64_t)args->group.value : 1,
+                              args->mask.batch ? args->batch : 1};
+    int64_t *const strides[] = {&ranges.row, &ranges.head, &ranges.batch};
+    int64_t bytes = args->mask.base ? sizeof(SgbKeyRange) : 0;
     for (size_t i = 0; i < SGB_COUNT(counts); i++) {
         *strides[i] = counts[i] > 1 ? bytes : 0;
         bytes *= counts[i];
     }
-    args.ranges.base = sgb_reserve(sink, bytes);
-    emit_rows(sink, args, SGB_FIND_RANGES);
+    ranges.base = sgb_reserve(planner, bytes);
+    return ranges;
+}
+
+// Takes the narrowest variant that holds a row.
+static int32_t start_choice(SgbPlanner *planner, const SgbAttentionProblem *p, Choice *choice) {
+    const int32_t width = (int32_t)sgb_max(p->args.head_dim, p->args.v_head_dim);
+    for (int i = 0; i < (int)SGB_COUNT(VARIANTS); i++)
+        if (VARIANTS[i].tier == p->tier && VARIANTS[i].head_dim >= width &&
+            sgb_force_allows(&planner->force, i)) {
+            *choice = (Choice){&VARIANTS[i], reserve_ranges(planner, &p->args)};
+            return SGB_OK;
+        }
+    return sgb_uncovered(&planner->force, "a head_dim of %" PRId32, width);
+}
+
+static int32_t segments_of(const SgbAttentionArgs *args) {
+    return (int32_t)sgb_ceil_div(sgb_causal_end(args, args->queries - 1), SGB_KEY_SEGMENT);
+}
+
+int32_t sgb_choose_attention(SgbPlanner *planner, const void *problem, void *choice) {
+    const SgbAttentionArgs *args = &((const SgbAttentionProblem *)problem)->args;
+    Choice *chosen = choice;
+    SGB_TRY(start_choice(planner, problem, chosen));
+    const int32_t segments = segments_of(args);
+    const int64_t maxima = all_rows(args) * sgb_min(segments, MOST_SEGMENTS + 1) * (int64_t)sizeof(float),
+                  bytes = maxima * (args->v_head_dim + 2);
+    const bool leaves_room =
+        tiles_of(args, kernel_of(chosen->variant, FORWARD), FORWARD) < 2 * planner->device->multiprocessors;
+    chosen->split_k = leaves_room && segments >= 2 && segments <= MOST_SEGMENTS &&
+                      bytes <= sgb_min(sgb_spare_bytes(planner), MOST_SEGMENT_BYTES);
+    if (chosen->split_k) {
+        chosen->maxima = sgb_reserve(planner, bytes);
+        chosen->chains = chosen->maxima + (uint64_t)maxima;
+    }
+    return SGB_OK;
+}
+
+int32_t sgb_choose_attention_backward(SgbPlanner *planner, const void *problem, void *choice) {
+    const SgbAttentionArgs *args = &((const SgbAttentionProblem *)problem)->args;
+    SGB_TRY(start_choice(planner, problem, choice));
+    ((Choice *)choice)->facts = sgb_reserve(planner, all_rows(args) * (int64_t)sizeof(SgbRowFacts));
+    return SGB_OK;
+}
+
+// Gives the arguments, with the ranges.
+static SgbAttentionArgs emit_ranges(SgbSink *sink, const SgbAttentionProblem *p, const Choice *choice) {
+    SgbAttentionArgs args = p->args;
+    if (args.mask.base) {
+        args.ranges = choice->ranges;
+        args.ranges.base += sink->workspace;
+        emit_rows(sink, args, SGB_FIND_RANGES);
+    }
     return args;
 }
 
-void sgb_plan_attention(SgbSink *sink, const void *problem) {
-    const SgbAttentionProblem *p = problem;
-    const Variant *v = variant_for(p);
-    SgbAttentionArgs args = emit_ranges(sink, p->args);
-    args.segments = (int32_t)sgb_ceil_div(sgb_causal_end(&args, args.queries - 1), SGB_KEY_SEGMENT);
-    const int64_t maxima =
-                      all_rows(&args) * sgb_min(args.segments, MOST_SEGMENTS + 1) * (int64_t)sizeof(float),
-                  bytes = maxima * (args.v_head_dim + 2);
-    const bool leaves_room =
-        tiles_of(&args, kernel_of(v, FORWARD), FORWARD) < 2 * sink->device->multiprocessors;
-    if (!leaves_room || args.segments < 2 || args.segments > MOST_SEGMENTS ||
-        bytes > sgb_min(sgb_spare_bytes(sink), MOST_SEGMENT_BYTES)) {
-        emit_tiles(sink, v, FORWARD, args, SGB_ALL_SEGMENTS);
+void sgb_emit_attention(SgbSink *sink, const void *problem, const void *choice) {
+    const Choice *chosen = choice;
+    SgbAttentionArgs args = emit_ranges(sink, problem, chosen);
+    args.segments = segments_of(&args);
+    if (!chosen->split_k) {
+        emit_tiles(sink, chosen->variant, FORWARD, args, SGB_ALL_SEGMENTS);
         return;
     }
-    args.maxima = sgb_reserve(sink, bytes);
-    args.chains = args.maxima + (uint64_t)maxima;
-    emit_tiles(sink, v, FORWARD, args, SGB_SEGMENT_MAXIMA);
-    emit_tiles(sink, v, FORWARD, args, SGB_SEGMENT_CHAINS);
+    args.maxima = sink->workspace + chosen->maxima;
+    args.chains = sink->workspace + chosen->chains;
+    emit_tiles(sink, chosen->variant, FORWARD, args, SGB_SEGMENT_MAXIMA);
+    emit_tiles(sink, chosen->variant, FORWARD, args, SGB_SEGMENT_CHAINS);
     emit_rows(sink, args, SGB_ADD_SEGMENTS);
 }
 
-void sgb_plan_attention_backward(SgbSink *sink, const void *problem) {
-    const SgbAttentionProblem *p = problem;
-    SgbAttentionArgs args = emit_ranges(sink, p->args);
-    args.facts = sgb_reserve(sink, all_rows(&args) * (int64_t)sizeof(SgbRowFacts));
+void sgb_emit_attention_backward(SgbSink *sink, const void *problem, const void *choice) {
+    const Choice *chosen = choice;
+    SgbAttentionArgs args = emit_ranges(sink, problem, chosen);
+    args.facts = sink->workspace + chosen->facts;
     emit_rows(sink, args, SGB_GATHER_FACTS);
-    emit_tiles(sink, variant_for(p), KEY_GRADIENTS, args, SGB_ALL_SEGMENTS);
-    emit_tiles(sink, variant_for(p), QUERY_GRADIENT, args, SGB_ALL_SEGMENTS);
+    emit_tiles(sink, chosen->variant, KEY_GRADIENTS, args, SGB_ALL_SEGMENTS);
+    emit_tiles(sink, chosen->variant, QUERY_GRADIENT, args, SGB_ALL_SEGMENTS);
 }

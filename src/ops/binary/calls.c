@@ -1,12 +1,8 @@
-// The entry points of the 1-bit family, and their checks.
+// The entry points of the 1-bit op, and their checks.
 #include "sgemm_bi/binary.h"
 
-#include "ops/binary/cpu.h"
-#include "ops/binary/plan.h"
-#include "ops/quantized/cpu.h"
-#include "runtime/operation.h"
-
-_Static_assert(sizeof(SgbBinaryProblem) <= SGB_MOST_PROBLEM_BYTES, "a plan holds it");
+#include "ops/binary/binary.h"
+#include "ops/quantized/quantized.h"
 
 // `ld` is the name of the leading dimension, `words`.
 static int32_t check_bits(const char *ld, int64_t words, SgbRegion *region, SgbCodes *matrix) {
@@ -23,8 +19,7 @@ static int32_t check_bits(const char *ld, int64_t words, SgbRegion *region, SgbC
 }
 
 static int32_t check_signs(const void *given, bool packs, SgbCoding *coding, SgbOutline *outline) {
-    SgbSigns s;
-    SGB_READ_DESCRIPTOR(s, given, SgbSigns, reserved);
+    SgbSigns s = *(const SgbSigns *)given;
     SGB_TRY(sgb_check_dtype("dtype", s.dtype));
     SGB_TRY(sgb_check_reserved(s.reserved));
     SGB_TRY(sgb_check_not_negative("rows", s.rows));
@@ -35,6 +30,7 @@ static int32_t check_signs(const void *given, bool packs, SgbCoding *coding, Sgb
         sgb_matrix_region("values", s.values, sgb_type_size(s.dtype), s.rows, s.columns, s.ldvalues);
     SGB_TRY(check_bits("ldbits", s.ldbits, &bits, &coding->matrix));
     coding->values = sgb_row_major(s.values, s.dtype, s.ldvalues);
+    outline->guarantee = sgb_fixed_order(SGB_TIER_SCALAR, s.dtype);
     SGB_TRY(sgb_reads(outline, packs ? values : bits));
     return sgb_writes(outline, packs ? bits : values);
 }
@@ -64,11 +60,9 @@ static int32_t check_numbers(const SgbBinaryProduct *b) {
 }
 
 static int32_t check_product(const void *given, void *problem, SgbOutline *outline) {
-    SgbBinaryProduct b;
+    SgbBinaryProduct b = *(const SgbBinaryProduct *)given;
     SgbBinaryProblem *p = problem;
-    SGB_READ_DESCRIPTOR(b, given, SgbBinaryProduct, force);
     SGB_TRY(check_numbers(&b));
-    SGB_TRY(sgb_binary_force(b.force, &p->force));
     SGB_TRY(sgb_check_pitch("ldout", &b.ldout, b.n));
     const int stored = b.out_dtype == SGB_I32 ? SGB_F32 : b.out_dtype;
     SgbRegion x = sgb_matrix_region("x", b.x, 4, b.m, b.k, 0),
@@ -95,11 +89,21 @@ static int32_t check_product(const void *given, void *problem, SgbOutline *outli
                                   .segment = b.k,
                                   .alpha = 1,
                                   .beta = 1};
-    outline->dtype = SGB_I32;
+    outline->guarantee = sgb_fixed_order(SGB_TIER_SCALAR, SGB_I32);
     return SGB_OK;
 }
 
-SGB_OPERATION(pack_signs, SgbSigns, SGB_BINARY, check_pack, sgb_cpu_pack_signs, sgb_plan_pack_signs);
-SGB_OPERATION(unpack_signs, SgbSigns, SGB_BINARY, check_unpack, sgb_cpu_dequantize, sgb_plan_unpack_signs);
-SGB_OPERATION(binary_product, SgbBinaryProduct, SGB_BINARY, check_product, sgb_cpu_binary_gemm,
-              sgb_plan_binary_gemm);
+SGB_DESCRIPTOR(SgbSigns, reserved, 0, .bits = 1, .values = 1);
+SGB_DESCRIPTOR(SgbBinaryProduct, force, offsetof(SgbBinaryProduct, force), .out = 1, .x = 1, .w = 1,
+               .row_scales = 1, .column_scales = 1, .bias = 1);
+
+SGB_OPERATION(pack_signs, SgbSigns, SgbCoding, SGB_FAMILY_BINARY, check_pack, sgb_cpu_pack_signs, NULL,
+              sgb_emit_pack_signs);
+SGB_OPERATION(unpack_signs, SgbSigns, SgbCoding, SGB_FAMILY_BINARY, check_unpack, sgb_cpu_dequantize, NULL,
+              sgb_emit_unpack_signs);
+SGB_OPERATION(binary_product, SgbBinaryProduct, SgbBinaryProblem, SGB_FAMILY_BINARY, check_product,
+              sgb_cpu_binary_gemm, sgb_choose_binary_gemm, sgb_emit_binary_gemm);
+
+const SgbOp sgb_binary_op = {"binary", SGB_FAMILY_BINARY, &sgb_binary_kernels,
+                             (const SgbOperation *const[]){&pack_signs_operation, &unpack_signs_operation,
+                                                           &binary_product_operation, NULL}};

@@ -1,4 +1,4 @@
-#include "ops/binary/cpu.h"
+#include "ops/binary/binary.h"
 
 #include "sgemm_bi/core.h"
 

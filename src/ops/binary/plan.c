@@ -1,8 +1,7 @@
-#include "ops/binary/plan.h"
+#include "ops/binary/binary.h"
 
-#include "base/error.h"
 #include "ops/dense/costs.h"
-#include "ops/quantized/plan.h"
+#include "ops/quantized/quantized.h"
 #include "sgemm_bi/dense.h"
 
 enum { SLOT_PACK, SLOT_UNPACK, SLOT_SUM, SUPPORT_SLOTS };
@@ -57,18 +56,22 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     return fits(v, device);
 }
 
-const SgbFamily sgb_binary_family = {"binary", "SGB_FAMILY_BINARY", count_slots, describe};
-
-int32_t sgb_binary_force(const char *name, int *force) {
-    *force = SGB_ANY_VARIANT;
-    for (size_t i = 0; name && i < SGB_COUNT(VARIANTS); i++)
-        *force = strcmp(name, VARIANTS[i].name) == 0 ? (int)i : *force;
-    if (name && *name && *force == SGB_ANY_VARIANT)
-        return sgb_fail(SGB_ERR_INVALID_ARG, "force is \"%s\", which is not a 1-bit variant", name);
-    return SGB_OK;
+// Integer sums are exact, so these serve the scalar tier's guarantee.
+static SgbVariantName name_variant(int index) {
+    return index < (int)SGB_COUNT(VARIANTS)
+               ? (SgbVariantName){VARIANTS[index].name, sgb_backend_name(VARIANTS[index].backend),
+                                  SGB_ANY_TIER}
+               : (SgbVariantName){0};
 }
 
-void sgb_plan_pack_signs(SgbSink *sink, const void *coding) {
+static bool has_variant(const SgbDevice *device, int index) {
+    return fits(&VARIANTS[index], device);
+}
+
+const SgbKernelTable sgb_binary_kernels = {count_slots, describe, name_variant, has_variant};
+
+void sgb_emit_pack_signs(SgbSink *sink, const void *coding, const void *choice) {
+    (void)choice;
     const SgbCoding *c = coding;
     const SgbCodingArgs args = {c->matrix, c->values};
     SgbStep step;
@@ -77,8 +80,9 @@ void sgb_plan_pack_signs(SgbSink *sink, const void *coding) {
     sgb_emit(sink, SGB_FAMILY_BINARY, &step);
 }
 
-void sgb_plan_unpack_signs(SgbSink *sink, const void *coding) {
-    sgb_emit_dequantize(sink, SGB_FAMILY_BINARY, SLOT_UNPACK, coding);
+void sgb_emit_unpack_signs(SgbSink *sink, const void *coding, const void *choice) {
+    (void)choice;
+    sgb_emit_decoding(sink, SGB_FAMILY_BINARY, SLOT_UNPACK, coding);
 }
 
 // With the reduction cut into at most `splits`.
@@ -109,32 +113,47 @@ static int64_t partials_bytes(const SgbTiled *gemm) {
     return gemm->tiling.splits > 1 ? sgb_partials_bytes(&gemm->problem) : 0;
 }
 
-// Its variant is NULL if there is none.
-static SgbTiled choose(const SgbSink *sink, const SgbBinaryProblem *p) {
-    SgbTiled best = {0};
+typedef struct {
+    size_t variant;
+    int splits;
+    int64_t partials_bytes; // at the start of the workspace
+} Choice;
+SGB_CHOICE(Choice);
+
+int32_t sgb_choose_binary_gemm(SgbPlanner *planner, const void *problem, void *choice) {
+    const SgbBinaryProblem *p = problem;
+    const SgbGemmProblem *o = &p->outputs;
+    Choice *best = choice;
     double least = INFINITY;
+    if (o->k == 0)
+        return SGB_OK;
     for (size_t i = 0; i < SGB_COUNT(VARIANTS); i++) {
         const bool wgmma = VARIANTS[i].backend == SGB_WGMMA;
-        if ((p->force != SGB_ANY_VARIANT && p->force != (int)i) || !fits(&VARIANTS[i], sink->device) ||
+        if (!sgb_force_allows(&planner->force, (int)i) || !fits(&VARIANTS[i], planner->device) ||
             (wgmma && p->outputs.k < 32))
             continue;
         for (int splits = 1; splits <= (wgmma ? 1 : MOST_SPLITS); splits *= 2) {
-            const SgbTiled gemm = candidate(sink->device, p, i, splits);
+            const SgbTiled gemm = candidate(planner->device, p, i, splits);
             const int64_t bytes = partials_bytes(&gemm);
-            if (bytes > sgb_spare_bytes(sink) || gemm.tiling.units > SGB_MAX_UNITS ||
+            if (bytes > sgb_spare_bytes(planner) || gemm.tiling.units > SGB_MAX_UNITS ||
                 (wgmma && !suits_wgmma(p, &gemm)))
                 break;
-            const double cycles =
-                sgb_tiled_cycles(&gemm) + (bytes ? sgb_support_cycles(sink->device, 2 * (double)bytes) : 0);
+            const double cycles = sgb_tiled_cycles(&gemm) +
+                                  (bytes ? sgb_support_cycles(planner->device, 2 * (double)bytes) : 0);
             if (cycles < least) {
                 least = cycles;
-                best = gemm;
+                *best = (Choice){i, splits, bytes};
             }
-            if (gemm.tiling.units >= sink->device->multiprocessors)
+            if (gemm.tiling.units >= planner->device->multiprocessors)
                 break;
         }
     }
-    return best;
+    if (least == INFINITY)
+        return sgb_uncovered(&planner->force,
+                             "m = %" PRId64 ", n = %" PRId64 ", k = %" PRId64 " with this alignment", o->m,
+                             o->n, o->k);
+    sgb_reserve(planner, best->partials_bytes);
+    return SGB_OK;
 }
 
 static void emit_sum(SgbSink *sink, const SgbBinaryProblem *p, SgbView partials, int64_t splits) {
@@ -145,27 +164,21 @@ static void emit_sum(SgbSink *sink, const SgbBinaryProblem *p, SgbView partials,
     sgb_emit(sink, SGB_FAMILY_BINARY, &step);
 }
 
-void sgb_plan_binary_gemm(SgbSink *sink, const void *problem) {
+void sgb_emit_binary_gemm(SgbSink *sink, const void *problem, const void *choice) {
+    const Choice *chosen = choice;
     const SgbBinaryProblem *p = problem;
     const SgbGemmProblem *o = &p->outputs;
     if (o->k == 0) {
         emit_sum(sink, p, (SgbView){0}, 0);
         return;
     }
-    SgbTiled gemm = choose(sink, p);
-    if (!gemm.variant) {
-        sink->status = sgb_fail(
-            SGB_ERR_UNCOVERED, "%s m = %" PRId64 ", n = %" PRId64 ", k = %" PRId64 " with this alignment",
-            p->force == SGB_ANY_VARIANT ? "no kernel covers" : "what is forced does not cover", o->m, o->n,
-            o->k);
-        return;
-    }
+    SgbTiled gemm = candidate(sink->device, p, chosen->variant, chosen->splits);
     struct {
         SgbBinaryForm form;
         int32_t bits;
     } extra = {p->form, (int32_t)o->k};
     if (gemm.tiling.splits > 1) {
-        gemm.problem.out = sgb_partials(&gemm.problem, sgb_reserve(sink, partials_bytes(&gemm)));
+        gemm.problem.out = sgb_partials(&gemm.problem, sink->workspace);
         gemm.problem.c = (SgbView){0};
         extra.form = (SgbBinaryForm){.signs = p->form.signs, .integer = true};
     }

@@ -1,26 +1,20 @@
 // The dense entry points. Each turns its descriptor into one kind of request.
-#include "base/error.h"
-#include "ops/dense/run.h"
+#include "ops/dense/check.h"
+#include "ops/dense/cpu.h"
+#include "ops/dense/plan.h"
+#include "runtime/plan.h"
 
-static int32_t read_product(const SgbProduct *product, SgbDenseRequest *request) {
-    *request = (SgbDenseRequest){.out = "out", .a = "a", .b = "b", .c = "c", .ldb = "ldb"};
-    return sgb_read_struct(&request->product, sizeof *product, product, SGB_SIZE_THROUGH(SgbProduct, force),
-                           "SgbProduct");
+// All but the check is the same for each.
+#define GEMM(check)                                                                                          \
+    SGB_FAMILY_DENSE, check, sgb_cpu_gemm, sgb_dense_choose, sgb_dense_emit, .cpu_kernel = "gemm_cpu"
+
+static int32_t check_product(const void *given, void *problem, SgbOutline *outline) {
+    return sgb_dense_check(&(SgbDenseRequest){*(const SgbProduct *)given, false, "out", "a", "b", "c", "ldb"},
+                           problem, outline);
 }
 
-int32_t sgb_product(const SgbEngine *engine, const SgbProduct *product, const SgbLaunch *launch) {
-    SgbDenseRequest request;
-    SGB_TRY(read_product(product, &request));
-    return sgb_dense_run(engine, &request, launch);
-}
-
-int32_t sgb_product_plan(const SgbEngine *engine, const SgbProduct *product, SgbPlan **plan) {
-    SgbDenseRequest request;
-    SGB_REQUIRE(plan);
-    *plan = NULL;
-    SGB_TRY(read_product(product, &request));
-    return sgb_dense_plan(engine, &request, plan);
-}
+SGB_DESCRIPTOR(SgbProduct, force, offsetof(SgbProduct, force), .out = 1, .a = 1, .b = 1, .c = 1);
+SGB_OPERATION(product, SgbProduct, SgbGemmProblem, GEMM(check_product));
 
 // The layer's sizes are checked under their own names, before they change places.
 static int32_t check_layer(int64_t m, int64_t k, int64_t n, int32_t reserved) {
@@ -95,10 +89,27 @@ int32_t sgb_layer_product(int32_t operation, int32_t tier, const SgbGemm *gemm, 
                             "SgbProduct");
 }
 
-static int32_t run_layer(const SgbEngine *engine, int32_t operation, int32_t tier, const SgbGemm *gemm) {
+// The six calls are an operation of their own, so that errors name a layer's matrices.
+typedef struct {
+    uint64_t size;
+    SgbGemm gemm;
+    int32_t operation, tier;
+} Layer;
+
+static int32_t check_layer_call(const void *given, void *problem, SgbOutline *outline) {
+    const Layer *layer = given;
     SgbDenseRequest request;
-    SGB_TRY(read_layer(operation, tier, gemm, &request));
-    return sgb_dense_run(engine, &request, NULL);
+    SGB_TRY(read_layer(layer->operation, layer->tier, &layer->gemm, &request));
+    return sgb_dense_check(&request, problem, outline);
+}
+
+SGB_DESCRIPTOR(Layer, tier, 0, .gemm.out = 1, .gemm.a = 1, .gemm.b = 1, .gemm.bias = 1);
+static const SgbOperation LAYER = {"layer", &Layer_descriptor, sizeof(SgbGemmProblem),
+                                   GEMM(check_layer_call)};
+
+static int32_t run_layer(const SgbEngine *engine, int32_t operation, int32_t tier, const SgbGemm *gemm) {
+    SGB_REQUIRE(gemm);
+    return sgb_operation_run(&LAYER, engine, &(Layer){sizeof(Layer), *gemm, operation, tier}, NULL);
 }
 
 int32_t sgb_forward(const SgbEngine *engine, const SgbGemm *gemm) {
@@ -125,42 +136,28 @@ int32_t sgb_backward_dx_tc(const SgbEngine *engine, const SgbGemm *gemm) {
     return run_layer(engine, SGB_BACKWARD_DX, SGB_TIER_TENSOR, gemm);
 }
 
-static int32_t read_gradient(const SgbBiasGradient *given, SgbDenseRequest *request) {
-    SgbBiasGradient g;
-    SGB_TRY(
-        sgb_read_struct(&g, sizeof g, given, SGB_SIZE_THROUGH(SgbBiasGradient, force), "SgbBiasGradient"));
-    SGB_TRY(check_layer(g.m, 0, g.n, g.reserved));
-    *request = (SgbDenseRequest){{.out = g.db,
-                                  .b = g.dy,
-                                  .c = g.db,
-                                  .m = 1,
-                                  .n = g.n,
-                                  .k = g.m,
-                                  .ldb = g.lddy,
-                                  .segment = SGB_GRADIENT_SEGMENT,
-                                  .dtype = g.dtype,
-                                  .force = g.force},
-                                 .ones = true,
-                                 .out = "db",
-                                 .b = "dY",
-                                 .c = "db",
-                                 .ldb = "lddy"};
-    return SGB_OK;
+static int32_t check_gradient(const void *given, void *problem, SgbOutline *outline) {
+    const SgbBiasGradient *g = given;
+    SGB_TRY(check_layer(g->m, 0, g->n, g->reserved));
+    const SgbDenseRequest request = {{.out = g->db,
+                                      .b = g->dy,
+                                      .c = g->db,
+                                      .m = 1,
+                                      .n = g->n,
+                                      .k = g->m,
+                                      .ldb = g->lddy,
+                                      .segment = SGB_GRADIENT_SEGMENT,
+                                      .dtype = g->dtype},
+                                     .ones = true,
+                                     .out = "db",
+                                     .b = "dY",
+                                     .c = "db",
+                                     .ldb = "lddy"};
+    return sgb_dense_check(&request, problem, outline);
 }
 
-int32_t sgb_bias_gradient(const SgbEngine *engine, const SgbBiasGradient *gradient, const SgbLaunch *launch) {
-    SgbDenseRequest request;
-    SGB_TRY(read_gradient(gradient, &request));
-    return sgb_dense_run(engine, &request, launch);
-}
-
-int32_t sgb_bias_gradient_plan(const SgbEngine *engine, const SgbBiasGradient *gradient, SgbPlan **plan) {
-    SgbDenseRequest request;
-    SGB_REQUIRE(plan);
-    *plan = NULL;
-    SGB_TRY(read_gradient(gradient, &request));
-    return sgb_dense_plan(engine, &request, plan);
-}
+SGB_DESCRIPTOR(SgbBiasGradient, force, offsetof(SgbBiasGradient, force), .db = 1, .dy = 1);
+SGB_OPERATION(bias_gradient, SgbBiasGradient, SgbGemmProblem, GEMM(check_gradient));
 
 int32_t sgb_backward_db(const SgbEngine *engine, const SgbGemm *gemm) {
     SGB_REQUIRE(gemm);
@@ -181,3 +178,34 @@ int32_t sgb_presize_upcast_scratch(const SgbEngine *engine, int64_t a_elems, int
     SGB_TRY(sgb_check_not_negative("b_elems", b_elems));
     return sgb_check_not_negative("c_elems", c_elems);
 }
+
+int32_t sgb_dense_plan_run(const SgbPlan *plan, const SgbDenseAddresses *addresses, const SgbLaunch *launch) {
+    SGB_REQUIRE(plan);
+    SGB_REQUIRE(addresses);
+    if (plan->operation->family != SGB_FAMILY_DENSE)
+        return sgb_fail(SGB_ERR_INVALID_ARG, "the plan is of family 0x%x, not SGB_FAMILY_DENSE",
+                        plan->operation->family);
+    if (plan->operation == &bias_gradient_operation) {
+        SgbBiasGradient gradient;
+        memcpy(&gradient, plan->descriptor, sizeof gradient);
+        gradient.size = sizeof gradient;
+        gradient.db = addresses->out;
+        gradient.dy = addresses->b;
+        return sgb_plan_run_on(plan, &gradient, launch);
+    }
+    SgbProduct product;
+    memcpy(&product, plan->descriptor, sizeof product);
+    if (!addresses->c != !product.c)
+        return sgb_fail(SGB_ERR_INVALID_ARG, "c is 0x%" PRIx64 ", but the plan was made %s an addend",
+                        addresses->c, addresses->c ? "without" : "with");
+    product.size = sizeof product;
+    product.out = addresses->out;
+    product.a = addresses->a;
+    product.b = addresses->b;
+    product.c = addresses->c;
+    return sgb_plan_run_on(plan, &product, launch);
+}
+
+const SgbOp sgb_dense_op = {"dense", SGB_FAMILY_DENSE, &sgb_dense_kernels,
+                            (const SgbOperation *const[]){&product_operation, &bias_gradient_operation, NULL},
+                            .obeys_engine = true};

@@ -1,7 +1,6 @@
 #include "ops/dense/check.h"
 
-#include "base/error.h"
-#include "runtime/regions.h"
+#include "ops/dense/layout.h"
 
 _Static_assert(SGB_TYPE_F32 == SGB_F32 && SGB_TYPE_BF16 == SGB_BF16 && SGB_TYPE_F16 == SGB_F16,
                "kernels and callers number the types alike");
@@ -73,11 +72,10 @@ static int32_t place(const Matrix *matrix, int64_t batch, SgbRegion *region, Sgb
                           batch > 1 ? matrix->stride : 0,
                           matrix->ld && rows > 1 ? matrix->ld : length};
     *view = (SgbView){.type = matrix->type};
-    SGB_TRY(sgb_check_region(region));
     if (matrix->touched) {
-        const int64_t pitch = region->pitch * size;
+        const int64_t pitch = sgb_times(region->pitch, size);
         *view = (SgbView){matrix->base, matrix->transposed ? size : pitch, matrix->transposed ? pitch : size,
-                          region->stride * size, matrix->type};
+                          sgb_times(region->stride, size), matrix->type};
     }
     return SGB_OK;
 }
@@ -104,7 +102,7 @@ static int32_t place_addend(const SgbDenseRequest *request, bool touched, SgbReg
     return SGB_OK;
 }
 
-int32_t sgb_dense_check(const SgbDenseRequest *request, SgbWorkspace workspace, SgbGemmProblem *problem) {
+int32_t sgb_dense_check(const SgbDenseRequest *request, SgbGemmProblem *problem, SgbOutline *outline) {
     const SgbProduct *p = &request->product;
     SGB_TRY(check_numbers(p));
     SGB_TRY(check_types(p));
@@ -139,13 +137,12 @@ int32_t sgb_dense_check(const SgbDenseRequest *request, SgbWorkspace workspace, 
                             p->b_stride, reads},
                   problem->batch, &inputs[1], &problem->b));
     SGB_TRY(place_addend(request, writes && adds, &inputs[2], problem));
-    SGB_TRY(sgb_check_distinct(&out));
-
-    const SgbRegion spare = {"the workspace", workspace.base, 1, 1, 1, (int64_t)workspace.bytes, 0, 0};
-    const size_t distinct_inputs = sgb_same_view(&problem->c, &problem->out) ? 2 : 3;
-    for (size_t i = 0; i < distinct_inputs; i++) {
-        SGB_TRY(sgb_check_apart(&out, &inputs[i]));
-        SGB_TRY(sgb_check_apart(&spare, &inputs[i]));
-    }
-    return sgb_check_apart(&spare, &out);
+    SGB_TRY(sgb_writes(outline, out));
+    for (int i = 0; i < (sgb_same_view(&problem->c, &problem->out) ? 2 : 3); i++)
+        SGB_TRY(sgb_reads(outline, inputs[i]));
+    outline->has_work = !sgb_writes_nothing(problem);
+    outline->guarantee = sgb_fixed_order(p->tier, p->dtype);
+    if (outline->has_work)
+        sgb_dense_normalise(problem);
+    return SGB_OK;
 }

@@ -3,8 +3,7 @@
 #define SGB_OPS_DENSE_CHECK_H
 
 #include "ops/dense/problem.h"
-#include "runtime/checks.h"
-#include "runtime/steps.h"
+#include "runtime/operation.h"
 #include "sgemm_bi/dense.h"
 
 // A general GEMM, with the names that the caller knows its parts by.
@@ -14,6 +13,7 @@ typedef struct {
     const char *out, *a, *b, *c, *ldb;
 } SgbDenseRequest;
 
-int32_t sgb_dense_check(const SgbDenseRequest *request, SgbWorkspace workspace, SgbGemmProblem *problem);
+// The problem comes out normalised.
+int32_t sgb_dense_check(const SgbDenseRequest *request, SgbGemmProblem *problem, SgbOutline *outline);
 
 #endif

@@ -1,6 +1,6 @@
 // Chooses among the variants with a cost model.
-#include "base/error.h"
 #include "ops/dense/costs.h"
+#include "ops/dense/plan.h"
 
 // The last two constants come from sweeps on an H200. The others are estimates.
 
@@ -13,43 +13,6 @@ static const double SINGLE_STORE_CYCLES = 100, GENERAL_STORE_CYCLES = 40;
 static const double UNHIDDEN = 0.2;
 // For each multiprocessor, when all of them read at once.
 static const double L2_BYTES_PER_CYCLE = 48;
-
-int32_t sgb_dense_force(const SgbDevice *device, const char *name, SgbForce *force) {
-    *force = (SgbForce){0};
-    if (!name || !*name)
-        return SGB_OK;
-    bool fits = false;
-    for (int i = 0; i < sgb_variant_count; i++) {
-        const SgbVariant *variant = &sgb_variants[i];
-        if (strcmp(name, variant->name) != 0 && strcmp(name, sgb_backend_name(variant->backend)) != 0)
-            continue;
-        *force = (SgbForce){force->end ? force->first : i, i + 1};
-        fits = fits || sgb_variant_fits(variant, device);
-    }
-    if (!force->end)
-        return sgb_fail(SGB_ERR_INVALID_ARG,
-                        "force is \"%s\", which is neither fma, mma, wgmma nor a variant", name);
-    if (!fits) {
-        const SgbArchName target = sgb_target_name(device);
-        return sgb_fail(
-            SGB_ERR_UNCOVERED, "force is \"%s\", which is not compiled for %s%s", name, target.text,
-            sgb_variant_is_spare(&sgb_variants[force->first], device) ? " without SGB_ENGINE_EVERY_VARIANT"
-                                                                      : "");
-    }
-    return SGB_OK;
-}
-
-bool sgb_dense_same_needs(const SgbGemmProblem *first, const SgbGemmProblem *second) {
-    return first->a.base % 16 == second->a.base % 16 && first->b.base % 16 == second->b.base % 16 &&
-           sgb_tma_store(first) == sgb_tma_store(second);
-}
-
-int64_t sgb_dense_batch_limit(const SgbGemmProblem *p, const SgbChoice *choice) {
-    if (!choice->variant)
-        return p->batch;
-    const SgbTiling tiling = sgb_tiling(p, choice->variant, choice->split_k);
-    return SGB_MAX_UNITS / (tiling.down * tiling.across * tiling.splits);
-}
 
 // What every candidate's cost needs.
 typedef struct {
@@ -67,7 +30,7 @@ static bool fits_tensor_map(const SgbStored *operand) {
     return operand->args.alignment == 16 && !((operand->args.pitch | operand->args.batch) >> 40);
 }
 
-static bool can_run(const Facts *facts, const SgbChoice *choice, const SgbTiling *tiling) {
+static bool can_run(const Facts *facts, const SgbGemmChoice *choice, const SgbTiling *tiling) {
     const SgbGemmProblem *p = facts->problem;
     const SgbVariant *v = choice->variant;
     if (sgb_times(tiling->down * tiling->across, tiling->splits) > SGB_MAX_UNITS ||
@@ -82,7 +45,7 @@ static bool can_run(const Facts *facts, const SgbChoice *choice, const SgbTiling
                                        (facts->segments == 1 || p->segment % v->tile_k == 0));
 }
 
-static double alignment_slowdown(const Facts *facts, const SgbChoice *choice) {
+static double alignment_slowdown(const Facts *facts, const SgbGemmChoice *choice) {
     const int64_t alignment = sgb_min(choice->copies_a ? 16 : facts->a.args.alignment,
                                       choice->copies_b ? 16 : facts->b.args.alignment);
     const bool widens = choice->variant->traits & SGB_WIDEN;
@@ -91,7 +54,7 @@ static double alignment_slowdown(const Facts *facts, const SgbChoice *choice) {
     return alignment >= 4 || widens ? WORD_ALIGNED_SLOWDOWN : UNALIGNED_SLOWDOWN;
 }
 
-static double gemm_cycles(const Facts *facts, const SgbChoice *choice, const SgbTiling *tiling) {
+static double gemm_cycles(const Facts *facts, const SgbGemmChoice *choice, const SgbTiling *tiling) {
     const SgbDevice *device = facts->device;
     const SgbGemmProblem *p = facts->problem;
     const SgbVariant *v = choice->variant;
@@ -125,16 +88,16 @@ static double gemm_cycles(const Facts *facts, const SgbChoice *choice, const Sgb
 }
 
 typedef struct {
-    uint64_t workspace_bytes; // on offer
-    SgbChoice choice;
+    int64_t workspace_bytes; // on offer
+    SgbGemmChoice choice;
 } Best;
 
-static void consider(const Facts *facts, SgbChoice choice, Best *best) {
+static void consider(const Facts *facts, SgbGemmChoice choice, Best *best) {
     const int64_t a_bytes = choice.copies_a ? sgb_aligned_copy_bytes(&facts->a) : 0;
     const int64_t b_bytes = choice.copies_b ? sgb_aligned_copy_bytes(&facts->b) : 0;
     const int64_t partials = choice.split_k ? sgb_partials_bytes(facts->problem) : 0;
     const int64_t bytes = sgb_plus(sgb_plus(a_bytes, b_bytes), partials);
-    choice.workspace_bytes = bytes ? (uint64_t)sgb_plus(bytes, SGB_WORKSPACE_ALIGNMENT) : 0;
+    choice.workspace_bytes = bytes;
     const SgbTiling tiling = sgb_tiling(facts->problem, choice.variant, choice.split_k);
     // No GPU has 2^40 bytes to spare, and a tensor map could not span them.
     if (choice.workspace_bytes > best->workspace_bytes || bytes >> 40 || !can_run(facts, &choice, &tiling))
@@ -155,7 +118,7 @@ static void consider_variant(const Facts *facts, const SgbVariant *v, Best *best
         return;
     for (int split_k = 0; split_k <= (facts->segments > 1); split_k++)
         for (int copies = 0; copies <= (a_is_off || b_is_off); copies++)
-            consider(facts, (SgbChoice){v, split_k, copies && a_is_off, copies && b_is_off, 0}, best);
+            consider(facts, (SgbGemmChoice){v, split_k, copies && a_is_off, copies && b_is_off, 0}, best);
 }
 
 static Facts gather_facts(const SgbDevice *device, const SgbGemmProblem *p) {
@@ -177,37 +140,31 @@ static Facts gather_facts(const SgbDevice *device, const SgbGemmProblem *p) {
 
 double sgb_dense_estimate(const SgbDevice *device, const SgbGemmProblem *p, const SgbVariant *variant) {
     const Facts facts = gather_facts(device, p);
-    Best best = {.workspace_bytes = UINT64_MAX};
+    Best best = {.workspace_bytes = INT64_MAX};
     consider_variant(&facts, variant, &best);
     return best.choice.cycles;
 }
 
-static int32_t uncovered(const SgbGemmProblem *p, SgbForce force, uint64_t workspace_bytes) {
-    const SgbVariant *first = &sgb_variants[force.first];
-    const char *who = force.end - force.first == sgb_variant_count ? "no kernel"
-                      : force.end - force.first == 1               ? first->name
-                                                                   : sgb_backend_name(first->backend);
-    return sgb_fail(
-        SGB_ERR_UNCOVERED,
-        "%s %s m = %" PRId64 ", n = %" PRId64 ", k = %" PRId64 " in this layout and alignment, with a "
-        "segment of %" PRId64 " and %s workspace",
-        who, force.end - force.first == sgb_variant_count ? "covers" : "is forced, but does not cover", p->m,
-        p->n, p->k, p->segment, workspace_bytes == UINT64_MAX ? "any" : "this");
-}
-
-int32_t sgb_dense_choose(const SgbDevice *device, const SgbGemmProblem *p, SgbForce force,
-                         uint64_t workspace_bytes, SgbChoice *choice) {
-    *choice = (SgbChoice){0};
-    if (sgb_writes_nothing(p) || p->k == 0)
+int32_t sgb_dense_choose(SgbPlanner *planner, const void *problem, void *choice) {
+    const SgbGemmProblem *p = problem;
+    const SgbForce *force = &planner->force;
+    SgbGemmChoice *chosen = choice;
+    *chosen = (SgbGemmChoice){0};
+    if (p->k == 0)
         return SGB_OK;
-    const bool forced = force.end && sgb_variant_tier(&sgb_variants[force.first]) == p->tier;
-    if (!forced)
-        force = (SgbForce){0, sgb_variant_count};
-    const Facts facts = gather_facts(device, p);
-    Best best = {.workspace_bytes = workspace_bytes};
-    for (int i = force.first; i < force.end; i++)
-        if (forced || !sgb_variant_is_spare(&sgb_variants[i], device))
+    const Facts facts = gather_facts(planner->device, p);
+    Best best = {sgb_spare_bytes(planner)};
+    for (int i = 0; i < sgb_variant_count; i++)
+        if (force->variants ? sgb_force_allows(force, i)
+                            : !sgb_variant_is_spare(&sgb_variants[i], planner->device))
             consider_variant(&facts, &sgb_variants[i], &best);
-    *choice = best.choice;
-    return choice->variant ? SGB_OK : uncovered(p, force, workspace_bytes);
+    if (!best.choice.variant)
+        return sgb_uncovered(
+            force,
+            "m = %" PRId64 ", n = %" PRId64 ", k = %" PRId64 " in this layout and alignment, with a "
+            "segment of %" PRId64 " and %s workspace",
+            p->m, p->n, p->k, p->segment, planner->workspace_bytes == INT64_MAX ? "any" : "this");
+    *chosen = best.choice;
+    chosen->workspace_at = sgb_reserve(planner, chosen->workspace_bytes);
+    return SGB_OK;
 }

@@ -1,6 +1,6 @@
 // The parts of the cost model that every family's planner uses. Times are cycles of one multiprocessor.
-#ifndef SGB_PLAN_COSTS_H
-#define SGB_PLAN_COSTS_H
+#ifndef SGB_OPS_DENSE_COSTS_H
+#define SGB_OPS_DENSE_COSTS_H
 
 #include "ops/dense/tiled.h"
 

@@ -1,7 +1,5 @@
 // Cuts the output into blocks and gives them to threads.
-#include "cpu/cpu.h"
-
-#include <fenv.h>
+#include "ops/dense/cpu.h"
 #include <stdlib.h>
 
 #include "base/error.h"
@@ -32,23 +30,12 @@ typedef struct {
     int rows, columns;
 } Block;
 
-static const SgbCpuPath PATHS[] = {
+static const SgbPanelRoutines *const ROUTINES[] = {
 #ifdef __x86_64__
-    {"avx512", &sgb_panels_avx512, true},
-    {"avx2", &sgb_panels_avx2, true},
+    [SGB_CPU_AVX512] = &sgb_panels_avx512,
+    [SGB_CPU_AVX2] = &sgb_panels_avx2,
 #endif
-    {"baseline", &sgb_panels_baseline},
-    {"plain", NULL}};
-
-const SgbCpuPath *sgb_cpu_path(int index) {
-#ifdef __x86_64__
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
-        index += 2;
-    else if (!__builtin_cpu_supports("avx512f"))
-        index += 1;
-#endif
-    return index < (int)SGB_COUNT(PATHS) ? &PATHS[index] : NULL;
-}
+    [SGB_CPU_BASELINE] = &sgb_panels_baseline};
 
 static SgbElement element(const Block *block, int row, int column) {
     return (SgbElement){block->corner.matrix, block->corner.row + row, block->corner.column + column};
@@ -151,12 +138,14 @@ static int64_t count_blocks(const Job *job) {
     return p->batch * sgb_ceil_div(p->m, job->block_rows) * sgb_ceil_div(p->n, job->block_columns);
 }
 
-int32_t sgb_cpu_gemm(const SgbGemmProblem *problem, int arithmetic, const SgbCpuPath *path, int threads) {
+int32_t sgb_cpu_gemm(const SgbCpu *cpu, const void *gemm) {
+    const SgbGemmProblem *problem = gemm;
     if (sgb_writes_nothing(problem))
         return SGB_OK;
     const int64_t terms = sgb_times(problem->batch * problem->m * problem->n, sgb_max(problem->k, 16));
-    threads = (int)sgb_min(threads, sgb_ceil_div(terms, TERMS_PER_THREAD));
-    Job job = {problem, sgb_tensor_model(arithmetic), path->routines, SGB_BLOCK, SGB_BLOCK, NULL};
+    const int threads = (int)sgb_min(cpu->threads, sgb_ceil_div(terms, TERMS_PER_THREAD));
+    Job job = {problem, sgb_tensor_model(cpu->arithmetic), ROUTINES[cpu->path->level], SGB_BLOCK, SGB_BLOCK,
+               NULL};
     while (count_blocks(&job) < threads && job.block_rows > SMALLEST_BLOCK)
         *(job.block_columns < job.block_rows ? &job.block_rows : &job.block_columns) /= 2;
 
@@ -164,11 +153,7 @@ int32_t sgb_cpu_gemm(const SgbGemmProblem *problem, int arithmetic, const SgbCpu
     job.rooms = malloc(bytes);
     if (!job.rooms)
         return sgb_fail(SGB_ERR_NO_MEMORY, "out of host memory for %zu bytes of panels", bytes);
-    fenv_t callers;
-    fegetenv(&callers);
-    fesetenv(FE_DFL_ENV); // new threads inherit it
     sgb_parallel_for(count_blocks(&job), threads, run_block, &job);
-    fesetenv(&callers);
     free(job.rooms);
     return SGB_OK;
 }

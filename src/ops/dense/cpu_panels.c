@@ -5,7 +5,7 @@
 #include "cpu/lanes.h"
 
 // Chains that the scalar routine holds in registers. Panels are padded with zeros to whole tiles.
-enum { TILE_ROWS = 4, TILE_VECTORS = 2, TILE_COLUMNS = TILE_VECTORS * LANES, LONGEST_BLOCK = 16 };
+enum { TILE_ROWS = 4, TILE_VECTORS = 2, TILE_COLUMNS = TILE_VECTORS * LANES };
 
 static inline void pack_as(SgbPanel *panel, const SgbPanelSource *source, int type) {
     const int size = sgb_type_size(type);
@@ -24,7 +24,7 @@ static inline void pack_as(SgbPanel *panel, const SgbPanelSource *source, int ty
 
 static void pack(SgbPanel *panel, const SgbPanelSource *source) {
     const int64_t indices = sgb_round_up(source->indices, TILE_COLUMNS);
-    for (int term = 0; term < sgb_round_up(source->terms, LONGEST_BLOCK); term++)
+    for (int term = 0; term < sgb_round_up(source->terms, SGB_LONGEST_TENSOR_BLOCK); term++)
         for (int i = term < source->terms ? source->indices : 0; i < indices; i++)
             panel->numbers.values[term][i] = 0.0F;
     if (!source->base) {
@@ -42,7 +42,7 @@ static void pack(SgbPanel *panel, const SgbPanelSource *source) {
 
 static void split(SgbPanel *panel, const SgbPanelSource *source) {
     const Ints least = all_ints(sgb_least_exponent(source->type));
-    for (int term = 0; term < sgb_round_up(source->terms, LONGEST_BLOCK); term++)
+    for (int term = 0; term < sgb_round_up(source->terms, SGB_LONGEST_TENSOR_BLOCK); term++)
         for (int i = 0; i < source->indices; i += LANES) {
             Floats *values = (Floats *)&panel->numbers.values[term][i];
             const Ints magnitude = (Ints)*values & 0x7FFFFFFF;
@@ -103,7 +103,7 @@ static inline __attribute__((always_inline)) void tensor_block(SgbNumbers *chain
                                                                const SgbTensorModel *model) {
     Floats *value = (Floats *)&chains->values[row][column];
     Ints *exponent = (Ints *)&chains->exponents[row][column];
-    Ints exponents[LONGEST_BLOCK], largest = max_ints(*exponent, all_ints(model->least_exponent));
+    Ints exponents[SGB_LONGEST_TENSOR_BLOCK], largest = max_ints(*exponent, all_ints(model->least_exponent));
     for (int i = 0; i < count; i++) {
         exponents[i] = a->exponents[first + i][row] + *(const Ints *)&b->exponents[first + i][column];
         largest = max_ints(largest, exponents[i]);

@@ -1,9 +1,8 @@
 // The vectorised path advances a block of chains by one panel of terms at a time. Vectors run across
 // neighbouring chains and never along one, so each chain keeps its order.
-#ifndef SGB_CPU_PANELS_H
-#define SGB_CPU_PANELS_H
+#ifndef SGB_OPS_DENSE_CPU_PANELS_H
+#define SGB_OPS_DENSE_CPU_PANELS_H
 
-#include "cpu/cpu.h"
 #include "ops/dense/cpu_plain.h"
 
 enum {
@@ -35,14 +34,14 @@ typedef struct {
     int type, indices, terms;
 } SgbPanelSource;
 
-struct SgbPanelRoutines {
+typedef struct {
     void (*pack)(SgbPanel *panel, const SgbPanelSource *source);
     void (*split)(SgbPanel *panel, const SgbPanelSource *source); // into values and exponents
     void (*scalar)(SgbNumbers *chains, const SgbPanel *a, const SgbPanel *b, int rows, int columns,
                    int terms);
     void (*tensor)(SgbNumbers *chains, const SgbPanel *a, const SgbPanel *b, int rows, int columns, int terms,
                    const SgbTensorModel *model);
-};
+} SgbPanelRoutines;
 
 extern const SgbPanelRoutines sgb_panels_baseline, sgb_panels_avx2, sgb_panels_avx512;
 

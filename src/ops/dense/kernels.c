@@ -8,75 +8,16 @@
 
 enum { TYPES = 2, SLOTS_PER_VARIANT = TYPES * SGB_LAYOUTS };
 
+static const char *const FILES[] = {"dense/gemm_fma.cu", "dense/gemm_mma.cu", "dense/gemm_wgmma.cu"};
+
 static const struct {
     const char *name, *file;
-} BACKENDS[] = {{"fma", "dense/gemm_fma.cu"}, {"mma", "dense/gemm_mma.cu"}, {"wgmma", "dense/gemm_wgmma.cu"}},
-  SUPPORT[] = {{"sum_segments", "dense/sum_segments.cu"}, {"align_rows", "dense/align_rows.cu"}};
+} SUPPORT[] = {{"sum_segments", "dense/sum_segments.cu"}, {"align_rows", "dense/align_rows.cu"}};
 
 static const struct {
     const char *name;
-    int a, b;
     uint32_t flags;
-} LAYOUTS[] = {{"nn", SGB_K_MAJOR, SGB_MN_MAJOR, 0},
-               {"nt", SGB_K_MAJOR, SGB_K_MAJOR, SGB_TRANSPOSE_B},
-               {"tn", SGB_MN_MAJOR, SGB_MN_MAJOR, SGB_TRANSPOSE_A},
-               {"ones", SGB_ONES, SGB_MN_MAJOR, 0}};
-
-const char *sgb_backend_name(SgbBackend backend) {
-    return BACKENDS[backend].name;
-}
-
-int sgb_variant_tier(const SgbVariant *variant) {
-    return variant->backend == SGB_FMA ? SGB_TIER_SCALAR : SGB_TIER_TENSOR;
-}
-
-int sgb_variant_threads(const SgbVariant *variant) {
-    const int producer = variant->backend != SGB_WGMMA ? 0 : variant->warps_m > 4 ? 128 : 32;
-    return variant->warps_m * variant->warps_n * 32 + producer;
-}
-
-// The sizes of the tiles in kernels_src/dense/loaders.cuh, which checks them when it is compiled.
-static int operand_bytes(const SgbVariant *v, int type, int layout, int extent) {
-    if (layout == SGB_ONES)
-        return 0;
-    int bytes = extent * v->tile_k * sgb_type_size(type);
-    if (v->traits & SGB_WIDEN)
-        bytes = 4 * extent * v->tile_k + (v->tile_k > 32 ? 4 * v->tile_k : 128);
-    else if (v->backend == SGB_FMA && layout == SGB_K_MAJOR)
-        bytes += 16 * extent;
-    return (bytes + 127) & -128;
-}
-
-int sgb_kernel_shared_bytes(const SgbVariant *v, int type, SgbLayouts layouts) {
-    const int stage = operand_bytes(v, type, LAYOUTS[layouts].a, v->tile_m) +
-                      operand_bytes(v, type, LAYOUTS[layouts].b, v->tile_n);
-    const int rest =
-        v->backend == SGB_WGMMA ? SGB_TMA_BARRIER_BYTES + v->warps_m * v->buffers * SGB_TMA_PIECE_BYTES : 0;
-    return v->stages * stage + rest;
-}
-
-int sgb_variant_shared_bytes(const SgbVariant *variant) {
-    return sgb_kernel_shared_bytes(variant, variant->f32_layouts ? SGB_F32 : SGB_BF16, SGB_NT);
-}
-
-bool sgb_variant_is_spare(const SgbVariant *variant, const SgbDevice *device) {
-    return (variant->traits & SGB_SPARE) && sgb_has_wgmma(device);
-}
-
-bool sgb_variant_fits(const SgbVariant *variant, const SgbDevice *device) {
-    if (!device->every_variant && sgb_variant_is_spare(variant, device))
-        return false;
-    return (variant->backend != SGB_WGMMA || sgb_has_wgmma(device)) &&
-           sgb_variant_shared_bytes(variant) <= device->shared_bytes;
-}
-
-static unsigned layout_bits(const SgbVariant *variant, int type) {
-    return type == SGB_TYPE_F32 ? variant->f32_layouts : variant->narrow_layouts;
-}
-
-bool sgb_variant_takes(const SgbVariant *variant, int type, SgbLayouts layouts) {
-    return layout_bits(variant, type) >> layouts & 1;
-}
+} LAYOUTS[] = {{"nn", 0}, {"nt", SGB_TRANSPOSE_B}, {"tn", SGB_TRANSPOSE_A}, {"ones", 0}};
 
 // A wgmma variant is one kernel, in the slot of its first layout: its main loop is small beside its epilogue.
 int sgb_dense_slot(const SgbVariant *variant, int type, SgbLayouts layouts) {
@@ -91,8 +32,7 @@ static int count_slots(void) {
 
 void sgb_describe_dense(SgbKernelSpec *spec, const SgbVariant *v, int type, SgbLayouts layouts,
                         int shared_bytes) {
-    sgb_start_spec(spec, SGB_FAMILY_DENSE, sgb_dense_slot(v, type, layouts), v->name,
-                   BACKENDS[v->backend].file);
+    sgb_start_spec(spec, SGB_FAMILY_DENSE, sgb_dense_slot(v, type, layouts), v->name, FILES[v->backend]);
     SgbKernelInfo *info = &spec->info;
     const unsigned served = v->backend == SGB_WGMMA ? v->narrow_layouts : 1U << layouts;
     if (v->backend != SGB_WGMMA)
@@ -105,8 +45,8 @@ void sgb_describe_dense(SgbKernelSpec *spec, const SgbVariant *v, int type, SgbL
     for (int i = 0; i < SGB_LAYOUTS; i++)
         info->layouts |= (served >> i & 1) << LAYOUTS[i].flags;
     sgb_define(spec, "TYPE", type);
-    sgb_define(spec, "LAYOUT_A", LAYOUTS[layouts].a);
-    sgb_define(spec, "LAYOUT_B", LAYOUTS[layouts].b);
+    sgb_define(spec, "LAYOUT_A", sgb_layout_of_a(layouts));
+    sgb_define(spec, "LAYOUT_B", sgb_layout_of_b(layouts));
     sgb_define(spec, "LAYOUT_BITS", (int)served);
 }
 
@@ -126,4 +66,12 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     return true;
 }
 
-const SgbFamily sgb_dense_family = {"dense", "SGB_FAMILY_DENSE", count_slots, describe};
+static SgbVariantName name_variant(int index) {
+    return index < sgb_variant_count ? sgb_variant_name(&sgb_variants[index]) : (SgbVariantName){0};
+}
+
+static bool has_variant(const SgbDevice *device, int index) {
+    return sgb_variant_fits(&sgb_variants[index], device);
+}
+
+const SgbKernelTable sgb_dense_kernels = {count_slots, describe, name_variant, has_variant};

@@ -1,5 +1,7 @@
 #include "ops/dense/layout.h"
 
+#include "runtime/planner.h"
+
 // Elements. With fewer, sharing them does not repay starting clusters (H200, dW at 2048,768,512).
 static const double LEAST_PAIRED_LOADS = 32e6;
 
@@ -35,7 +37,7 @@ static uint64_t end_of(const SgbStored *s) {
            (uint64_t)((s->matrices - 1) * s->args.batch + (s->rows - 1) * s->args.pitch + s->row_bytes);
 }
 
-static SgbStored stored_rows(SgbOperandArgs place, int64_t matrices, int64_t rows, int64_t row_bytes) {
+SgbStored sgb_stored_rows(SgbOperandArgs place, int64_t matrices, int64_t rows, int64_t row_bytes) {
     SgbStored operand = {place, matrices, rows, row_bytes};
     if (rows == 1)
         operand.args.pitch = sgb_round_up(row_bytes, 16);
@@ -50,14 +52,9 @@ static SgbStored stored(const SgbGemmProblem *p, SgbView view, int layout, int64
     if (layout == SGB_ONES)
         return (SgbStored){.args.alignment = 16};
     const bool k_major = layout == SGB_K_MAJOR;
-    return stored_rows((SgbOperandArgs){view.base, k_major ? view.row : view.column, view.batch},
-                       view.batch ? p->batch : 1, k_major ? extent : p->k,
-                       (k_major ? p->k : extent) * sgb_type_size(view.type));
-}
-
-SgbStored sgb_stored_codes(const SgbCodes *matrix) {
-    return stored_rows((SgbOperandArgs){matrix->codes, matrix->pitch}, 1, matrix->rows,
-                       sgb_code_bytes(matrix->code, matrix->columns));
+    return sgb_stored_rows((SgbOperandArgs){view.base, k_major ? view.row : view.column, view.batch},
+                           view.batch ? p->batch : 1, k_major ? extent : p->k,
+                           (k_major ? p->k : extent) * sgb_type_size(view.type));
 }
 
 SgbStored sgb_stored_a(const SgbGemmProblem *p) {

@@ -1,9 +1,15 @@
 // Facts about a problem's memory and tiles that both choosing and laying out steps need.
-#ifndef SGB_PLAN_DENSE_LAYOUT_H
-#define SGB_PLAN_DENSE_LAYOUT_H
+#ifndef SGB_OPS_DENSE_LAYOUT_H
+#define SGB_OPS_DENSE_LAYOUT_H
 
-#include "ops/dense/plan.h"
-#include "quantized/codes.h"
+#include "ops/dense/problem.h"
+#include "ops/dense/variants.h"
+
+// Rewrites a problem, keeping its results, into one of the layouts that have kernels. Planners take only such
+// problems.
+void sgb_dense_normalise(SgbGemmProblem *problem);
+
+SgbLayouts sgb_dense_layouts(const SgbGemmProblem *problem);
 
 // An operand as rows of memory.
 typedef struct {
@@ -11,7 +17,7 @@ typedef struct {
     int64_t matrices, rows, row_bytes;
 } SgbStored;
 
-SgbStored sgb_stored_codes(const SgbCodes *matrix);
+SgbStored sgb_stored_rows(SgbOperandArgs place, int64_t matrices, int64_t rows, int64_t row_bytes);
 SgbStored sgb_stored_a(const SgbGemmProblem *p);
 SgbStored sgb_stored_b(const SgbGemmProblem *p);
 

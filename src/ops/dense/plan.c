@@ -1,38 +1,33 @@
 // Lays a choice out as kernel launches.
+#include "ops/dense/plan.h"
+
 #include "ops/dense/tiled.h"
 
-static SgbStep *add_step(SgbSteps *steps, int slot, const void *args, size_t size) {
-    sgb_start_step(&steps->at[steps->count], slot, args, size);
-    return &steps->at[steps->count++];
-}
-
-static void add_sum(SgbSteps *steps, const SgbGemmProblem *p, SgbView partials) {
+static void emit_sum(SgbSink *sink, const SgbGemmProblem *p, SgbView partials) {
     const SgbSumArgs args = {sgb_epilogue_args(p), partials, p->batch, sgb_segment_count(p)};
-    sgb_spread_over_cells(add_step(steps, SGB_SLOT_SUM_SEGMENTS, &args, sizeof args), p->batch, p->m,
-                          sgb_ceil_div(p->n, 4));
+    SgbStep step;
+    sgb_start_step(&step, SGB_SLOT_SUM_SEGMENTS, &args, sizeof args);
+    sgb_spread_over_cells(&step, p->batch, p->m, sgb_ceil_div(p->n, 4));
+    sgb_emit(sink, SGB_FAMILY_DENSE, &step);
 }
 
 // Copies the operand to *workspace, and moves both on.
-static void add_copy(SgbSteps *steps, SgbStored *operand, uint64_t *workspace) {
+static void emit_copy(SgbSink *sink, SgbStored *operand, uint64_t *workspace) {
     const SgbStored copy = sgb_aligned_copy(operand, *workspace);
     const SgbAlignArgs args = {operand->args,  copy.args.base, copy.args.pitch,
                                copy.row_bytes, copy.rows,      copy.matrices};
-    sgb_spread_over_cells(add_step(steps, SGB_SLOT_ALIGN_ROWS, &args, sizeof args), copy.matrices, copy.rows,
-                          sgb_ceil_div(copy.row_bytes, 16));
+    SgbStep step;
+    sgb_start_step(&step, SGB_SLOT_ALIGN_ROWS, &args, sizeof args);
+    sgb_spread_over_cells(&step, copy.matrices, copy.rows, sgb_ceil_div(copy.row_bytes, 16));
+    sgb_emit(sink, SGB_FAMILY_DENSE, &step);
     *workspace += (uint64_t)sgb_aligned_copy_bytes(operand);
     *operand = copy;
 }
 
-void sgb_dense_steps(const SgbDevice *device, const SgbGemmProblem *p, const SgbChoice *choice,
-                     uint64_t workspace, SgbSteps *steps) {
+static void emit_gemm(SgbSink *sink, const SgbGemmProblem *p, const SgbGemmChoice *choice) {
     const SgbVariant *v = choice->variant;
-    steps->count = 0;
-    if (!v) {
-        if (!sgb_writes_nothing(p))
-            add_sum(steps, p, (SgbView){0});
-        return;
-    }
-    SgbTiled gemm = {device,
+    uint64_t workspace = sink->workspace + choice->workspace_at;
+    SgbTiled gemm = {sink->device,
                      v,
                      *p,
                      sgb_stored_a(p),
@@ -40,22 +35,23 @@ void sgb_dense_steps(const SgbDevice *device, const SgbGemmProblem *p, const Sgb
                      sgb_tiling(p, v, choice->split_k),
                      sgb_dense_slot(v, p->b.type, sgb_dense_layouts(p)),
                      sgb_kernel_shared_bytes(v, p->b.type, sgb_dense_layouts(p))};
-    workspace += -workspace % SGB_WORKSPACE_ALIGNMENT;
     if (choice->copies_a)
-        add_copy(steps, &gemm.a, &workspace);
+        emit_copy(sink, &gemm.a, &workspace);
     if (choice->copies_b)
-        add_copy(steps, &gemm.b, &workspace);
+        emit_copy(sink, &gemm.b, &workspace);
     if (choice->split_k) {
         gemm.problem.out = sgb_partials(p, workspace);
         gemm.problem.c = (SgbView){0};
         gemm.problem.alpha = 1.0F;
     }
-    sgb_tiled_step(&steps->at[steps->count++], &gemm, NULL, 0);
+    SgbStep step;
+    sgb_tiled_step(&step, &gemm, NULL, 0);
+    sgb_emit(sink, SGB_FAMILY_DENSE, &step);
     if (choice->split_k)
-        add_sum(steps, p, gemm.problem.out);
+        emit_sum(sink, p, gemm.problem.out);
 }
 
-SgbGemmProblem sgb_part_of_batch(const SgbGemmProblem *whole, int64_t first, int64_t count) {
+static SgbGemmProblem part_of_batch(const SgbGemmProblem *whole, int64_t first, int64_t count) {
     SgbGemmProblem part = *whole;
     SgbView *views[] = {&part.out, &part.a, &part.b, &part.c};
     for (size_t i = 0; i < SGB_COUNT(views); i++)
@@ -64,14 +60,17 @@ SgbGemmProblem sgb_part_of_batch(const SgbGemmProblem *whole, int64_t first, int
     return part;
 }
 
-void sgb_dense_emit(SgbSink *sink, const SgbGemmProblem *p, const SgbChoice *choice) {
-    const uint64_t workspace = sgb_reserve(sink, (int64_t)choice->workspace_bytes);
-    const int64_t limit = sgb_dense_batch_limit(p, choice);
-    for (int64_t first = 0; first < p->batch; first += limit) {
-        const SgbGemmProblem part = sgb_part_of_batch(p, first, sgb_min(limit, p->batch - first));
-        SgbSteps steps;
-        sgb_dense_steps(sink->device, &part, choice, workspace, &steps);
-        for (int i = 0; i < steps.count; i++)
-            sgb_emit(sink, SGB_FAMILY_DENSE, &steps.at[i]);
+void sgb_dense_emit(SgbSink *sink, const void *problem, const void *choice) {
+    const SgbGemmProblem *p = problem;
+    const SgbGemmChoice *chosen = choice;
+    if (!chosen->variant) {
+        emit_sum(sink, p, (SgbView){0});
+        return;
+    }
+    const SgbTiling tiling = sgb_tiling(p, chosen->variant, chosen->split_k);
+    const int64_t limit = SGB_MAX_UNITS / (tiling.down * tiling.across * tiling.splits); // matrices in a grid
+    for (int64_t first = 0; first < p->batch && sink->status == SGB_OK; first += limit) {
+        const SgbGemmProblem part = part_of_batch(p, first, sgb_min(limit, p->batch - first));
+        emit_gemm(sink, &part, chosen);
     }
 }

@@ -1,7 +1,5 @@
 #include "ops/dense/tiled.h"
 
-#include <stdio.h>
-
 _Static_assert(sizeof(SgbTmaGemmArgs) + 64 <= SGB_MAX_ARGS_BYTES,
                "the largest arguments and their extras fit a step");
 
@@ -62,10 +60,11 @@ void sgb_add_map(SgbStep *step, size_t offset, const SgbStored *rows, int elemen
     step->maps[step->map_count++] =
         (SgbMapSpec){.offset = offset,
                      .base = rows->args.base,
+                     .rank = 3,
                      .sizes = {(uint64_t)(rows->row_bytes / element_bytes), (uint64_t)rows->rows,
                                (uint64_t)rows->matrices},
                      .strides = {pitch, rows->matrices > 1 ? (uint64_t)rows->args.batch : pitch},
-                     .box = {(uint32_t)box_width, (uint32_t)box_rows},
+                     .box = {(uint32_t)box_width, (uint32_t)box_rows, 1},
                      .element_bytes = element_bytes};
 }
 
@@ -134,8 +133,7 @@ void sgb_tiled_step(SgbStep *step, const SgbTiled *gemm, const void *extra, size
 
 void sgb_describe_tile(SgbKernelSpec *spec, const SgbVariant *v, int shared_bytes) {
     SgbKernelInfo *info = &spec->info;
-    snprintf(info->variant, sizeof info->variant, "%s", v->name);
-    snprintf(info->kernel_family, sizeof info->kernel_family, "%s", sgb_backend_name(v->backend));
+    sgb_name_variant(spec, v->name, sgb_backend_name(v->backend));
     info->role = SGB_KERNEL_PRODUCT;
     info->tier = sgb_variant_tier(v);
     info->tile_m = v->tile_m;

@@ -1,8 +1,9 @@
 // The step of a kernel that works through a GEMM's tiles, whatever its operands hold.
-#ifndef SGB_PLAN_TILED_H
-#define SGB_PLAN_TILED_H
+#ifndef SGB_OPS_DENSE_TILED_H
+#define SGB_OPS_DENSE_TILED_H
 
 #include "ops/dense/layout.h"
+#include "runtime/steps.h"
 
 // The problem writes partial results if the tiling has splits.
 typedef struct {

@@ -75,3 +75,64 @@ const SgbVariant sgb_variants[] = {
 // clang-format on
 
 const int sgb_variant_count = SGB_COUNT(sgb_variants);
+_Static_assert(SGB_COUNT(sgb_variants) <= SGB_MOST_VARIANTS, "a force has a bit for each");
+const char *sgb_backend_name(SgbBackend backend) {
+    static const char *const NAMES[] = {"fma", "mma", "wgmma"};
+    return NAMES[backend];
+}
+
+int sgb_variant_tier(const SgbVariant *variant) {
+    return variant->backend == SGB_FMA ? SGB_TIER_SCALAR : SGB_TIER_TENSOR;
+}
+
+int sgb_variant_threads(const SgbVariant *variant) {
+    const int producer = variant->backend != SGB_WGMMA ? 0 : variant->warps_m > 4 ? 128 : 32;
+    return variant->warps_m * variant->warps_n * 32 + producer;
+}
+
+// The sizes of the tiles in kernels_src/dense/loaders.cuh, which checks them when it is compiled.
+static int operand_bytes(const SgbVariant *v, int type, int layout, int extent) {
+    if (layout == SGB_ONES)
+        return 0;
+    int bytes = extent * v->tile_k * sgb_type_size(type);
+    if (v->traits & SGB_WIDEN)
+        bytes = 4 * extent * v->tile_k + (v->tile_k > 32 ? 4 * v->tile_k : 128);
+    else if (v->backend == SGB_FMA && layout == SGB_K_MAJOR)
+        bytes += 16 * extent;
+    return (bytes + 127) & -128;
+}
+
+int sgb_kernel_shared_bytes(const SgbVariant *v, int type, SgbLayouts layouts) {
+    const int stage = operand_bytes(v, type, sgb_layout_of_a(layouts), v->tile_m) +
+                      operand_bytes(v, type, sgb_layout_of_b(layouts), v->tile_n);
+    const int rest =
+        v->backend == SGB_WGMMA ? SGB_TMA_BARRIER_BYTES + v->warps_m * v->buffers * SGB_TMA_PIECE_BYTES : 0;
+    return v->stages * stage + rest;
+}
+
+int sgb_variant_shared_bytes(const SgbVariant *variant) {
+    return sgb_kernel_shared_bytes(variant, variant->f32_layouts ? SGB_F32 : SGB_BF16, SGB_NT);
+}
+
+bool sgb_variant_is_spare(const SgbVariant *variant, const SgbDevice *device) {
+    return (variant->traits & SGB_SPARE) && sgb_has_wgmma(device);
+}
+
+bool sgb_variant_fits(const SgbVariant *variant, const SgbDevice *device) {
+    if (!device->every_variant && sgb_variant_is_spare(variant, device))
+        return false;
+    return (variant->backend != SGB_WGMMA || sgb_has_wgmma(device)) &&
+           sgb_variant_shared_bytes(variant) <= device->shared_bytes;
+}
+
+static unsigned layout_bits(const SgbVariant *variant, int type) {
+    return type == SGB_TYPE_F32 ? variant->f32_layouts : variant->narrow_layouts;
+}
+
+bool sgb_variant_takes(const SgbVariant *variant, int type, SgbLayouts layouts) {
+    return layout_bits(variant, type) >> layouts & 1;
+}
+
+SgbVariantName sgb_variant_name(const SgbVariant *variant) {
+    return (SgbVariantName){variant->name, sgb_backend_name(variant->backend), sgb_variant_tier(variant)};
+}

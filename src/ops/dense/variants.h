@@ -1,8 +1,9 @@
 // The table of dense kernel variants. The planner, the compiler, the tests and the benchmark all walk it.
-#ifndef SGB_PLAN_DENSE_VARIANTS_H
-#define SGB_PLAN_DENSE_VARIANTS_H
+#ifndef SGB_OPS_DENSE_VARIANTS_H
+#define SGB_OPS_DENSE_VARIANTS_H
 
-#include "runtime/steps.h"
+#include "dense/args.h"
+#include "runtime/op.h"
 
 typedef enum { SGB_FMA, SGB_MMA, SGB_WGMMA, SGB_BACKENDS } SgbBackend;
 
@@ -39,5 +40,29 @@ typedef struct {
 
 extern const SgbVariant sgb_variants[];
 extern const int sgb_variant_count;
+
+static inline int sgb_layout_of_a(SgbLayouts layouts) {
+    return layouts == SGB_ONES_N ? SGB_ONES : layouts == SGB_TN ? SGB_MN_MAJOR : SGB_K_MAJOR;
+}
+
+static inline int sgb_layout_of_b(SgbLayouts layouts) {
+    return layouts == SGB_NT ? SGB_K_MAJOR : SGB_MN_MAJOR;
+}
+
+SgbVariantName sgb_variant_name(const SgbVariant *variant);
+const char *sgb_backend_name(SgbBackend backend);
+int sgb_variant_tier(const SgbVariant *variant);
+int sgb_variant_threads(const SgbVariant *variant);
+
+// Of the variant's most demanding kernel.
+int sgb_variant_shared_bytes(const SgbVariant *variant);
+int sgb_kernel_shared_bytes(const SgbVariant *variant, int type, SgbLayouts layouts);
+
+bool sgb_variant_is_spare(const SgbVariant *variant, const SgbDevice *device);
+
+// Whether the variant is compiled for the device, which must have its instructions and shared memory.
+bool sgb_variant_fits(const SgbVariant *variant, const SgbDevice *device);
+
+bool sgb_variant_takes(const SgbVariant *variant, int type, SgbLayouts layouts);
 
 #endif

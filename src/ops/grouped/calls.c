@@ -1,9 +1,7 @@
 // The entry points of the grouped product, and their checks.
 #include "sgemm_bi/grouped.h"
 
-#include "ops/grouped/cpu.h"
-#include "ops/grouped/plan.h"
-#include "runtime/operation.h"
+#include "ops/grouped/grouped.h"
 
 static int32_t check_numbers(const SgbGroupedProduct *g) {
     const struct {
@@ -62,9 +60,8 @@ static int32_t place(const SgbGroupedProduct *g, Matrices given, SgbOutline *out
 }
 
 static int32_t check(const void *given, void *problem, SgbOutline *outline) {
-    SgbGroupedProduct g;
+    SgbGroupedProduct g = *(const SgbGroupedProduct *)given;
     SgbGroupedProblem *p = problem;
-    SGB_READ_DESCRIPTOR(g, given, SgbGroupedProduct, reserved);
     SGB_TRY(check_numbers(&g));
     const bool dw = g.operation == SGB_BACKWARD_DW, forward = g.operation == SGB_FORWARD;
     const int64_t down = g.transposed ? g.n : g.k, across = g.transposed ? g.k : g.n; // of stored weights
@@ -93,10 +90,14 @@ static int32_t check(const void *given, void *problem, SgbOutline *outline) {
     dense->n = dw ? across : forward ? g.n : g.k;
     dense->k = dw ? g.m : forward ? g.k : g.n;
     dense->segment = sgb_max(g.segment ? sgb_min(g.segment, dense->k) : dense->k, 1);
-    outline->tier = g.tier;
-    outline->dtype = g.dtype;
+    outline->guarantee = sgb_fixed_order(g.tier, g.dtype);
     return SGB_OK;
 }
 
-SGB_OPERATION(grouped_product, SgbGroupedProduct, SGB_GROUPED, check, sgb_cpu_grouped_gemm,
-              sgb_plan_grouped_gemm);
+SGB_DESCRIPTOR(SgbGroupedProduct, reserved, offsetof(SgbGroupedProduct, force), .out = 1, .a = 1, .b = 1,
+               .offsets = 1);
+SGB_OPERATION(grouped_product, SgbGroupedProduct, SgbGroupedProblem, SGB_FAMILY_GROUPED, check,
+              sgb_cpu_grouped_gemm, sgb_choose_grouped_gemm, sgb_emit_grouped_gemm);
+
+const SgbOp sgb_grouped_op = {"grouped", SGB_FAMILY_GROUPED, &sgb_grouped_kernels,
+                              (const SgbOperation *const[]){&grouped_product_operation, NULL}};

@@ -1,6 +1,6 @@
-#include "ops/grouped/cpu.h"
+#include "ops/grouped/grouped.h"
 
-#include "base/error.h"
+#include "ops/dense/cpu.h"
 
 int32_t sgb_cpu_grouped_gemm(const SgbCpu *cpu, const void *problem) {
     const SgbGroupedProblem *grouped = problem;
@@ -19,7 +19,7 @@ int32_t sgb_cpu_grouped_gemm(const SgbCpu *cpu, const void *problem) {
         *(by_rows ? &part.m : &part.k) = end - start;
         part.k = group == grouped->groups.count ? 0 : part.k;
         part.segment = sgb_min(whole->segment, part.k);
-        SGB_TRY(sgb_cpu_gemm(&part, cpu->arithmetic, cpu->path, cpu->threads));
+        SGB_TRY(sgb_cpu_gemm(cpu, &part));
         start = end;
     }
     return SGB_OK;

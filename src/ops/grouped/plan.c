@@ -1,9 +1,9 @@
 // The grouped kernels are some of the dense variants, compiled to find their group first.
-#include "ops/grouped/plan.h"
+#include "ops/grouped/grouped.h"
 
 #include <stdio.h>
 
-#include "base/error.h"
+#include "ops/dense/kernels.h"
 #include "ops/dense/tiled.h"
 
 // Of those that take a GEMM, the first whose tile is as tall as an average group runs it, or else the
@@ -52,39 +52,55 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     return true;
 }
 
-const SgbFamily sgb_grouped_family = {"grouped", "SGB_FAMILY_GROUPED", count_slots, describe};
+// Every one has the first layout.
+static SgbVariantName name_variant(int index) {
+    return index < (int)SGB_COUNT(KERNELS) ? sgb_variant_name(variant_of(index * LAYOUTS))
+                                           : (SgbVariantName){0};
+}
 
-static int choose(const SgbGemmProblem *p, int64_t rows) {
+const SgbKernelTable sgb_grouped_kernels = {count_slots, describe, name_variant};
+
+static bool shares_rows(const SgbGemmProblem *p) {
+    return p->a_layout == SGB_K_MAJOR;
+}
+
+// Each group of rows starts a tile of its own.
+static SgbTiling tiling_of(const SgbGemmProblem *p, int slot) {
+    SgbTiling tiling = sgb_tiling(p, variant_of(slot), false);
+    if (shares_rows(p)) {
+        tiling.down += sgb_min(p->batch, p->m - 1);
+        tiling.units = sgb_times(tiling.down, tiling.across);
+    }
+    return tiling;
+}
+
+// The choice is a slot.
+int32_t sgb_choose_grouped_gemm(SgbPlanner *planner, const void *problem, void *choice) {
+    const SgbGemmProblem *p = &((const SgbGroupedProblem *)problem)->dense;
+    const int64_t rows = shares_rows(p) ? p->m / sgb_max(p->batch, 1) : p->m;
     int chosen = -1;
     for (int slot = (int)sgb_dense_layouts(p); slot < count_slots(); slot += LAYOUTS) {
         const SgbVariant *v = variant_of(slot);
-        if (v && sgb_variant_tier(v) == p->tier &&
+        if (v && sgb_variant_tier(v) == p->tier && sgb_force_allows(&planner->force, slot / LAYOUTS) &&
             (KERNELS[slot / LAYOUTS].type == SGB_TYPE_F32) == (p->b.type == SGB_TYPE_F32) &&
             (chosen < 0 || variant_of(chosen)->tile_m < rows))
             chosen = slot;
     }
-    return chosen;
+    if (chosen < 0 || tiling_of(p, chosen).units > SGB_MAX_UNITS)
+        return sgb_uncovered(&planner->force,
+                             "%" PRId64 " groups with an output of %" PRId64 " x %" PRId64
+                             " in this layout and type",
+                             p->batch, p->m, p->n);
+    *(int *)choice = chosen;
+    return SGB_OK;
 }
 
-void sgb_plan_grouped_gemm(SgbSink *sink, const void *problem) {
+void sgb_emit_grouped_gemm(SgbSink *sink, const void *problem, const void *choice) {
     const SgbGroupedProblem *grouped = problem;
     const SgbGemmProblem *p = &grouped->dense;
-    const bool by_rows = p->a_layout == SGB_K_MAJOR;
-    const int slot = choose(p, by_rows ? p->m / sgb_max(p->batch, 1) : p->m);
-    const SgbVariant *v = variant_of(slot);
-    SgbTiled gemm = {
-        sink->device,      v, *p, sgb_stored_a(p), sgb_stored_b(p), sgb_tiling(p, v, false), slot,
-        shared_bytes(slot)};
-    if (by_rows) {
-        gemm.tiling.down += sgb_min(p->batch, p->m - 1);
-        gemm.tiling.units = sgb_times(gemm.tiling.down, gemm.tiling.across);
-    }
-    if (gemm.tiling.units > SGB_MAX_UNITS) {
-        sink->status = sgb_fail(
-            SGB_ERR_UNCOVERED, "no kernel covers %" PRId64 " groups with an output of %" PRId64 " x %" PRId64,
-            p->batch, p->m, p->n);
-        return;
-    }
+    const int slot = *(const int *)choice;
+    const SgbTiled gemm = {sink->device,    variant_of(slot),   *p,   sgb_stored_a(p),
+                           sgb_stored_b(p), tiling_of(p, slot), slot, shared_bytes(slot)};
     SgbStep step;
     sgb_tiled_step(&step, &gemm, &grouped->groups, sizeof grouped->groups);
     sgb_emit(sink, SGB_FAMILY_GROUPED, &step);

@@ -1,9 +1,7 @@
-// The entry points of the QR family, and their checks.
+// The entry points of the QR op, and their checks.
 #include "sgemm_bi/qr.h"
 
-#include "ops/qr/cpu.h"
-#include "ops/qr/plan.h"
-#include "runtime/operation.h"
+#include "ops/qr/qr.h"
 
 static int32_t check_sizes(int64_t m, int64_t n, int64_t batch, int32_t dtype, SgbQrProblem *p,
                            SgbOutline *outline) {
@@ -20,7 +18,7 @@ static int32_t check_sizes(int64_t m, int64_t n, int64_t batch, int32_t dtype, S
     *p = (SgbQrProblem){{.batch = batch, .rows = (int32_t)m, .reflectors = (int32_t)sgb_min(m, n)},
                         .width = (int32_t)n,
                         .doubles = dtype == SGB_F64};
-    outline->dtype = dtype;
+    outline->guarantee = sgb_fixed_order(SGB_TIER_SCALAR, dtype);
     return SGB_OK;
 }
 
@@ -58,9 +56,8 @@ static int32_t place_tau(SgbQrProblem *p, uint64_t tau, int64_t stride, bool wri
 }
 
 static int32_t check_factor(const void *given, void *problem, SgbOutline *outline) {
-    SgbQrFactor f;
+    SgbQrFactor f = *(const SgbQrFactor *)given;
     SgbQrProblem *p = problem;
-    SGB_READ_DESCRIPTOR(f, given, SgbQrFactor, reserved);
     SGB_TRY(check_sizes(f.m, f.n, f.batch, f.dtype, p, outline));
     SGB_TRY(sgb_check_reserved(f.reserved));
     SGB_TRY(place(p, (Matrices){"a", "lda", "a_stride", f.a, f.m, f.n, f.lda, f.a_stride, true}, outline,
@@ -69,10 +66,9 @@ static int32_t check_factor(const void *given, void *problem, SgbOutline *outlin
 }
 
 static int32_t check_apply(const void *given, void *problem, SgbOutline *outline) {
-    SgbQrApply a;
+    SgbQrApply a = *(const SgbQrApply *)given;
     SgbQrProblem *p = problem;
     SgbQrArgs *whole = &p->whole;
-    SGB_READ_DESCRIPTOR(a, given, SgbQrApply, flags);
     SGB_TRY(check_sizes(a.m, a.n, a.batch, a.dtype, p, outline));
     const bool right = a.flags & SGB_QR_RIGHT, transposes = a.flags & SGB_QR_TRANSPOSE;
     whole->rows = (int32_t)(right ? a.n : a.m);
@@ -97,10 +93,9 @@ static int32_t check_apply(const void *given, void *problem, SgbOutline *outline
 }
 
 static int32_t check_materialize(const void *given, void *problem, SgbOutline *outline) {
-    SgbQrMaterialize m;
+    SgbQrMaterialize m = *(const SgbQrMaterialize *)given;
     SgbQrProblem *p = problem;
     SgbQrArgs *whole = &p->whole;
-    SGB_READ_DESCRIPTOR(m, given, SgbQrMaterialize, full);
     SGB_TRY(check_sizes(m.m, m.n, m.batch, m.dtype, p, outline));
     SGB_TRY(sgb_check_choice("full", m.full, 0, 1, "a truth value"));
     whole->columns = !m.q ? 0 : m.full ? whole->rows : whole->reflectors;
@@ -123,6 +118,17 @@ static int32_t on_cpu(const SgbCpu *cpu, const void *problem) {
     return SGB_OK;
 }
 
-SGB_OPERATION(qr_factor, SgbQrFactor, SGB_QR, check_factor, on_cpu, sgb_plan_qr);
-SGB_OPERATION(qr_apply, SgbQrApply, SGB_QR, check_apply, on_cpu, sgb_plan_qr);
-SGB_OPERATION(qr_materialize, SgbQrMaterialize, SGB_QR, check_materialize, on_cpu, sgb_plan_qr);
+SGB_DESCRIPTOR(SgbQrFactor, reserved, offsetof(SgbQrFactor, force), .a = 1, .tau = 1);
+SGB_DESCRIPTOR(SgbQrApply, flags, 0, .c = 1, .a = 1, .tau = 1);
+SGB_DESCRIPTOR(SgbQrMaterialize, full, 0, .q = 1, .r = 1, .a = 1, .tau = 1);
+
+SGB_OPERATION(qr_factor, SgbQrFactor, SgbQrProblem, SGB_FAMILY_QR, check_factor, on_cpu, sgb_choose_qr,
+              sgb_emit_qr);
+SGB_OPERATION(qr_apply, SgbQrApply, SgbQrProblem, SGB_FAMILY_QR, check_apply, on_cpu, sgb_choose_qr,
+              sgb_emit_qr);
+SGB_OPERATION(qr_materialize, SgbQrMaterialize, SgbQrProblem, SGB_FAMILY_QR, check_materialize, on_cpu,
+              sgb_choose_qr, sgb_emit_qr);
+
+const SgbOp sgb_qr_op = {"qr", SGB_FAMILY_QR, &sgb_qr_kernels,
+                         (const SgbOperation *const[]){&qr_factor_operation, &qr_apply_operation,
+                                                       &qr_materialize_operation, NULL}};

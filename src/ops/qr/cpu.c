@@ -1,5 +1,5 @@
 // QR's order of operations as plain loops, for the type that SGB_DOUBLE selects.
-#include "ops/qr/cpu.h"
+#include "ops/qr/qr.h"
 
 #include "qr/reflector.h"
 
@@ -159,7 +159,7 @@ SGB_FUSED_TASK(update_tile)
 #define SGB_CPU_QR sgb_cpu_qr_f32
 #endif
 
-void SGB_CPU_QR(void *context, SgbQrStage stage, const SgbQrArgs *args) {
+bool SGB_CPU_QR(void *context, SgbQrStage stage, const SgbQrArgs *args) {
     const SgbCpu *cpu = context;
     const int64_t terms = (int64_t)args->rows * args->reflectors;
     if (stage == SGB_QR_FACTOR)
@@ -171,4 +171,5 @@ void SGB_CPU_QR(void *context, SgbQrStage stage, const SgbQrArgs *args) {
                     update_tile_for(cpu), args);
     else
         sgb_cpu_for(cpu, args->batch * args->columns, args->rows, start_column, args);
+    return true;
 }

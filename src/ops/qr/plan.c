@@ -1,4 +1,4 @@
-#include "ops/qr/plan.h"
+#include "ops/qr/qr.h"
 
 #include <stdio.h>
 
@@ -41,17 +41,33 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     spec->info.dtypes = 1U << (doubles ? SGB_F64 : SGB_F32);
     spec->info.threads = most_threads(kernel, doubles);
     spec->info.shared_bytes = kernel == SGB_QR_UPDATE ? update_bytes(4 << doubles) : 0;
+    if (kernel == SGB_QR_FACTOR || kernel == TALL_FACTOR)
+        sgb_name_variant(spec, KERNELS[kernel].name, "");
     sgb_define(spec, "DOUBLE", doubles);
     sgb_define(spec, "TALL", kernel == TALL_FACTOR);
     sgb_define(spec, "SHARED_BYTES", spec->info.shared_bytes);
     return true;
 }
 
-const SgbFamily sgb_qr_family = {"QR", "SGB_FAMILY_QR", count_slots, describe};
+// The variants are the two ways to factor a panel.
+static SgbVariantName name_variant(int index) {
+    return (SgbVariantName){index < 2 ? KERNELS[index ? TALL_FACTOR : SGB_QR_FACTOR].name : NULL, "",
+                            SGB_ANY_TIER};
+}
+
+const SgbKernelTable sgb_qr_kernels = {count_slots, describe, name_variant};
+
+// Unforced, each panel goes by its own shape.
+int32_t sgb_choose_qr(SgbPlanner *planner, const void *problem, void *choice) {
+    (void)problem;
+    *(SgbForce *)choice = planner->force;
+    return SGB_OK;
+}
 
 typedef struct {
     SgbSink *sink;
     int doubles;
+    const SgbForce *force;
 } Planner;
 
 static void start_factoring(SgbStep *step, const Planner *planner, SgbQrArgs args) {
@@ -59,7 +75,8 @@ static void start_factoring(SgbStep *step, const Planner *planner, SgbQrArgs arg
     const int size = 4 << planner->doubles;
     const int64_t bytes = (int64_t)args.rows * args.reflectors * size,
                   room = device->shared_bytes - EXCHANGED * size;
-    const bool tall = args.rows / SGB_QR_CHUNK > args.reflectors / 2;
+    const bool tall = planner->force->variants ? sgb_force_allows(planner->force, 1)
+                                               : args.rows / SGB_QR_CHUNK > args.reflectors / 2;
     args.in_shared = !tall && bytes <= room;
     // As few warps for each matrix as keep the GPU busy, given how many matrices it holds at once.
     const int64_t held = sgb_min(args.batch, device->multiprocessors * (args.in_shared ? room / bytes : 1));
@@ -74,7 +91,7 @@ static void start_factoring(SgbStep *step, const Planner *planner, SgbQrArgs arg
     step->shared_bytes = (uint32_t)(EXCHANGED * size + (args.in_shared ? teams * bytes : 0));
 }
 
-static void emit_stage(void *context, SgbQrStage stage, const SgbQrArgs *args) {
+static bool emit_stage(void *context, SgbQrStage stage, const SgbQrArgs *args) {
     const Planner *planner = context;
     SgbStep step;
     sgb_start_step(&step, 2 * (int)stage + planner->doubles, args, sizeof *args);
@@ -92,8 +109,9 @@ static void emit_stage(void *context, SgbQrStage stage, const SgbQrArgs *args) {
         step.shared_bytes = updates ? (uint32_t)update_bytes(4 << planner->doubles) : 0;
     }
     sgb_emit(planner->sink, SGB_FAMILY_QR, &step);
+    return planner->sink->status == SGB_OK;
 }
 
-void sgb_plan_qr(SgbSink *sink, const void *problem) {
-    sgb_qr_stages(problem, emit_stage, &(Planner){sink, ((const SgbQrProblem *)problem)->doubles});
+void sgb_emit_qr(SgbSink *sink, const void *problem, const void *choice) {
+    sgb_qr_stages(problem, emit_stage, &(Planner){sink, ((const SgbQrProblem *)problem)->doubles, choice});
 }

@@ -1,9 +1,10 @@
-// A QR operation that has passed validation, and its stages, which the planner and the CPU engine share.
-#ifndef SGB_BASE_QR_H
-#define SGB_BASE_QR_H
+// What the files of the qr op share. A problem has passed validation, and both the planner and the CPU take
+// it.
+#ifndef SGB_OPS_QR_QR_H
+#define SGB_OPS_QR_QR_H
 
-#include "base/sizes.h"
 #include "qr/args.h"
+#include "runtime/operation.h"
 
 // It factors if there is neither a C nor an R. From the right, C is seen transposed.
 typedef struct {
@@ -13,8 +14,17 @@ typedef struct {
     bool doubles;
 } SgbQrProblem;
 
-typedef void SgbQrVisit(void *context, SgbQrStage stage, const SgbQrArgs *args);
+// False stops the walk.
+typedef bool SgbQrVisit(void *context, SgbQrStage stage, const SgbQrArgs *args);
 
 void sgb_qr_stages(const SgbQrProblem *problem, SgbQrVisit *visit, void *context);
+
+// Their context is an SgbCpu. Both are cpu.c, compiled for one type.
+SgbQrVisit sgb_cpu_qr_f32, sgb_cpu_qr_f64;
+
+extern const SgbKernelTable sgb_qr_kernels;
+
+int32_t sgb_choose_qr(SgbPlanner *planner, const void *problem, void *choice);
+void sgb_emit_qr(SgbSink *sink, const void *problem, const void *choice);
 
 #endif

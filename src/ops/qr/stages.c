@@ -39,7 +39,7 @@ void sgb_qr_stages(const SgbQrProblem *p, SgbQrVisit *visit, void *context) {
             visit(context, SGB_QR_FACTOR, &panel);
             panel = panel_of(&whole, first, first + panel.reflectors);
         }
-        if (panel.columns > 0)
-            visit(context, blocked ? SGB_QR_UPDATE : SGB_QR_REFLECT, &panel);
+        if (panel.columns > 0 && !visit(context, blocked ? SGB_QR_UPDATE : SGB_QR_REFLECT, &panel))
+            return;
     }
 }

@@ -1,11 +1,7 @@
-// The entry points of the quantised family, and their checks.
+// The entry points of the quantised op, and their checks.
 #include "sgemm_bi/quantized.h"
 
-#include "ops/quantized/cpu.h"
-#include "ops/quantized/plan.h"
-#include "runtime/operation.h"
-
-_Static_assert(sizeof(SgbQuantizedProblem) <= SGB_MOST_PROBLEM_BYTES, "a plan holds it");
+#include "ops/quantized/quantized.h"
 
 // Checks all but the addresses and byte counts.
 static int32_t read_format(const SgbQuantized *w, SgbCodes *matrix) {
@@ -82,27 +78,26 @@ static int32_t check_coding(SgbQuantization *q, bool encodes, SgbCoding *coding,
     SGB_TRY(sgb_check_pitch("ldvalues", &q->ldvalues, q->weights.columns));
     coding->values = sgb_row_major(q->values, q->dtype, q->ldvalues);
     coding->one_scale = q->weights.format == SGB_FORMAT_FP8_TENSOR;
+    outline->guarantee = sgb_fixed_order(SGB_TIER_SCALAR, q->dtype);
+    outline->guarantee.batch_invariant = !(encodes && coding->one_scale); // every row has a say in that scale
     return (encodes ? sgb_reads : sgb_writes)(
         outline, sgb_matrix_region("values", q->values, sgb_type_size(q->dtype), q->weights.rows,
                                    q->weights.columns, q->ldvalues));
 }
 
 static int32_t check_quantize(const void *given, void *coding, SgbOutline *outline) {
-    SgbQuantization q;
-    SGB_READ_DESCRIPTOR(q, given, SgbQuantization, reserved);
+    SgbQuantization q = *(const SgbQuantization *)given;
     return check_coding(&q, true, coding, outline);
 }
 
 static int32_t check_dequantize(const void *given, void *coding, SgbOutline *outline) {
-    SgbQuantization q;
-    SGB_READ_DESCRIPTOR(q, given, SgbQuantization, reserved);
+    SgbQuantization q = *(const SgbQuantization *)given;
     return check_coding(&q, false, coding, outline);
 }
 
 static int32_t check_from_host(const void *given, void *problem, SgbOutline *outline) {
-    SgbHostQuantization h;
+    SgbHostQuantization h = *(const SgbHostQuantization *)given;
     SgbCoding *coding = problem;
-    SGB_READ_DESCRIPTOR(h, given, SgbHostQuantization, reserved);
     SgbQuantization q = {sizeof q, h.weights, (uintptr_t)h.values, 0, h.dtype, h.reserved};
     if (h.rows != h.weights.rows || h.columns != h.weights.columns)
         return sgb_fail(SGB_ERR_INVALID_ARG,
@@ -126,9 +121,8 @@ static int32_t check_activations(const SgbQuantizedProduct *q) {
 }
 
 static int32_t check_product(const void *given, void *problem, SgbOutline *outline) {
-    SgbQuantizedProduct q;
+    SgbQuantizedProduct q = *(const SgbQuantizedProduct *)given;
     SgbQuantizedProblem *p = problem;
-    SGB_READ_DESCRIPTOR(q, given, SgbQuantizedProduct, force);
     if (q.operation != SGB_FORWARD && q.operation != SGB_BACKWARD_DX)
         return sgb_fail(SGB_ERR_INVALID_ARG,
                         "operation is %" PRId32 ", not SGB_FORWARD (0) or SGB_BACKWARD_DX (2)", q.operation);
@@ -137,7 +131,6 @@ static int32_t check_product(const void *given, void *problem, SgbOutline *outli
     SGB_TRY(sgb_check_dtype("out_dtype", q.out_dtype));
     SGB_TRY(sgb_check_reserved(q.reserved));
     SGB_TRY(sgb_check_not_negative("m", q.m));
-    SGB_TRY(sgb_quantized_force(q.force, &p->force));
 
     const bool forward = q.operation == SGB_FORWARD, coded = q.dtype == SGB_E4M3;
     const int64_t n = forward ? q.weights.rows : q.weights.columns,
@@ -165,15 +158,26 @@ static int32_t check_product(const void *given, void *problem, SgbOutline *outli
                                 .alpha = 1,
                                 .beta = 1,
                                 .tier = SGB_TIER_TENSOR};
-    outline->tier = SGB_TIER_TENSOR;
-    outline->dtype = type;
+    outline->guarantee = sgb_fixed_order(SGB_TIER_TENSOR, type);
     return SGB_OK;
 }
 
-SGB_OPERATION(quantize, SgbQuantization, SGB_QUANTIZED, check_quantize, sgb_cpu_quantize, sgb_plan_quantize);
-SGB_OPERATION(dequantize, SgbQuantization, SGB_QUANTIZED, check_dequantize, sgb_cpu_dequantize,
-              sgb_plan_dequantize);
-SGB_OPERATION(quantize_from_host, SgbHostQuantization, SGB_QUANTIZED, check_from_host, sgb_cpu_quantize,
-              sgb_plan_quantize_from_host, .waits = true);
-SGB_OPERATION(quantized_product, SgbQuantizedProduct, SGB_QUANTIZED, check_product, sgb_cpu_quantized_gemm,
-              sgb_plan_quantized_gemm);
+SGB_DESCRIPTOR(SgbQuantization, reserved, 0, .weights.codes = 1, .weights.scales = 1, .values = 1);
+SGB_DESCRIPTOR(SgbHostQuantization, reserved, 0, .weights.codes = 1, .weights.scales = 1, .values = "");
+SGB_DESCRIPTOR(SgbQuantizedProduct, force, offsetof(SgbQuantizedProduct, force), .weights.codes = 1,
+               .weights.scales = 1, .out = 1, .a = 1, .bias = 1);
+
+SGB_OPERATION(quantize, SgbQuantization, SgbCoding, SGB_FAMILY_QUANTIZED, check_quantize, sgb_cpu_quantize,
+              NULL, sgb_emit_quantize);
+SGB_OPERATION(dequantize, SgbQuantization, SgbCoding, SGB_FAMILY_QUANTIZED, check_dequantize,
+              sgb_cpu_dequantize, NULL, sgb_emit_dequantize);
+SGB_OPERATION(quantize_from_host, SgbHostQuantization, SgbCoding, SGB_FAMILY_QUANTIZED, check_from_host,
+              sgb_cpu_quantize, sgb_choose_staging, sgb_emit_quantize_from_host, .waits = true);
+SGB_OPERATION(quantized_product, SgbQuantizedProduct, SgbQuantizedProblem, SGB_FAMILY_QUANTIZED,
+              check_product, sgb_cpu_quantized_gemm, sgb_choose_quantized_gemm, sgb_emit_quantized_gemm);
+
+const SgbOp sgb_quantized_op = {"quantized", SGB_FAMILY_QUANTIZED, &sgb_quantized_kernels,
+                                (const SgbOperation *const[]){&quantize_operation, &dequantize_operation,
+                                                              &quantize_from_host_operation,
+                                                              &quantized_product_operation, NULL},
+                                SGB_FAMILY_DENSE};

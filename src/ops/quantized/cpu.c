@@ -1,8 +1,8 @@
-#include "ops/quantized/cpu.h"
+#include "ops/quantized/quantized.h"
 
 #include <stdlib.h>
 
-#include "base/error.h"
+#include "ops/dense/cpu.h"
 
 static float value_at(const SgbCoding *coding, int64_t row, int64_t column) {
     return sgb_load(coding->values.type, sgb_address(&coding->values, 0, row, column));
@@ -84,7 +84,7 @@ int32_t sgb_cpu_quantized_gemm(const SgbCpu *cpu, const void *problem) {
         sgb_give_values(&dense, i, coding.values);
     }
     if (status == SGB_OK)
-        status = sgb_cpu_gemm(&dense, cpu->arithmetic, cpu->path, cpu->threads);
+        status = sgb_cpu_gemm(cpu, &dense);
     free(values[0]);
     free(values[1]);
     return status;

@@ -112,5 +112,15 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     return true;
 }
 
-const SgbFamily sgb_quantized_family = {"quantized", "SGB_FAMILY_QUANTIZED", count_slots, describe,
-                                        SGB_FAMILY_DENSE};
+static SgbVariantName name_variant(int index) {
+    if (index < sgb_quantized_variant_count)
+        return sgb_variant_name(&sgb_quantized_variants[index].variant);
+    return (SgbVariantName){index == sgb_quantized_variant_count ? "dequantize" : NULL, "", SGB_TIER_TENSOR};
+}
+
+static bool has_variant(const SgbDevice *device, int index) {
+    return index == sgb_quantized_variant_count ||
+           sgb_quantized_variants[index].variant.backend != SGB_WGMMA || sgb_has_wgmma(device);
+}
+
+const SgbKernelTable sgb_quantized_kernels = {count_slots, describe, name_variant, has_variant};

@@ -1,9 +1,9 @@
-// The variants of the fused quantised GEMMs, and the family's kernels.
-#ifndef SGB_PLAN_QUANTIZED_KERNELS_H
-#define SGB_PLAN_QUANTIZED_KERNELS_H
+// The variants of the fused quantised GEMMs, and the op's kernels.
+#ifndef SGB_OPS_QUANTIZED_KERNELS_H
+#define SGB_OPS_QUANTIZED_KERNELS_H
 
 #include "ops/dense/tiled.h"
-#include "ops/quantized/plan.h"
+#include "ops/quantized/quantized.h"
 
 enum {
     SGB_SLOT_QUANTIZE_FP8,
@@ -33,6 +33,7 @@ typedef struct {
 } SgbQuantizedVariant;
 
 extern const SgbQuantizedVariant sgb_quantized_variants[];
+// One more variant, after those, dequantises into the workspace for a dense kernel.
 extern const int sgb_quantized_variant_count;
 
 typedef struct {

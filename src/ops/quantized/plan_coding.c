@@ -25,7 +25,8 @@ static void emit_pass(SgbSink *sink, const SgbCoding *coding, int pass) {
     sgb_emit(sink, SGB_FAMILY_QUANTIZED, &step);
 }
 
-void sgb_plan_quantize(SgbSink *sink, const void *coding) {
+void sgb_emit_quantize(SgbSink *sink, const void *coding, const void *choice) {
+    (void)choice;
     if (!((const SgbCoding *)coding)->one_scale) {
         emit_pass(sink, coding, SGB_PASS_ALL);
         return;
@@ -37,7 +38,7 @@ void sgb_plan_quantize(SgbSink *sink, const void *coding) {
 // Uploads `rows` rows at a time to `staging`, and runs the pass on them.
 static void stream_pass(SgbSink *sink, const SgbCoding *whole, uint64_t staging, int64_t rows, int pass) {
     const SgbCodes *matrix = &whole->matrix;
-    for (int64_t first = 0; first < matrix->rows; first += rows) {
+    for (int64_t first = 0; first < matrix->rows && sink->status == SGB_OK; first += rows) {
         SgbCoding part = *whole;
         part.matrix.codes += (uint64_t)(first * matrix->pitch);
         part.matrix.scales = sgb_scale_address(matrix, first, 0);
@@ -49,16 +50,25 @@ static void stream_pass(SgbSink *sink, const SgbCoding *whole, uint64_t staging,
     }
 }
 
-void sgb_plan_quantize_from_host(SgbSink *sink, const void *coding) {
+// The choice is the number of rows that are staged at a time, at the start of the workspace.
+int32_t sgb_choose_staging(SgbPlanner *planner, const void *coding, void *choice) {
+    const SgbCoding *c = coding;
+    const int64_t row_bytes = c->values.row, room = sgb_min(sgb_spare_bytes(planner), STAGING_BYTES);
+    int64_t *rows = choice;
+    *rows = row_bytes ? sgb_min(sgb_max(room / row_bytes, 1), c->matrix.rows) : 0;
+    sgb_reserve(planner, *rows * row_bytes);
+    return SGB_OK;
+}
+
+void sgb_emit_quantize_from_host(SgbSink *sink, const void *coding, const void *choice) {
     SgbCoding c = *(const SgbCoding *)coding;
-    const int64_t row_bytes = c.values.row, room = sgb_min(sgb_spare_bytes(sink), STAGING_BYTES);
-    const int64_t rows = row_bytes ? sgb_min(sgb_max(room / row_bytes, 1), c.matrix.rows) : 0;
-    const uint64_t staging = sgb_reserve(sink, rows * row_bytes);
+    const int64_t row_bytes = c.values.row, rows = *(const int64_t *)choice;
+    const uint64_t staging = sink->workspace;
     if (rows == c.matrix.rows || rows == 0) {
         if (rows)
             sgb_emit_upload(sink, staging, c.values.base, rows * row_bytes);
         c.values.base = staging;
-        sgb_plan_quantize(sink, &c);
+        sgb_emit_quantize(sink, &c, NULL);
     } else if (c.one_scale) {
         stream_pass(sink, &c, staging, rows, SGB_PASS_MEASURE);
         emit_pass(sink, &c, SGB_PASS_SHARE);
@@ -68,7 +78,7 @@ void sgb_plan_quantize_from_host(SgbSink *sink, const void *coding) {
     }
 }
 
-void sgb_emit_dequantize(SgbSink *sink, uint32_t family, int slot, const SgbCoding *coding) {
+void sgb_emit_decoding(SgbSink *sink, uint32_t family, int slot, const SgbCoding *coding) {
     const SgbCodingArgs args = {coding->matrix, coding->values};
     SgbStep step;
     sgb_start_step(&step, slot, &args, sizeof args);
@@ -77,11 +87,12 @@ void sgb_emit_dequantize(SgbSink *sink, uint32_t family, int slot, const SgbCodi
     sgb_emit(sink, family, &step);
 }
 
-void sgb_plan_dequantize(SgbSink *sink, const void *coding) {
+void sgb_emit_dequantize(SgbSink *sink, const void *coding, const void *choice) {
+    (void)choice;
     const int code = ((const SgbCoding *)coding)->matrix.code;
-    sgb_emit_dequantize(sink, SGB_FAMILY_QUANTIZED,
-                        code == SGB_CODE_E4M3   ? SGB_SLOT_DEQUANTIZE_FP8
-                        : code == SGB_CODE_E2M1 ? SGB_SLOT_DEQUANTIZE_FP4
-                                                : SGB_SLOT_DEQUANTIZE_SIGN,
-                        coding);
+    sgb_emit_decoding(sink, SGB_FAMILY_QUANTIZED,
+                      code == SGB_CODE_E4M3   ? SGB_SLOT_DEQUANTIZE_FP8
+                      : code == SGB_CODE_E2M1 ? SGB_SLOT_DEQUANTIZE_FP4
+                                              : SGB_SLOT_DEQUANTIZE_SIGN,
+                      coding);
 }

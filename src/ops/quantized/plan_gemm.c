@@ -1,20 +1,15 @@
 // Plans a quantised GEMM: a fused kernel, or dequantising into the workspace for a dense one.
-#include "base/error.h"
 #include "ops/dense/costs.h"
+#include "ops/dense/plan.h"
 #include "ops/quantized/kernels.h"
 
-static const char *const THROUGH_WORKSPACE = "dequantize";
-
-int32_t sgb_quantized_force(const char *name, int *force) {
-    *force = !name || !*name ? SGB_ANY_VARIANT : SGB_THROUGH_WORKSPACE;
-    if (*force == SGB_ANY_VARIANT || strcmp(name, THROUGH_WORKSPACE) == 0)
-        return SGB_OK;
-    for (*force = 0; *force < sgb_quantized_variant_count; ++*force)
-        if (strcmp(name, sgb_quantized_variants[*force].variant.name) == 0)
-            return SGB_OK;
-    return sgb_fail(SGB_ERR_INVALID_ARG, "force is \"%s\", which is neither %s nor a quantised variant", name,
-                    THROUGH_WORKSPACE);
-}
+typedef struct {
+    bool is_fused;
+    SgbQuantizedKernel kernel;
+    uint64_t values_at[2]; // otherwise, of the decoded activations and weights
+    SgbGemmChoice dense;
+} Choice;
+SGB_CHOICE(Choice);
 
 static SgbDecoding decoding_of(const SgbQuantizedProblem *p) {
     const bool forward = p->dense.b_layout == SGB_K_MAJOR;
@@ -62,11 +57,13 @@ static void emit_fused(SgbSink *sink, const SgbQuantizedProblem *p, const SgbQua
 }
 
 // Gives its cycles, or infinity if there is none.
-static double choose_fused(const SgbDevice *device, const SgbQuantizedProblem *p, SgbQuantizedKernel *best) {
+static double choose_fused(const SgbPlanner *planner, const SgbQuantizedProblem *p,
+                           SgbQuantizedKernel *best) {
+    const SgbDevice *device = planner->device;
     double least = INFINITY;
     for (int i = 0; i < sgb_quantized_variant_count; i++) {
         SgbQuantizedKernel kernel;
-        if ((p->force != SGB_ANY_VARIANT && p->force != i) ||
+        if (!sgb_force_allows(&planner->force, i) ||
             !sgb_quantized_kernel(device, i, decoding_of(p), &kernel))
             continue;
         const SgbTiled gemm = fused(device, p, &kernel);
@@ -79,55 +76,77 @@ static double choose_fused(const SgbDevice *device, const SgbQuantizedProblem *p
     return least;
 }
 
-// The way through the workspace.
-typedef struct {
-    SgbCoding codings[2];
-    int count;
-    SgbGemmProblem dense;
-    SgbChoice choice;
-} Detour;
-
-// Reserves the values' room. Gives the cycles, or infinity if the workspace is too small.
-static double choose_detour(SgbSink *sink, const SgbQuantizedProblem *p, Detour *detour) {
-    const SgbCodes *operands[] = {&p->activations, &p->weights};
-    double cycles = 0;
-    *detour = (Detour){.dense = p->dense};
-    for (int i = 0; i < 2; i++) {
-        if (!operands[i]->code || p->dense.k == 0)
-            continue;
-        SgbView values = sgb_row_major(0, p->dense.b.type, sgb_round_up(operands[i]->columns, 64));
-        const int64_t bytes = sgb_times(operands[i]->rows, values.row);
-        if (bytes > sgb_spare_bytes(sink) || bytes >> 40)
-            return INFINITY;
-        values.base = sgb_reserve(sink, bytes);
-        detour->codings[detour->count++] = (SgbCoding){*operands[i], values};
-        sgb_give_values(&detour->dense, i, values);
-        cycles += sgb_support_cycles(sink->device, (double)bytes * (1 + operands[i]->code / 16.0));
-    }
-    sgb_dense_normalise(&detour->dense);
-    const int32_t status = sgb_dense_choose(sink->device, &detour->dense, sink->force,
-                                            (uint64_t)sgb_spare_bytes(sink), &detour->choice);
-    return status == SGB_OK ? cycles + detour->choice.cycles : INFINITY;
+// Operand 0 is the activations and 1 the weights. Its code is 0 if there is nothing to decode.
+static SgbCoding decoded(const SgbQuantizedProblem *p, int operand, uint64_t to) {
+    const SgbCodes *codes = operand ? &p->weights : &p->activations;
+    return p->dense.k
+               ? (SgbCoding){*codes, sgb_row_major(to, p->dense.b.type, sgb_round_up(codes->columns, 64))}
+               : (SgbCoding){0};
 }
 
-void sgb_plan_quantized_gemm(SgbSink *sink, const void *problem) {
-    const SgbQuantizedProblem *p = problem;
-    SgbQuantizedKernel kernel;
-    Detour detour;
-    SgbSink after_detour = *sink;
-    const double direct = p->dense.k ? choose_fused(sink->device, p, &kernel) : INFINITY;
-    if ((p->force < 0 || p->dense.k == 0) && choose_detour(&after_detour, p, &detour) < direct) {
-        sink->reserved = after_detour.reserved;
-        for (int i = 0; i < detour.count; i++)
-            sgb_plan_dequantize(sink, &detour.codings[i]);
-        sgb_dense_emit(sink, &detour.dense, &detour.choice);
-    } else if (direct < INFINITY) {
-        emit_fused(sink, p, &kernel);
-    } else {
-        sink->status = sgb_fail(
-            SGB_ERR_UNCOVERED,
-            "%s m = %" PRId64 ", n = %" PRId64 ", k = %" PRId64 " in this format and with this workspace",
-            p->force == SGB_ANY_VARIANT ? "no kernel covers" : "what is forced does not cover", p->dense.m,
-            p->dense.n, p->dense.k);
+static SgbGemmProblem on_decoded(const SgbQuantizedProblem *p, const Choice *choice, uint64_t workspace) {
+    SgbGemmProblem dense = p->dense;
+    for (int i = 0; i < 2; i++) {
+        const SgbCoding coding = decoded(p, i, workspace + choice->values_at[i]);
+        if (coding.matrix.code)
+            sgb_give_values(&dense, i, coding.values);
     }
+    sgb_dense_normalise(&dense);
+    return dense;
+}
+
+// Gives the cycles, or infinity if the workspace is too small.
+static double choose_detour(SgbPlanner *planner, const SgbQuantizedProblem *p, Choice *choice) {
+    const SgbForce force = planner->force;
+    double cycles = 0;
+    if (p->dense.k && !force.by_backend && !sgb_force_allows(&force, sgb_quantized_variant_count))
+        return INFINITY;
+    for (int i = 0; i < 2; i++) {
+        const SgbCoding coding = decoded(p, i, 0);
+        const int64_t bytes = sgb_times(coding.matrix.rows, coding.values.row);
+        if (bytes > sgb_spare_bytes(planner) || bytes >> 40)
+            return INFINITY;
+        choice->values_at[i] = sgb_reserve(planner, bytes);
+        if (bytes)
+            cycles += sgb_support_cycles(planner->device, (double)bytes * (1 + coding.matrix.code / 16.0));
+    }
+    const SgbGemmProblem dense = on_decoded(p, choice, SGB_WORKSPACE_ALIGNMENT);
+    planner->force =
+        force.by_backend
+            ? sgb_match_force(&sgb_dense_kernels, force.name)
+            : sgb_force_on_tier(&planner->engine_forces[sgb_op_index(SGB_FAMILY_DENSE)], dense.tier);
+    return sgb_dense_choose(planner, &dense, &choice->dense) == SGB_OK ? cycles + choice->dense.cycles
+                                                                       : INFINITY;
+}
+
+int32_t sgb_choose_quantized_gemm(SgbPlanner *planner, const void *problem, void *choice) {
+    const SgbQuantizedProblem *p = problem;
+    Choice *chosen = choice;
+    SgbPlanner after_detour = *planner;
+    const double direct = p->dense.k ? choose_fused(planner, p, &chosen->kernel) : INFINITY;
+    chosen->is_fused = direct <= choose_detour(&after_detour, p, chosen);
+    if (!chosen->is_fused)
+        planner->reserved = after_detour.reserved;
+    else if (direct == INFINITY)
+        return sgb_uncovered(&planner->force,
+                             "m = %" PRId64 ", n = %" PRId64 ", k = %" PRId64
+                             " in this format and with this workspace",
+                             p->dense.m, p->dense.n, p->dense.k);
+    return SGB_OK;
+}
+
+void sgb_emit_quantized_gemm(SgbSink *sink, const void *problem, const void *choice) {
+    const SgbQuantizedProblem *p = problem;
+    const Choice *chosen = choice;
+    if (chosen->is_fused) {
+        emit_fused(sink, p, &chosen->kernel);
+        return;
+    }
+    for (int i = 0; i < 2; i++) {
+        const SgbCoding coding = decoded(p, i, sink->workspace + chosen->values_at[i]);
+        if (coding.matrix.code)
+            sgb_emit_dequantize(sink, &coding, NULL);
+    }
+    const SgbGemmProblem dense = on_decoded(p, chosen, sink->workspace);
+    sgb_dense_emit(sink, &dense, &chosen->dense);
 }

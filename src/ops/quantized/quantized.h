@@ -1,9 +1,11 @@
-// Quantised operations that have passed validation: what both the planner and the CPU engine take.
-#ifndef SGB_BASE_QUANTIZED_H
-#define SGB_BASE_QUANTIZED_H
+// What the files of the quantized op share. A problem has passed validation, and both the planner and the CPU
+// take it.
+#ifndef SGB_OPS_QUANTIZED_QUANTIZED_H
+#define SGB_OPS_QUANTIZED_QUANTIZED_H
 
-#include "ops/dense/problem.h"
+#include "ops/dense/layout.h"
 #include "quantized/codes.h"
+#include "runtime/operation.h"
 
 typedef struct {
     SgbCodes matrix;
@@ -11,13 +13,10 @@ typedef struct {
     bool one_scale; // for the whole matrix
 } SgbCoding;
 
-enum { SGB_ANY_VARIANT = -1, SGB_THROUGH_WORKSPACE = -2 };
-
 typedef struct {
     SgbGemmProblem dense; // the GEMM that it equals, with no address for B, nor for an A of codes
     SgbCodes weights;
     SgbCodes activations; // if they are E4M3
-    int force;            // a variant's index, or one of the two above
 } SgbQuantizedProblem;
 
 // Makes the values of an operand, which lie in `rows`, the dense GEMM's A or B.
@@ -25,5 +24,28 @@ static inline void sgb_give_values(SgbGemmProblem *dense, bool weights, SgbView 
     *(weights ? &dense->b : &dense->a) =
         weights && dense->b_layout == SGB_K_MAJOR ? sgb_transposed(rows) : rows;
 }
+
+static inline SgbStored sgb_stored_codes(const SgbCodes *matrix) {
+    return sgb_stored_rows((SgbOperandArgs){matrix->codes, matrix->pitch}, 1, matrix->rows,
+                           sgb_code_bytes(matrix->code, matrix->columns));
+}
+
+extern const SgbKernelTable sgb_quantized_kernels;
+
+// These take an SgbCoding.
+int32_t sgb_cpu_quantize(const SgbCpu *cpu, const void *coding);
+int32_t sgb_cpu_dequantize(const SgbCpu *cpu, const void *coding);
+void sgb_emit_quantize(SgbSink *sink, const void *coding, const void *choice);
+void sgb_emit_dequantize(SgbSink *sink, const void *coding, const void *choice);
+int32_t sgb_choose_staging(SgbPlanner *planner, const void *coding, void *choice);
+void sgb_emit_quantize_from_host(SgbSink *sink, const void *coding, const void *choice);
+
+// For any op that has kernels_src/quantized/dequantize.cu in a slot.
+void sgb_emit_decoding(SgbSink *sink, uint32_t family, int slot, const SgbCoding *coding);
+
+// These take an SgbQuantizedProblem.
+int32_t sgb_cpu_quantized_gemm(const SgbCpu *cpu, const void *problem);
+int32_t sgb_choose_quantized_gemm(SgbPlanner *planner, const void *problem, void *choice);
+void sgb_emit_quantized_gemm(SgbSink *sink, const void *problem, const void *choice);
 
 #endif

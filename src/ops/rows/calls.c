@@ -1,9 +1,7 @@
 // The entry points of the row operations, and their checks.
 #include "sgemm_bi/rows.h"
 
-#include "ops/rows/cpu.h"
-#include "ops/rows/plan.h"
-#include "runtime/operation.h"
+#include "ops/rows/rows.h"
 
 _Static_assert(SGB_SUM == SGB_ROW_SUM && SGB_LAYER == SGB_ROW_LAYER_NORM &&
                    SGB_LOG_SOFTMAX == SGB_ROW_LOG_SOFTMAX,
@@ -48,9 +46,9 @@ static SgbRowArgs args_of(const SgbRows *r) {
 }
 
 static int32_t check_forward(const void *given, void *problem, SgbOutline *outline) {
-    SgbRows r;
-    SGB_READ_DESCRIPTOR(r, given, SgbRows, reserved);
+    SgbRows r = *(const SgbRows *)given;
     SGB_TRY(check_numbers(&r, false));
+    outline->guarantee = sgb_fixed_order(SGB_TIER_SCALAR, r.dtype);
     SGB_TRY(sgb_reads(outline, whole("x", r.x, r.dtype, r.rows, sgb_times(r.length, r.inner))));
     SGB_TRY(sgb_reads(outline, parameter(&r, "weight", r.weight)));
     SGB_TRY(sgb_reads(outline, parameter(&r, "bias", r.bias)));
@@ -62,10 +60,10 @@ static int32_t check_forward(const void *given, void *problem, SgbOutline *outli
 }
 
 static int32_t check_backward(const void *given, void *problem, SgbOutline *outline) {
-    SgbRows r;
+    SgbRows r = *(const SgbRows *)given;
     SgbRowProblem *p = problem;
-    SGB_READ_DESCRIPTOR(r, given, SgbRows, reserved);
     SGB_TRY(check_numbers(&r, true));
+    outline->guarantee = sgb_fixed_order(SGB_TIER_SCALAR, r.dtype);
     const bool spreads = r.operation <= SGB_ROW_MEAN, norm = sgb_row_is_norm(r.operation);
     SGB_TRY(sgb_reads(outline, whole("x", r.x, r.dtype, r.rows, spreads ? 0 : r.length)));
     SGB_TRY(sgb_reads(outline, whole("grad", r.grad, r.dtype, r.rows, spreads ? 1 : r.length)));
@@ -93,5 +91,12 @@ static int32_t check_backward(const void *given, void *problem, SgbOutline *outl
     return SGB_OK;
 }
 
-SGB_OPERATION(rows, SgbRows, SGB_ROWS, check_forward, sgb_cpu_rows, sgb_plan_rows);
-SGB_OPERATION(rows_backward, SgbRows, SGB_ROWS, check_backward, sgb_cpu_rows, sgb_plan_rows);
+SGB_DESCRIPTOR(SgbRows, reserved, offsetof(SgbRows, force), .out = 1, .x = 1, .weight = 1, .bias = 1,
+               .mean = 1, .rstd = 1, .grad = 1, .dweight = 1, .dbias = 1);
+SGB_OPERATION(rows, SgbRows, SgbRowProblem, SGB_FAMILY_ROWS, check_forward, sgb_cpu_rows, sgb_choose_rows,
+              sgb_emit_rows);
+SGB_OPERATION(rows_backward, SgbRows, SgbRowProblem, SGB_FAMILY_ROWS, check_backward, sgb_cpu_rows,
+              sgb_choose_rows, sgb_emit_rows);
+
+const SgbOp sgb_rows_op = {"rows", SGB_FAMILY_ROWS, &sgb_rows_kernels,
+                           (const SgbOperation *const[]){&rows_operation, &rows_backward_operation, NULL}};

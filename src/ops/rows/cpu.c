@@ -1,4 +1,4 @@
-#include "ops/rows/cpu.h"
+#include "ops/rows/rows.h"
 
 #include "sgemm_bi/core.h"
 

@@ -1,4 +1,4 @@
-#include "ops/rows/plan.h"
+#include "ops/rows/rows.h"
 
 #include <stdio.h>
 
@@ -13,6 +13,10 @@ enum {
     LONGEST_FOR_A_WARP = 1024
 };
 
+// What takes a row or an output: a warp, a block, or threads that go down its column.
+typedef enum { BY_WARP, BY_BLOCK, BY_COLUMN, VARIANTS } Variant;
+static const char *const NAMES[VARIANTS + 1] = {"rows_warp", "rows_block", "column_sums"};
+
 static int count_slots(void) {
     return SLOT_COLUMNS + 1;
 }
@@ -22,12 +26,14 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     (void)device;
     if (slot == SLOT_COLUMNS) {
         sgb_start_spec(spec, SGB_FAMILY_ROWS, slot, "column_sums", "rows/column_sums.cu");
+        sgb_name_variant(spec, NAMES[BY_COLUMN], "");
         spec->info.threads = COLUMN_THREADS;
         return true;
     }
     sgb_start_spec(spec, SGB_FAMILY_ROWS, slot, "", "rows/rows.cu");
     snprintf(spec->info.name, sizeof spec->info.name, "rows_%s_%s_%s", slot & 2 ? "backward" : "forward",
              slot & 1 ? "block" : "warp", TYPES[slot / 4]);
+    sgb_name_variant(spec, NAMES[slot & 1], "");
     spec->info.dtypes = 1U << slot / 4;
     sgb_define(spec, "TYPE", slot / 4);
     sgb_define(spec, "BACKWARD", slot / 2 % 2);
@@ -35,7 +41,11 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     return true;
 }
 
-const SgbFamily sgb_rows_family = {"rows", "SGB_FAMILY_ROWS", count_slots, describe};
+static SgbVariantName name_variant(int index) {
+    return (SgbVariantName){NAMES[index], "", SGB_ANY_TIER};
+}
+
+const SgbKernelTable sgb_rows_kernels = {count_slots, describe, name_variant};
 
 static void start_columns(SgbStep *step, const SgbRowArgs *args) {
     sgb_start_step(step, SLOT_COLUMNS, args, sizeof *args);
@@ -46,8 +56,7 @@ static void start_columns(SgbStep *step, const SgbRowArgs *args) {
     step->shared_bytes = step->block[0] * step->block[1] * sizeof(float);
 }
 
-static void start_rows(SgbStep *step, const SgbRowArgs *args) {
-    const bool by_block = args->length > LONGEST_FOR_A_WARP;
+static void start_rows(SgbStep *step, const SgbRowArgs *args, bool by_block) {
     sgb_start_step(step, 4 * args->type + 2 * (args->operation >= SGB_SUM_BACK) + by_block, args,
                    sizeof *args);
     step->block[0] = SGB_ROW_LANES;
@@ -56,13 +65,36 @@ static void start_rows(SgbStep *step, const SgbRowArgs *args) {
     step->shared_bytes = SGB_ROW_LANES * sizeof(float);
 }
 
-void sgb_plan_rows(SgbSink *sink, const void *problem) {
+static bool needs_columns(const SgbRowArgs *args) {
+    return args->inner > 1 || args->operation == SGB_WEIGHT_GRADIENT;
+}
+
+static Variant fastest(const SgbRowArgs *args) {
+    if (needs_columns(args) || (args->operation <= SGB_MEAN && args->length <= OWN))
+        return BY_COLUMN;
+    return args->length > LONGEST_FOR_A_WARP ? BY_BLOCK : BY_WARP;
+}
+
+// The choice is the first part's Variant. A norm's parameter gradients after it are never forced.
+int32_t sgb_choose_rows(SgbPlanner *planner, const void *problem, void *choice) {
+    const SgbRowArgs *args = ((const SgbRowProblem *)problem)->parts;
+    const uint64_t forced = planner->force.variants;
+    const Variant variant = forced ? (Variant)__builtin_ctzll(forced) : fastest(args);
+    if (variant == BY_COLUMN ? !needs_columns(args) && args->operation > SGB_MEAN : needs_columns(args))
+        return sgb_uncovered(&planner->force, "this operation with an inner size of %" PRId64, args->inner);
+    *(Variant *)choice = variant;
+    return SGB_OK;
+}
+
+void sgb_emit_rows(SgbSink *sink, const void *problem, const void *choice) {
     const SgbRowProblem *p = problem;
-    for (const SgbRowArgs *args = p->parts; args < p->parts + p->count; args++) {
-        const bool down_columns = args->inner > 1 || args->operation == SGB_WEIGHT_GRADIENT ||
-                                  (args->operation <= SGB_MEAN && args->length <= OWN);
+    for (int i = 0; i < p->count; i++) {
+        const Variant variant = i == 0 ? *(const Variant *)choice : fastest(&p->parts[i]);
         SgbStep step;
-        (down_columns ? start_columns : start_rows)(&step, args);
+        if (variant == BY_COLUMN)
+            start_columns(&step, &p->parts[i]);
+        else
+            start_rows(&step, &p->parts[i], variant == BY_BLOCK);
         sgb_emit(sink, SGB_FAMILY_ROWS, &step);
     }
 }

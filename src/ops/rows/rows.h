@@ -1,15 +1,24 @@
-// A row operation that has passed validation: what both the planner and the CPU engine take.
-#ifndef SGB_BASE_ROWS_H
-#define SGB_BASE_ROWS_H
-
-#include <stdbool.h>
+// What the files of the rows op share. A problem has passed validation, and both the planner and the CPU take
+// it.
+#ifndef SGB_OPS_ROWS_ROWS_H
+#define SGB_OPS_ROWS_ROWS_H
 
 #include "rows/formulas.h"
+#include "runtime/operation.h"
 
 // The operation itself, and the sums that give a norm's parameter gradients. None of them is empty.
 typedef struct {
     SgbRowArgs parts[3];
     int count;
 } SgbRowProblem;
+
+extern const SgbKernelTable sgb_rows_kernels;
+
+int32_t sgb_cpu_rows(const SgbCpu *cpu, const void *problem);
+int32_t sgb_choose_rows(SgbPlanner *planner, const void *problem, void *choice);
+void sgb_emit_rows(SgbSink *sink, const void *problem, const void *choice);
+
+// Folds SGB_ROW_LANES sums by halves.
+float sgb_fold_lanes(float *lanes);
 
 #endif

@@ -1,0 +1,25 @@
+// What one tensor-core instruction computes, as plain loops.
+#ifndef SGB_CPU_TENSOR_CORE_H
+#define SGB_CPU_TENSOR_CORE_H
+
+#include "common/numbers.h"
+
+enum { SGB_LONGEST_TENSOR_BLOCK = 16 };
+
+// L, F and the floor of docs/contract.md.
+typedef struct {
+    int terms, fraction_bits, least_exponent;
+} SgbTensorModel;
+
+SgbTensorModel sgb_tensor_model(int arithmetic);
+
+// The exponent that a subnormal of this type has.
+static inline int sgb_least_exponent(int type) {
+    return type == SGB_TYPE_F16 ? -14 : -126;
+}
+
+// c plus up to model->terms products of values of `type`.
+float sgb_tensor_block(const SgbTensorModel *model, int type, const float *a, const float *b, int count,
+                       float c);
+
+#endif
