@@ -34,6 +34,10 @@ SGB_API int32_t sgb_plan_run(const SgbPlan *plan, const SgbLaunch *launch);
  * `force` is ignored. The plan's kernels are kept unless the addresses are aligned otherwise. */
 SGB_API int32_t sgb_plan_run_on(const SgbPlan *plan, const void *descriptor, const SgbLaunch *launch);
 
+/* With SGB_ENGINE_ON_DEMAND, compiles now and in parallel the kernels that these plans would compile one run
+ * at a time. They must be of one engine. */
+SGB_API int32_t sgb_plans_load(const SgbPlan *const *plans, int32_t count);
+
 /* Accepts NULL. */
 SGB_API void sgb_plan_destroy(SgbPlan *plan);
 

@@ -15,6 +15,14 @@ typedef struct {
     int slot;
 } SgbKernelId;
 
+// Gives its first index, or `count`.
+static inline int sgb_find_kernel(const SgbKernelId *kernels, int count, SgbKernelId id) {
+    int i = 0;
+    while (i < count && (kernels[i].family != id.family || kernels[i].slot != id.slot))
+        i++;
+    return i;
+}
+
 typedef struct {
     _Atomic CuHandle function; // once it is set, nothing here changes
     CuHandle module;

@@ -20,8 +20,8 @@ int32_t sgb_call_prepare(SgbCall *call, const SgbEngine *engine, const SgbLaunch
     return SGB_OK;
 }
 
-int32_t sgb_call_begin(SgbCall *call) {
-    return sgb_context_enter(&call->engine->context, false, &call->visit);
+int32_t sgb_call_begin(SgbCall *call, bool waits) {
+    return sgb_context_enter(&call->engine->context, waits, &call->visit);
 }
 
 int32_t sgb_call_borrow_scratch(SgbCall *call) {

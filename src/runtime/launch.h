@@ -17,8 +17,8 @@ typedef struct {
 // Checks the caller's SgbLaunch, which may be NULL. It does not touch the driver.
 int32_t sgb_call_prepare(SgbCall *call, const SgbEngine *engine, const SgbLaunch *launch);
 
-// Makes the engine's context current. After a success, end the call.
-int32_t sgb_call_begin(SgbCall *call);
+// Makes the engine's context current, for a call that `waits` or not. After a success, end the call.
+int32_t sgb_call_begin(SgbCall *call, bool waits);
 
 // Swaps in the engine's scratch if that is larger than the workspace, and free of any other stream or graph.
 int32_t sgb_call_borrow_scratch(SgbCall *call);

@@ -77,19 +77,25 @@ static int32_t compile_and_load(const SgbEngine *engine, SgbKernelSpec *specs, i
     return status;
 }
 
+bool sgb_kernels_are_loaded(const SgbEngine *engine, const SgbKernelId *kernels, int count) {
+    for (int i = 0; i < count; i++)
+        if (!sgb_loaded_kernel(engine, kernels[i])->function)
+            return false;
+    return true;
+}
+
 int32_t sgb_load_kernels(const SgbEngine *engine, const SgbKernelId *kernels, int count) {
-    int loaded = 0;
-    while (loaded < count && sgb_loaded_kernel(engine, kernels[loaded])->function)
-        loaded++;
-    if (loaded == count)
+    if (sgb_kernels_are_loaded(engine, kernels, count))
         return SGB_OK;
     SgbKernelSpec *specs = sgb_allocate((size_t)count, sizeof *specs);
+    int distinct = 0;
     if (!specs)
         return SGB_ERR_NO_MEMORY;
-    for (int i = 0; i < count; i++)
-        sgb_ops[sgb_op_index(kernels[i].family)]->kernels->describe(&engine->context.device, kernels[i].slot,
-                                                                    &specs[i]);
-    return compile_and_load(engine, specs, count);
+    for (const SgbKernelId *id = kernels; id < kernels + count; id++)
+        if (sgb_find_kernel(kernels, count, *id) == id - kernels)
+            sgb_ops[sgb_op_index(id->family)]->kernels->describe(&engine->context.device, id->slot,
+                                                                 &specs[distinct++]);
+    return compile_and_load(engine, specs, distinct);
 }
 
 int32_t sgb_engine_load(SgbEngine *engine, uint32_t families) {

@@ -7,7 +7,9 @@
 // Makes the engine's empty table of kernels.
 int32_t sgb_start_kernels(SgbEngine *engine);
 
-// Loads those that are not loaded yet.
+bool sgb_kernels_are_loaded(const SgbEngine *engine, const SgbKernelId *kernels, int count);
+
+// Loads those that are not loaded yet. The list may repeat some.
 int32_t sgb_load_kernels(const SgbEngine *engine, const SgbKernelId *kernels, int count);
 
 // The context must be current. With a `driver` of NULL, only host memory is freed.

@@ -108,7 +108,7 @@ int32_t sgb_plan_run(const SgbPlan *plan, const SgbLaunch *launch) {
         return SGB_OK;
     if (plan->cpu)
         return run_on_cpu(plan);
-    SGB_TRY(sgb_call_begin(&call));
+    SGB_TRY(sgb_call_begin(&call, plan->operation->waits));
     return sgb_call_end(&call, enqueue(plan, &call));
 }
 

@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "runtime/loading.h"
+
 static int32_t read_descriptor(SgbPlan *plan, const void *descriptor) {
     const SgbDescriptor *type = plan->operation->descriptor;
     return sgb_read_struct(plan->descriptor, type->size, descriptor, type->first_size, type->name);
@@ -92,12 +94,11 @@ static int32_t observe(SgbSink *sink, uint32_t family,
                        SgbStep *step) { // NOLINT(readability-non-const-parameter)
     Observer *observer = (Observer *)sink;
     SgbRehearsal *seen = observer->seen;
-    int i = 0;
-    while (i < seen->count && (seen->kernels[i].family != family || seen->kernels[i].slot != step->slot))
-        i++;
+    const SgbKernelId id = {family, step->slot};
+    const int i = sgb_find_kernel(seen->kernels, seen->count, id);
     if (i == SGB_MOST_PLAN_KERNELS)
         return sgb_fail(SGB_ERR_PANIC, "a plan has more than %d distinct kernels", SGB_MOST_PLAN_KERNELS);
-    seen->kernels[i] = (SgbKernelId){family, step->slot};
+    seen->kernels[i] = id;
     seen->count += i == seen->count;
     seen->launches++;
     if (!observer->named && !step->support) {
@@ -113,6 +114,36 @@ int32_t sgb_plan_rehearse(const SgbPlan *plan, const SgbChoice *choice, SgbRehea
     if (plan->outline.has_work && !plan->cpu)
         plan->operation->emit(&observer.sink, plan->problem, choice->own);
     return observer.sink.status;
+}
+
+bool sgb_plan_is_loaded(const SgbPlan *plan) {
+    SgbRehearsal rehearsal;
+    return sgb_plan_rehearse(plan, &plan->choice, &rehearsal) == SGB_OK &&
+           sgb_kernels_are_loaded(plan->engine, rehearsal.kernels, rehearsal.count);
+}
+
+int32_t sgb_plans_load(const SgbPlan *const *plans, int32_t count) {
+    SGB_TRY(sgb_check_not_negative("count", count));
+    if (count == 0)
+        return SGB_OK;
+    SGB_REQUIRE(plans);
+    for (int32_t i = 0; i < count; i++)
+        if (!plans[i] || plans[i]->engine != plans[0]->engine)
+            return sgb_fail(SGB_ERR_INVALID_ARG, "plan %" PRId32 " is NULL, or not of the first one's engine",
+                            i);
+    SgbKernelId *kernels = sgb_allocate((size_t)count * SGB_MOST_PLAN_KERNELS, sizeof *kernels);
+    int32_t status = kernels ? SGB_OK : SGB_ERR_NO_MEMORY;
+    int listed = 0;
+    for (int32_t i = 0; i < count && status == SGB_OK; i++) {
+        SgbRehearsal rehearsal;
+        status = sgb_plan_rehearse(plans[i], &plans[i]->choice, &rehearsal);
+        memcpy(kernels + listed, rehearsal.kernels, (size_t)rehearsal.count * sizeof *kernels);
+        listed += rehearsal.count;
+    }
+    if (status == SGB_OK)
+        status = sgb_load_kernels(plans[0]->engine, kernels, listed);
+    free(kernels);
+    return status;
 }
 
 static int32_t describe(SgbPlan *plan) {
