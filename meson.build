@@ -23,10 +23,14 @@ system_libraries = [dependency('threads'), cc.find_library('dl', required: false
 subdir('src')
 
 if get_option('python')
+  subdir('tools')
   subdir('src/python')
 elif not meson.is_subproject() # which builds only the libraries
   subdir('tools')
-  sgb = executable('sgb', sgb_sources, dependencies: [harness_dep, internals_dep], install: true)
+  sgb = executable('sgb', 'tools/sgb/main.c', command_sources, dependencies: [harness_dep, internals_dep], install: true)
+  foreach name : ['fit_costs', 'list_kernels']
+    executable(name, 'tools' / name + '.c', dependencies: [harness_dep, small_internals_dep])
+  endforeach
   subdir('docs/examples')
 
   cmocka = dependency('cmocka', required: get_option('tests'))

@@ -1,6 +1,7 @@
 # Suites: host needs nothing, jit needs NVRTC, and gpu needs a GPU. Those two skip themselves without.
 support = static_library('support',
-  files('support/fake_cuda.c', 'support/operations.c', 'support/step_rules.c', 'support/subject.c', 'support/test.c'),
+  files('support/fake_cuda.c', 'support/mutation.c', 'support/operations.c', 'support/step_rules.c',
+    'support/subject.c', 'support/test.c'),
   dependencies: [harness_dep, cmocka])
 support_dep = declare_dependency(
   link_with: support,
@@ -18,7 +19,8 @@ foreach function : ['calloc', 'malloc', 'posix_memalign', 'pthread_create']
   wrapped += '-Wl,--wrap=' + function
 endforeach
 
-foreach name : ['abi', 'cache', 'cpu', 'engine', 'faults', 'functions', 'numbers', 'operations', 'planner', 'threads']
+foreach name : ['abi', 'cache', 'cpu', 'engine', 'faults', 'functions', 'numbers', 'operations', 'planner', 'tables',
+                'threads']
   program = executable('test_' + name, 'unit/test_@0@.c'.format(name),
     dependencies: [support_dep, small_internals_dep], link_args: name == 'faults' ? wrapped : [])
   test(name, program, suite: 'host', env: test_env, timeout: 300)
@@ -41,8 +43,12 @@ test_compile = executable('test_compile', 'jit/test_compile.c', dependencies: [s
 test('compile', test_compile, args: ['sm_86', 'sm_90a'],
   suite: 'jit', env: test_env, timeout: 900, is_parallel: false)
 
+test('primitives', executable('test_primitives', 'gpu/test_primitives.c', dependencies: [support_dep, internals_dep]),
+  args: meson.current_source_dir() / 'gpu/primitives.cu', suite: ['jit', 'gpu'], timeout: 300)
+
 # These take the engine as an argument. The ones in unit/ also run on the CPU engine.
-foreach folder, names : {'unit': ['bad_input', 'invariance', 'known_answers', 'large', 'refusals'], 'gpu': ['streams']}
+foreach folder, names : {'unit': ['bad_input', 'cases', 'invariance', 'known_answers', 'large', 'refusals'],
+                         'gpu': ['streams']}
   foreach name : names
     program = executable('test_' + name, '@0@/test_@1@.c'.format(folder, name),
       dependencies: [support_dep, internals_dep])

@@ -1,16 +1,16 @@
+case_sources = files('cases/dense_sample.c')
+foreach op : ops
+  case_sources += files('cases' / op + '.c')
+endforeach
+tool_headers = [private_headers, include_directories('.')]
 harness = static_library('harness',
-  files('harness/digests.c', 'harness/gpu.c', 'harness/must.c', 'harness/trial.c', 'harness/twin.c',
-    'harness/values.c'),
-  include_directories: private_headers)
-harness_dep = declare_dependency(link_with: harness, include_directories: [private_headers, include_directories('.')])
+  case_sources,
+  files('harness/case.c', 'harness/compare.c', 'harness/cublas.c', 'harness/gpu.c', 'harness/must.c', 'harness/race.c',
+    'harness/table.c', 'harness/values.c', 'harness/workload.c'),
+  include_directories: tool_headers,
+  gnu_symbol_visibility: 'hidden')
+harness_dep = declare_dependency(link_with: harness, include_directories: tool_headers)
 
-sgb_sources = files(
-  'sgb/cli.c', 'sgb/compile.c', 'sgb/info.c', 'sgb/main.c',
-  'sgb/bench.c', 'sgb/cublas.c', 'sgb/race.c', 'sgb/suites.c', 'sgb/workload.c',
-  'sgb/measure.c', 'sgb/measure_binary.c', 'sgb/measure_qr.c', 'sgb/measure_quantized.c',
-  'sgb/verify.c', 'sgb/verify_steps.c',
-  'sgb/verify_attention.c', 'sgb/verify_binary.c', 'sgb/verify_dense.c', 'sgb/verify_grouped.c', 'sgb/verify_qr.c',
-  'sgb/verify_quantized.c', 'sgb/verify_rows.c',
-)
-
-executable('fit_costs', 'fit_costs.c', dependencies: [harness_dep, small_internals_dep])
+# All of sgb but its main().
+command_sources = files('sgb/bench.c', 'sgb/cli.c', 'sgb/command_line.c', 'sgb/compile.c', 'sgb/info.c', 'sgb/suites.c',
+  'sgb/verify.c')

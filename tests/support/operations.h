@@ -1,8 +1,8 @@
-// A small valid call of every planned operation besides the dense ones, for tests to spoil.
+// A small valid call of several operations, with known sizes, for tests to spoil and then read the message.
 #ifndef SGB_TESTS_OPERATIONS_H
 #define SGB_TESTS_OPERATIONS_H
 
-#include "harness/twin.h"
+#include "harness/case.h"
 
 // Each buffer has this many bytes of the memory that a call is given.
 enum { BUFFER_BYTES = 1 << 16, BUFFERS = 10 };
@@ -20,7 +20,7 @@ typedef union {
     SgbRows rows;
     SgbAttention attention;
     SgbGroupedProduct grouped;
-} Descriptor;
+} AnyDescriptor;
 
 typedef enum {
     QUANTIZE,
@@ -42,14 +42,12 @@ typedef enum {
 } Operation;
 
 typedef struct {
-    uint32_t family;
-    Planner *plan;
-    Descriptor d;
+    const SgbOperation *operation;
+    AnyDescriptor d;
 } Call;
 
 Call valid_call(Operation operation, uint64_t memory);
 
-// Plans and runs it.
 int32_t run_call(const SgbEngine *engine, const Call *call, const SgbLaunch *launch);
 
 #endif

@@ -31,6 +31,23 @@ SgbEngine *make_engine(int32_t device, const char *force, int threads) {
     return engine;
 }
 
+Case stage_gemm(const Gemm *gemm, const SgbEngine *engine, const SgbEngine *reference) {
+    Case c = {0};
+    gemm_case(&c, gemm);
+    case_stage(&c, engine, reference);
+    return c;
+}
+
+SgbProduct *product_in(const Case *c) {
+    return c->descriptor;
+}
+
+const void *result_row(const Case *c, int64_t matrix, int64_t row) {
+    const SgbProduct *p = product_in(c);
+    const Buffer *out = &c->buffers[PART_OUT];
+    return out->got + out->start + (matrix * p->out_stride + row * p->ldout) * sgb_type_size(p->out_dtype);
+}
+
 Folder make_folder(void) {
     Folder folder;
     snprintf(folder.text, sizeof folder.text, "%s/sgb-test-XXXXXX", P_tmpdir);

@@ -9,9 +9,7 @@
 
 #include <cmocka.h>
 
-#include "base/sizes.h"
-#include "harness/gpu.h"
-#include "harness/trial.h"
+#include "cases/dense.h"
 
 #define TEST(name) static void name(void **state __attribute__((unused)))
 
@@ -27,6 +25,12 @@ void check_status(int32_t status, int32_t expected, const char *text, const char
 uint64_t test_seed(void);
 
 SgbEngine *make_engine(int32_t device, const char *force, int threads);
+
+// Stages a dense case. The rest are for one that is no bias gradient: its descriptor, and a row of its
+// fetched output.
+Case stage_gemm(const Gemm *gemm, const SgbEngine *engine, const SgbEngine *reference);
+SgbProduct *product_in(const Case *c);
+const void *result_row(const Case *c, int64_t matrix, int64_t row);
 
 // A new empty folder, and its removal with all that it holds.
 typedef struct {

@@ -8,7 +8,6 @@
 
 #include "cpu/cpu.h"
 #include "cpu/tensor_core.h"
-#include "harness/digests.h"
 #include "support/test.h"
 
 static const int32_t DEVICES[] = {SGB_DEVICE_CPU, SGB_DEVICE_CPU_AMPERE};
@@ -65,14 +64,14 @@ TEST(the_model_reproduces_the_published_gpus) {
     assert_reproduces(folder, "b200", SGB_ARITHMETIC_HOPPER);
 }
 
-static double element(const Staged *staged, int part, int type, int64_t index) {
-    const Buffer *buffer = &staged->parts[part];
-    return sgb_load(type, (uintptr_t)buffer->host + buffer->start + (uint64_t)(index * sgb_type_size(type)));
+static double element(const Case *staged, int part, int type, int64_t index) {
+    const Buffer *buffer = &staged->buffers[part];
+    return sgb_load(type, (uintptr_t)buffer->first + buffer->start + (uint64_t)(index * sgb_type_size(type)));
 }
 
 // The usual bound: k steps, each off by at most one unit in the last place of the sum of magnitudes.
-static void assert_close_to_f64(const Staged *staged) {
-    const SgbProduct *p = &staged->product;
+static void assert_close_to_f64(const Case *staged) {
+    const SgbProduct *p = product_in(staged);
     double error = 0, norm = 0;
     for (int64_t i = 0; i < p->m; i++)
         for (int64_t j = 0; j < p->n; j++) {
@@ -84,7 +83,7 @@ static void assert_close_to_f64(const Staged *staged) {
                 exact += term;
                 magnitude += fabs(term);
             }
-            const double off = ((const float *)trial_row(staged, 0, i))[j] - exact;
+            const double off = ((const float *)result_row(staged, 0, i))[j] - exact;
             assert_true(fabs(off) <= (double)(p->k + 3) * 0x1p-23 * magnitude);
             error += off * off;
             norm += exact * exact;
@@ -96,18 +95,18 @@ TEST(the_plain_loops_are_close_to_f64) {
     uint64_t random = test_seed();
     for (int i = 0; i < 4 * KINDS; i++) {
         SgbEngine *plain = make_engine(DEVICES[i / KINDS % 2], "plain", 0);
-        Trial trial = trial_of_kind(i, 7, 9, random_between(&random, 1, 2000), SGB_SCALED);
-        trial.seed = random_bits(&random);
-        trial.addend = ADDEND_APART;
-        trial.product.out_dtype = SGB_F32;
-        trial.product.segment = i < 2 * KINDS ? 0 : 128;
-        trial.product.alpha = -1.7F;
-        trial.product.beta = 0.3F;
-        Staged staged = trial_stage(&trial, plain, NULL);
-        assert_ok(trial_enqueue(&staged, NULL));
-        trial_fetch(&staged);
+        Gemm gemm = gemm_of_kind(i, 7, 9, random_between(&random, 1, 2000), SGB_SCALED);
+        gemm.seed = random_bits(&random);
+        gemm.addend = ADDEND_APART;
+        gemm.product.out_dtype = SGB_F32;
+        gemm.product.segment = i < 2 * KINDS ? 0 : 128;
+        gemm.product.alpha = -1.7F;
+        gemm.product.beta = 0.3F;
+        Case staged = stage_gemm(&gemm, plain, NULL);
+        assert_ok(case_enqueue(&staged, NULL));
+        case_fetch(&staged);
         assert_close_to_f64(&staged);
-        trial_free(&staged);
+        case_free(&staged);
         sgb_engine_destroy(plain);
     }
 }
@@ -127,18 +126,18 @@ TEST(every_vectorised_path_equals_the_plain_loops) {
         for (int i = 0; i < 150; i++) {
             const int64_t m = edgy_size(&random, 129), n = edgy_size(&random, m > 40 ? 33 : 257),
                           k = edgy_size(&random, 300000 / (m * n));
-            Trial trial = trial_of_kind(i % 2 ? i / 2 : 3 + i / 2 % 2, m, n, k,
-                                        (uint32_t)random_between(&random, 0, 3));
-            trial_vary(&trial, &random);
-            trial_scatter(&trial, false, &random);
-            trial.values = (Values)random_between(&random, 0, VALUES_KINDS - 1);
-            trial.bias_gradient = random_one_in(&random, 20);
-            Staged staged = trial_stage(&trial, engine, plain);
+            Gemm gemm =
+                gemm_of_kind(i % 2 ? i / 2 : 3 + i / 2 % 2, m, n, k, (uint32_t)random_between(&random, 0, 3));
+            gemm_vary(&gemm, &random);
+            gemm_scatter(&gemm, false, &random);
+            gemm.values = (Values)random_between(&random, 0, VALUES_KINDS - 1);
+            gemm.bias_gradient = random_one_in(&random, 20);
+            Case staged = stage_gemm(&gemm, engine, plain);
             for (int path = 0; sgb_cpu_path(path)->level != SGB_CPU_PLAIN; path++) {
-                staged.product.force = sgb_cpu_path(path)->name;
-                assert_true(trial_passes(&staged, NULL, staged.product.force));
+                case_force(&staged, sgb_cpu_path(path)->name);
+                assert_true(case_passes(&staged, NULL, sgb_cpu_path(path)->name));
             }
-            trial_free(&staged);
+            case_free(&staged);
         }
         sgb_engine_destroy(plain);
         sgb_engine_destroy(engine);
@@ -177,10 +176,10 @@ TEST(the_widest_sum_of_a_block_does_not_wrap) {
 TEST(the_number_of_threads_changes_nothing) {
     SgbEngine *one = make_engine(SGB_DEVICE_CPU, NULL, 1), *many = make_engine(SGB_DEVICE_CPU, NULL, 7);
     for (int kind = 0; kind < KINDS; kind++) {
-        const Trial trial = trial_of_dw(kind, 4200, 70, 75);
-        Staged staged = trial_stage(&trial, many, one);
-        assert_true(trial_passes(&staged, NULL, "seven threads"));
-        trial_free(&staged);
+        const Gemm gemm = gemm_of_dw(kind, 4200, 70, 75);
+        Case staged = stage_gemm(&gemm, many, one);
+        assert_true(case_passes(&staged, NULL, "seven threads"));
+        case_free(&staged);
     }
     sgb_engine_destroy(one);
     sgb_engine_destroy(many);
@@ -189,38 +188,23 @@ TEST(the_number_of_threads_changes_nothing) {
 TEST(the_callers_floating_point_mode_is_ignored_and_kept) {
     SgbEngine *engine = make_engine(SGB_DEVICE_CPU, NULL, 2);
     for (int i = 0; i < 2 * KINDS; i++) {
-        Trial trial = trial_of_kind(i, 150, 150, 200, SGB_SCALED);
-        trial.values = i < KINDS ? VALUES_TINY : VALUES_ORDINARY;
-        trial.product.out_dtype = SGB_F32;
-        trial.product.alpha = i < KINDS ? 1 : 0x1p-130F;
-        Staged staged = trial_stage(&trial, engine, engine);
+        Gemm gemm = gemm_of_kind(i, 150, 150, 200, SGB_SCALED);
+        gemm.values = i < KINDS ? VALUES_TINY : VALUES_ORDINARY;
+        gemm.product.out_dtype = SGB_F32;
+        gemm.product.alpha = i < KINDS ? 1 : 0x1p-130F;
+        Case staged = stage_gemm(&gemm, engine, engine);
         fesetround(FE_UPWARD);
 #ifdef __x86_64__
         _mm_setcsr(_mm_getcsr() | 0x8040); // flush to zero, and denormals are zero
 #endif
-        const bool passes = trial_passes(&staged, NULL, "another mode");
+        const bool passes = case_passes(&staged, NULL, "another mode");
         const int mode = fegetround();
         fesetenv(FE_DFL_ENV);
         assert_true(passes);
         assert_int_equal(mode, FE_UPWARD);
-        trial_free(&staged);
+        case_free(&staged);
     }
     sgb_engine_destroy(engine);
-}
-
-// Users pin these. They may never change.
-TEST(the_digests_are_the_released_ones) {
-    static const char *const TENSOR[] = {"ad9b48b4b2fee6449b0dc29754835047c209f8d891a4ce3c87ca8089b2971851",
-                                         "a8923f8af7ecadb0dce9d2f82f3cfff8af65250ce43972ea48e187ed9d7bfdca"};
-    for (size_t family = 0; family < SGB_COUNT(DEVICES); family++) {
-        SgbEngine *engine = make_engine(DEVICES[family], NULL, 0);
-        int failures = 0;
-        const SgbDigest scalar = dense_digest(engine, NULL, SGB_TIER_SCALAR, &failures),
-                        tensor = dense_digest(engine, NULL, SGB_TIER_TENSOR, &failures);
-        assert_string_equal(scalar.text, "94009ea59ed54381c95156de967c1c5ca0e3d5d6b90cd81dcb8995e558ca3a4d");
-        assert_string_equal(tensor.text, TENSOR[family]);
-        sgb_engine_destroy(engine);
-    }
 }
 
 int main(void) {
@@ -232,7 +216,6 @@ int main(void) {
         cmocka_unit_test(the_widest_sum_of_a_block_does_not_wrap),
         cmocka_unit_test(the_number_of_threads_changes_nothing),
         cmocka_unit_test(the_callers_floating_point_mode_is_ignored_and_kept),
-        cmocka_unit_test(the_digests_are_the_released_ones),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,4 +1,6 @@
 // The engine against a recording driver.
+#include <stdio.h>
+
 #include "support/fake_cuda.h"
 
 static SgbEngine *engine;
@@ -166,6 +168,74 @@ TEST(a_family_must_be_loaded_and_is_loaded_once) {
     stop();
 }
 
+static char heard[512];
+
+static void listen(void *user, const char *message, int32_t done, int32_t total) {
+    (void)user;
+    snprintf(heard + strlen(heard), sizeof heard - strlen(heard), "%d/%d %s; ", done, total, message);
+}
+
+TEST(on_demand_the_log_hears_of_what_the_cache_lacks_even_during_a_capture) {
+    const Folder folder = make_folder();
+    SgbProduct product = hungry_product();
+    product.force = "gemm_wgmma_64x64";
+    for (int cached = 0; cached < 2; cached++) {
+        *heard = '\0';
+        start(90, (SgbEngineOptions){
+                      .flags = SGB_ENGINE_ON_DEMAND, .cache_dir = folder.text, .log = listen, .threads = 1});
+        assert_int_equal(engine_info(engine).kernels, 0);
+        fake.capturing_stream = 0x77;
+        assert_ok(
+            sgb_product(engine, &product, &(SgbLaunch){sizeof(SgbLaunch), 0x77, UINT64_C(1) << 50, 1 << 30}));
+        assert_string_equal(
+            heard,
+            cached ? "" : "0/2 gemm_wgmma_64x64, sum_segments; 1/2 gemm_wgmma_64x64; 2/2 sum_segments; ");
+        assert_true(engine_info(engine).kernels == 2 && engine_info(engine).cached_kernels == 2 * cached);
+        assert_int_equal(engine_info(engine).families, 0);
+        assert_ok(sgb_engine_load(engine, SGB_FAMILY_DENSE));
+        assert_int_equal(engine_info(engine).kernels, fake.modules);
+        stop();
+    }
+    remove_folder(&folder);
+}
+
+TEST(several_plans_load_their_kernels_together_and_each_once) {
+    SgbProduct product = hungry_product();
+    SgbPlan *plans[2] = {NULL};
+    *heard = '\0';
+    start(90, (SgbEngineOptions){.flags = SGB_ENGINE_ON_DEMAND, .log = listen, .threads = 1});
+    for (int i = 0; i < 2; i++) {
+        assert_refused(sgb_plans_load((const SgbPlan *const *)plans, 2), SGB_ERR_INVALID_ARG,
+                       i ? "plan 1 is NULL" : "plan 0 is NULL");
+        product.force = i ? "gemm_wgmma_64x128" : "gemm_wgmma_64x64";
+        assert_ok(sgb_product_plan(engine, &product, &plans[i]));
+    }
+    assert_ok(sgb_plans_load((const SgbPlan *const *)plans, 2));
+    assert_non_null(strstr(heard, "0/3 gemm_wgmma_64x64, sum_segments, gemm_wgmma_64x128; "));
+    for (int i = 0; i < 2; i++) {
+        assert_ok(sgb_plan_run(plans[i], NULL));
+        sgb_plan_destroy(plans[i]);
+    }
+    assert_int_equal(fake.compilations, 3);
+    stop();
+}
+
+TEST(an_older_architecture_runs_as_ptx_with_this_gpus_arithmetic) {
+    const SgbProduct product = hungry_product();
+    start(90, (SgbEngineOptions){.architecture = "sm_86"});
+    assert_string_equal(fake.arch_option, "-arch=compute_86");
+    assert_int_equal(plan_info(&product).arithmetic, SGB_ARITHMETIC_HOPPER);
+    assert_ok(sgb_product(engine, &product, NULL));
+    assert_true(strstr(fake.launches[0].kernel, "gemm_mma") && !fake.launches[0].pdl);
+    assert_true(fake.launches[0].config.shared_bytes <= 99 * 1024);
+    stop();
+    assert_refused(fake_engine((SgbEngineOptions){.architecture = "sm_100"}, &engine), SGB_ERR_INVALID_ARG,
+                   "the GPU is sm_90");
+    assert_refused(fake_engine((SgbEngineOptions){.architecture = "sm_75"}, &engine),
+                   SGB_ERR_UNSUPPORTED_ARCH, "sm_75");
+    assert_fake_is_clean();
+}
+
 TEST(forcing_holds_for_the_engine_unless_a_call_overrides_it) {
     SgbProduct product = hungry_product();
     start(90, (SgbEngineOptions){.force = "mma"});
@@ -258,6 +328,9 @@ int main(void) {
         cmocka_unit_test(the_scratch_serves_only_the_engines_stream_outside_capture),
         cmocka_unit_test(the_callers_context_and_stream_stay_the_callers),
         cmocka_unit_test(a_family_must_be_loaded_and_is_loaded_once),
+        cmocka_unit_test(on_demand_the_log_hears_of_what_the_cache_lacks_even_during_a_capture),
+        cmocka_unit_test(several_plans_load_their_kernels_together_and_each_once),
+        cmocka_unit_test(an_older_architecture_runs_as_ptx_with_this_gpus_arithmetic),
         cmocka_unit_test(forcing_holds_for_the_engine_unless_a_call_overrides_it),
         cmocka_unit_test(spare_variants_are_compiled_on_request_and_never_chosen),
         cmocka_unit_test(a_kept_plan_chooses_again_for_addresses_that_need_another_kernel),

@@ -8,20 +8,19 @@ static int64_t sized(int64_t on_gpu, int64_t on_cpu) {
     return subject.on_gpu ? on_gpu : on_cpu;
 }
 
-static Staged computed(const Trial *trial) {
-    Staged staged = trial_stage(trial, subject.engine, NULL);
-    assert_ok(trial_enqueue(&staged, NULL));
-    trial_fetch(&staged);
+static Case computed(const Gemm *gemm) {
+    Case staged = stage_gemm(gemm, subject.engine, NULL);
+    assert_ok(case_enqueue(&staged, NULL));
+    case_fetch(&staged);
     return staged;
 }
 
-static void assert_matches_reference(const Trial *trial) {
-    Staged staged = trial_stage(trial, subject.engine, subject.reference);
-    SgbPlanInfo plan;
-    assert_true(trial_passes(&staged, NULL, "with the engine's scratch"));
-    assert_ok(trial_plan(&staged, &plan));
-    assert_true(trial_passes(&staged, &staged.launch, plan.kernel));
-    trial_free(&staged);
+static void assert_matches_reference(const Gemm *gemm) {
+    Case staged = stage_gemm(gemm, subject.engine, subject.reference);
+    assert_true(case_passes(&staged, NULL, "with the engine's scratch"));
+    assert_ok(case_plan(&staged));
+    assert_true(case_passes(&staged, &staged.launch, "with its own workspace"));
+    case_free(&staged);
 }
 
 static SgbPlanInfo plan_for(SgbProduct product, int64_t m) {
@@ -35,18 +34,18 @@ static SgbPlanInfo plan_for(SgbProduct product, int64_t m) {
 }
 
 // Row `pivot` of the whole must come out the same when it is first, in the middle and last of m rows.
-static void assert_row_is_kept(const Staged *whole, int64_t pivot, int64_t m, uint64_t out) {
-    const size_t row_bytes = (size_t)(whole->product.n * sgb_type_size(whole->product.out_dtype));
+static void assert_row_is_kept(const Case *whole, int64_t pivot, int64_t m, uint64_t out) {
+    const size_t row_bytes = (size_t)(product_in(whole)->n * sgb_type_size(product_in(whole)->out_dtype));
     const int64_t places[] = {0, m / 2, m - 1};
     char *row = must_allocate(row_bytes, 1);
     for (size_t i = 0; i < SGB_COUNT(places); i++) {
-        SgbProduct p = whole->product;
+        SgbProduct p = *product_in(whole);
         p.m = m;
         p.a += (uint64_t)((pivot - places[i]) * p.lda * sgb_type_size(p.dtype));
         p.out = out;
         assert_ok(sgb_product(subject.engine, &p, NULL));
         assert_ok(sgb_download(subject.engine, row, out + (uint64_t)places[i] * row_bytes, row_bytes));
-        assert_memory_equal(row, trial_row(whole, 0, pivot), row_bytes);
+        assert_memory_equal(row, result_row(whole, 0, pivot), row_bytes);
     }
     free(row);
 }
@@ -55,14 +54,14 @@ TEST(a_row_is_the_same_in_every_batch) {
     static const int64_t BATCHES[] = {1, 2, 17, 33, 128, 257, 1024, 4608};
     const int64_t width = sized(2048, 72), most = sized(4608, 257);
     for (int i = 0; i < 2 * KINDS; i++) {
-        const Trial trial = trial_of_kind(i, 2 * most, width, width, i / KINDS ? SGB_TRANSPOSE_B : 0);
-        Staged whole = computed(&trial);
-        const Array out = array_filled(trial.product.out_dtype, most * width, NAN);
+        const Gemm gemm = gemm_of_kind(i, 2 * most, width, width, i / KINDS ? SGB_TRANSPOSE_B : 0);
+        Case whole = computed(&gemm);
+        const Array out = array_filled(gemm.product.out_dtype, most * width, NAN);
         for (size_t j = 0; j < SGB_COUNT(BATCHES) && BATCHES[j] <= most; j++)
             assert_row_is_kept(&whole, most, BATCHES[j], out.device);
-        SgbPlanInfo before = plan_for(whole.product, 1);
+        SgbPlanInfo before = plan_for(*product_in(&whole), 1);
         for (int64_t m = 2; m <= most; m++) {
-            const SgbPlanInfo now = plan_for(whole.product, m);
+            const SgbPlanInfo now = plan_for(*product_in(&whole), m);
             if (strcmp(now.kernel, before.kernel) != 0) {
                 assert_row_is_kept(&whole, most, m - 1, out.device);
                 assert_row_is_kept(&whole, most, m, out.device);
@@ -70,7 +69,7 @@ TEST(a_row_is_the_same_in_every_batch) {
             before = now;
         }
         array_free(&out);
-        trial_free(&whole);
+        case_free(&whole);
     }
 }
 
@@ -78,37 +77,37 @@ TEST(a_column_is_the_same_beside_any_others) {
     const int64_t m = sized(1700, 70), width = sized(3584, 224),
                   others[] = {width + sized(1024, 64), width / 8};
     for (int kind = 1; kind < KINDS; kind += 2) { // bf16 on both tiers
-        Trial trial = trial_of_kind(kind, m, width, width, 0);
-        Staged first = computed(&trial);
+        Gemm gemm = gemm_of_kind(kind, m, width, width, 0);
+        Case first = computed(&gemm);
         for (size_t i = 0; i < SGB_COUNT(others); i++) {
-            trial.product.n = others[i];
-            Staged second = computed(&trial);
+            gemm.product.n = others[i];
+            Case second = computed(&gemm);
             for (int64_t row = 0; row < m; row++)
-                assert_memory_equal(trial_row(&first, 0, row), trial_row(&second, 0, row),
+                assert_memory_equal(result_row(&first, 0, row), result_row(&second, 0, row),
                                     2 * (size_t)sgb_min(width, others[i]));
-            trial_free(&second);
+            case_free(&second);
         }
-        trial_free(&first);
+        case_free(&first);
     }
 }
 
-static void assert_same_results(const Staged *expected, const Trial *trial) {
-    Staged got = computed(trial);
-    for (int64_t row = 0; row < trial->product.m; row++)
-        assert_memory_equal(trial_row(&got, 0, row), trial_row(expected, 0, row),
-                            (size_t)(got.product.n * sgb_type_size(got.product.out_dtype)));
-    trial_free(&got);
+static void assert_same_results(const Case *expected, const Gemm *gemm) {
+    Case got = computed(gemm);
+    for (int64_t row = 0; row < gemm->product.m; row++)
+        assert_memory_equal(result_row(&got, 0, row), result_row(expected, 0, row),
+                            (size_t)(product_in(&got)->n * sgb_type_size(product_in(&got)->out_dtype)));
+    case_free(&got);
 }
 
 TEST(alignment_and_layout_change_nothing) {
     static const int OFFSETS[] = {1, 3, 4};
     for (int kind = 0; kind < KINDS; kind++) {
-        Trial plain = trial_of_kind(kind, 4, sized(512, 128), sized(512, 128), 0);
+        Gemm plain = gemm_of_kind(kind, 4, sized(512, 128), sized(512, 128), 0);
         plain.addend = ADDEND_APART;
-        Staged aligned = computed(&plain);
+        Case aligned = computed(&plain);
         for (int part = 0; part < PARTS; part++)
             for (size_t i = 0; i <= SGB_COUNT(OFFSETS); i++) {
-                Trial moved = plain;
+                Gemm moved = plain;
                 moved.offset[part] = i < SGB_COUNT(OFFSETS) ? OFFSETS[i] : 0;
                 moved.padding[part] = i == SGB_COUNT(OFFSETS); // a row stride of 513
                 assert_same_results(&aligned, &moved);
@@ -116,18 +115,18 @@ TEST(alignment_and_layout_change_nothing) {
         for (plain.product.flags = 1; plain.product.flags <= (SGB_TRANSPOSE_A | SGB_TRANSPOSE_B);
              plain.product.flags++)
             assert_same_results(&aligned, &plain);
-        trial_free(&aligned);
-        const Trial vocabulary = trial_of_kind(kind, 4, 50257, sized(512, 3), 0);
+        case_free(&aligned);
+        const Gemm vocabulary = gemm_of_kind(kind, 4, 50257, sized(512, 3), 0);
         assert_matches_reference(&vocabulary);
     }
 }
 
 TEST(long_batches_and_tall_outputs_are_right_to_the_end) {
     for (int kind = 0; kind < KINDS; kind += 3) {
-        Trial many = trial_of_kind(kind, 3, 1, 4, 0);
+        Gemm many = gemm_of_kind(kind, 3, 1, 4, 0);
         many.product.batch = 65536;
         assert_matches_reference(&many);
-        const Trial tall = trial_of_kind(kind, sized(8388609, 8193), 8, 8, 0);
+        const Gemm tall = gemm_of_kind(kind, sized(8388609, 8193), 8, 8, 0);
         assert_matches_reference(&tall);
     }
 }
@@ -135,9 +134,9 @@ TEST(long_batches_and_tall_outputs_are_right_to_the_end) {
 // Micro-batches of whole segments, accumulated in order, give the whole batch's dW.
 TEST(dw_accumulates_over_whole_segments) {
     for (int kind = 0; kind < KINDS; kind++) {
-        const Trial trial = trial_of_dw(kind, 2 * SGB_GRADIENT_SEGMENT + 809, sized(200, 5), sized(136, 8));
-        Staged staged = trial_stage(&trial, subject.engine, subject.reference);
-        const SgbProduct *p = &staged.product;
+        const Gemm gemm = gemm_of_dw(kind, 2 * SGB_GRADIENT_SEGMENT + 809, sized(200, 5), sized(136, 8));
+        Case staged = stage_gemm(&gemm, subject.engine, subject.reference);
+        const SgbProduct *p = product_in(&staged);
         for (int64_t row = 0; row < p->k; row += SGB_GRADIENT_SEGMENT) {
             const uint64_t skipped = (uint64_t)(row * sgb_type_size(p->dtype));
             const int64_t rows = sgb_min(SGB_GRADIENT_SEGMENT, p->k - row);
@@ -146,52 +145,53 @@ TEST(dw_accumulates_over_whole_segments) {
                           (SgbGemm){p->out, p->b + skipped * (uint64_t)p->n, p->a + skipped * (uint64_t)p->m,
                                     0, rows, p->m, p->n, p->dtype, 0}));
         }
-        assert_true(trial_matches(&staged, "micro-batches"));
-        trial_free(&staged);
+        assert_true(case_matches(&staged, "micro-batches"));
+        case_free(&staged);
     }
 }
 
 TEST(the_workspace_changes_nothing) {
     for (int kind = 0; kind < KINDS; kind++) {
-        const Trial trial = trial_of_dw(kind, 9001, sized(131, 3), sized(77, 5));
-        Staged staged = trial_stage(&trial, subject.engine, subject.reference);
-        SgbPlanInfo plan;
-        assert_ok(trial_plan(&staged, &plan));
-        assert_true(plan.workspace_bytes > 0 || !subject.on_gpu);
+        const Gemm gemm = gemm_of_dw(kind, 9001, sized(131, 3), sized(77, 5));
+        Case staged = stage_gemm(&gemm, subject.engine, subject.reference);
+        assert_ok(case_plan(&staged));
+        assert_true(staged.info.workspace_bytes > 0 || !subject.on_gpu);
         for (uint64_t part = 0; part <= 8; part++) {
             // The legacy stream has no scratch to fall back on, and the odd start wastes some bytes.
-            const uint64_t bytes = plan.workspace_bytes * part / 8, odd = part < 8 && bytes;
+            const uint64_t bytes = staged.info.workspace_bytes * part / 8, odd = part < 8 && bytes;
             const SgbLaunch launch = {sizeof launch, SGB_STREAM_LEGACY, staged.launch.workspace + odd, bytes};
-            trial_reset(&staged);
-            assert_ok(trial_enqueue(&staged, &launch));
+            case_reset(&staged);
+            assert_ok(case_enqueue(&staged, &launch));
             if (subject.on_gpu)
                 CUDA(cuStreamSynchronize, SGB_STREAM_LEGACY);
-            assert_true(trial_matches(&staged, "a short workspace"));
+            assert_true(case_matches(&staged, "a short workspace"));
         }
-        trial_free(&staged);
+        case_free(&staged);
     }
 }
 
 TEST(a_kept_plan_runs_on_other_addresses) {
     for (int kind = 0; kind < KINDS; kind++) {
-        Trial trial = trial_of_kind(kind, 70, 72, 136, 0);
-        Staged first = trial_stage(&trial, subject.engine, subject.reference);
+        Gemm gemm = gemm_of_kind(kind, 70, 72, 136, 0);
+        Case first = stage_gemm(&gemm, subject.engine, subject.reference);
         SgbPlan *plan = NULL;
-        assert_ok(sgb_product_plan(subject.engine, &first.product, &plan));
+        assert_ok(sgb_product_plan(subject.engine, product_in(&first), &plan));
         assert_ok(sgb_plan_run(plan, NULL));
-        assert_true(trial_matches(&first, "a plan"));
+        assert_true(case_matches(&first, "a plan"));
         for (int offset = 0; offset < 4; offset++) {
-            trial.seed++;
-            trial.offset[PART_OUT] = offset % 2;
-            trial.offset[PART_A] = offset / 2;
-            Staged other = trial_stage(&trial, subject.engine, subject.reference);
-            assert_ok(sgb_dense_plan_run(
-                plan, &(SgbDenseAddresses){other.product.out, other.product.a, other.product.b, 0}, NULL));
-            assert_true(trial_matches(&other, "a plan on other addresses"));
-            trial_free(&other);
+            gemm.seed++;
+            gemm.offset[PART_OUT] = offset % 2;
+            gemm.offset[PART_A] = offset / 2;
+            Case other = stage_gemm(&gemm, subject.engine, subject.reference);
+            assert_ok(sgb_dense_plan_run(plan,
+                                         &(SgbDenseAddresses){product_in(&other)->out, product_in(&other)->a,
+                                                              product_in(&other)->b, 0},
+                                         NULL));
+            assert_true(case_matches(&other, "a plan on other addresses"));
+            case_free(&other);
         }
         sgb_plan_destroy(plan);
-        trial_free(&first);
+        case_free(&first);
     }
 }
 

@@ -4,7 +4,7 @@
 
 static SgbProduct product_of(int kind, int64_t m, int64_t n, int64_t k, const Array *out, const Array *a,
                              const Array *b) {
-    SgbProduct p = trial_of_kind(kind, m, n, k, 0).product;
+    SgbProduct p = gemm_of_kind(kind, m, n, k, 0).product;
     p.size = sizeof p;
     p.out = out->device;
     p.a = a->device;
@@ -14,7 +14,7 @@ static SgbProduct product_of(int kind, int64_t m, int64_t n, int64_t k, const Ar
 }
 
 static SgbProduct like(int kind) {
-    return trial_of_kind(kind, 0, 0, 0, 0).product;
+    return gemm_of_kind(kind, 0, 0, 0, 0).product;
 }
 
 static void free_three(const Array *a, const Array *b, const Array *c) {
@@ -85,8 +85,8 @@ TEST(nan_beside_a_row_does_not_reach_it) {
         array_pull(&y);
         for (int64_t i = 0; i < 64; i++) {
             assert_true(array_get(&y, i) == 33);
-            assert_int_equal(element_bits(type, y.host + (64 + i) * sgb_type_size(type)),
-                             type == SGB_F32 ? 0x7FFFFFFF : 0x7FFF);
+            const uint32_t nan = type == SGB_F32 ? 0x7FFFFFFF : 0x7FFF;
+            assert_memory_equal(y.host + (64 + i) * sgb_type_size(type), &nan, (size_t)sgb_type_size(type));
         }
         free_three(&x, &w, &y);
     }

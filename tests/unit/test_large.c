@@ -30,7 +30,7 @@ static void assert_guarded_and_free(uint64_t address, int64_t bytes, const Array
 }
 
 // dW's last columns, from the CPU engine and those columns of dY alone.
-static void assert_dw_ends_well(const Staged *inputs, int tier, uint64_t dy, const Array *dw, int64_t m,
+static void assert_dw_ends_well(const Case *inputs, int tier, uint64_t dy, const Array *dw, int64_t m,
                                 int64_t k, int64_t n) {
     enum { COLUMNS = 8 };
     uint16_t *columns = must_allocate((size_t)m * COLUMNS, 2);
@@ -38,9 +38,9 @@ static void assert_dw_ends_well(const Staged *inputs, int tier, uint64_t dy, con
     for (int64_t row = 0; row < m; row++)
         assert_ok(sgb_download(subject.engine, columns + row * COLUMNS,
                                dy + 2 * (uint64_t)((row + 1) * n - COLUMNS), sizeof(uint16_t[COLUMNS])));
-    const Buffer *x = &inputs->parts[PART_A];
+    const Buffer *x = &inputs->buffers[PART_A];
     assert_ok(layer_entry(SGB_BACKWARD_DW, tier)(
-        subject.reference, &(SgbGemm){(uintptr_t)expected, (uintptr_t)columns, (uintptr_t)x->host + x->start,
+        subject.reference, &(SgbGemm){(uintptr_t)expected, (uintptr_t)columns, (uintptr_t)x->first + x->start,
                                       0, m, k, COLUMNS, SGB_BF16, 0}));
     array_pull(dw);
     for (int64_t row = 0; row < k; row++)
@@ -51,11 +51,11 @@ static void assert_dw_ends_well(const Staged *inputs, int tier, uint64_t dy, con
 }
 
 static void check_offsets(int tier, int64_t m, int64_t k, int64_t n) {
-    // Two trials that are never run supply X and W.
-    const Trial for_x = trial_of_kind(1, m, 1, k, 0), for_w = trial_of_kind(1, 1, n, k, 0);
-    Staged with_x = trial_stage(&for_x, subject.engine, NULL),
-           with_w = trial_stage(&for_w, subject.engine, NULL);
-    const uint64_t x = with_x.product.a, w = with_w.product.b, skipped = 2 * (uint64_t)(m - LAST_ROWS);
+    // Two gemms that are never run supply X and W.
+    const Gemm for_x = gemm_of_kind(1, m, 1, k, 0), for_w = gemm_of_kind(1, 1, n, k, 0);
+    Case with_x = stage_gemm(&for_x, subject.engine, NULL), with_w = stage_gemm(&for_w, subject.engine, NULL);
+    const uint64_t x = product_in(&with_x)->a, w = product_in(&with_w)->b,
+                   skipped = 2 * (uint64_t)(m - LAST_ROWS);
     const Array guard = array_filled(SGB_F32, GUARD / 4, 7),
                 alone = array_filled(SGB_BF16, LAST_ROWS * n, NAN), dw = array_filled(SGB_F32, k * n, 0);
     const uint64_t y = guarded(2 * m * n, &guard), dx = guarded(2 * m * k, &guard);
@@ -80,8 +80,8 @@ static void check_offsets(int tier, int64_t m, int64_t k, int64_t n) {
     array_free(&guard);
     array_free(&alone);
     array_free(&dw);
-    trial_free(&with_x);
-    trial_free(&with_w);
+    case_free(&with_x);
+    case_free(&with_w);
 }
 
 TEST(offsets_pass_two_to_the_31) {
@@ -93,11 +93,11 @@ TEST(offsets_pass_two_to_the_31) {
 TEST(launches_without_a_wait_all_agree) {
     const bool gpu = subject.on_gpu;
     const int rounds = gpu ? 4 : 2, launches = gpu ? 500 : 3;
-    const Trial trial = trial_of_kind(3, gpu ? 908 : 45, gpu ? 3840 : 96, gpu ? 15360 : 384, 0),
-                noise = trial_of_kind(0, gpu ? 700 : 7, 300, 200, 0);
-    Staged staged = trial_stage(&trial, subject.engine, subject.reference),
-           busy = trial_stage(&noise, subject.engine, NULL);
-    const size_t bytes = (size_t)(2 * trial.product.m * trial.product.n);
+    const Gemm gemm = gemm_of_kind(3, gpu ? 908 : 45, gpu ? 3840 : 96, gpu ? 15360 : 384, 0),
+               noise = gemm_of_kind(0, gpu ? 700 : 7, 300, 200, 0);
+    Case staged = stage_gemm(&gemm, subject.engine, subject.reference),
+         busy = stage_gemm(&noise, subject.engine, NULL);
+    const size_t bytes = (size_t)(2 * gemm.product.m * gemm.product.n);
     SgbLaunch elsewhere = {.size = sizeof elsewhere};
     uint64_t outputs = 0;
     assert_ok(sgb_alloc(subject.engine, bytes * (size_t)launches, &outputs));
@@ -107,13 +107,17 @@ TEST(launches_without_a_wait_all_agree) {
         if (gpu)
             CUDA(cuMemsetD8Async, outputs, 0xFF, bytes * (size_t)launches, sgb_engine_stream(subject.engine));
         for (int i = 0; i < launches; i++) {
-            staged.product.out = outputs + (size_t)i * bytes;
-            assert_ok(trial_enqueue(&staged, NULL));
-            assert_ok(trial_enqueue(&busy, &elsewhere));
+            product_in(&staged)->out = outputs + (size_t)i * bytes;
+            assert_ok(case_enqueue(&staged, NULL));
+            assert_ok(case_enqueue(&busy, &elsewhere));
         }
         for (int i = 0; i < launches; i++) {
-            assert_ok(sgb_download(subject.engine, staged.got, outputs + (size_t)i * bytes, bytes));
-            assert_int_equal(memcmp(staged.got, staged.expected + staged.parts[PART_OUT].start, bytes), 0);
+            assert_ok(sgb_download(subject.engine, staged.buffers[PART_OUT].got, outputs + (size_t)i * bytes,
+                                   bytes));
+            assert_int_equal(memcmp(staged.buffers[PART_OUT].got,
+                                    staged.buffers[PART_OUT].expected + staged.buffers[PART_OUT].start,
+                                    bytes),
+                             0);
         }
     }
     if (gpu) {
@@ -121,8 +125,8 @@ TEST(launches_without_a_wait_all_agree) {
         CUDA(cuStreamDestroy, elsewhere.stream);
     }
     assert_ok(sgb_free(subject.engine, outputs));
-    trial_free(&staged);
-    trial_free(&busy);
+    case_free(&staged);
+    case_free(&busy);
 }
 
 int main(int argc, char **argv) {

@@ -1,4 +1,4 @@
-// How the operations besides the dense ones are loaded, planned and launched, on a recording driver.
+// What particular operations ask for and promise, on a recording driver.
 #include "support/fake_cuda.h"
 #include "support/operations.h"
 
@@ -20,14 +20,14 @@ static int stop(void **state) {
 
 static Call loaded_call(Operation operation) {
     const Call call = valid_call(operation, MEMORY);
-    assert_ok(sgb_engine_load(engine, call.family));
+    assert_ok(sgb_engine_load(engine, call.operation->family));
     return call;
 }
 
 static SgbPlanInfo planned(const Call *call) {
     SgbPlanInfo info = {.size = sizeof info};
     SgbPlan *plan = NULL;
-    assert_ok(call->plan(engine, &call->d, &plan));
+    assert_ok(sgb_operation_plan(call->operation, engine, &call->d, &plan));
     assert_ok(sgb_plan_info(plan, &info));
     sgb_plan_destroy(plan);
     return info;
@@ -37,25 +37,16 @@ static int32_t run_with(const Call *call, uint64_t bytes) {
     return run_call(engine, call, &(SgbLaunch){sizeof(SgbLaunch), 0, WORKSPACE + 1, bytes});
 }
 
-TEST(a_family_is_asked_for_and_its_plans_tell_what_runs) {
+TEST(an_op_must_be_loaded_and_brings_those_that_it_needs) {
     start(90);
     for (int i = 0; i < OPERATIONS; i++) {
         const Call call = valid_call((Operation)i, MEMORY);
-        if (i == FROM_HOST) // this driver would really copy
-            continue;
-        if (!(engine_info(engine).families & call.family))
+        if (!(engine_info(engine).families & call.operation->family))
             assert_refused(run_with(&call, 0), SGB_ERR_NOT_LOADED, "sgb_engine_load(engine, SGB_FAMILY_");
-        assert_ok(sgb_engine_load(engine, call.family));
-        const SgbPlanInfo info = planned(&call);
-        bool named = false;
-        fake.launch_count = 0;
-        assert_ok(run_with(&call, info.workspace_bytes));
-        assert_int_equal(fake.launch_count, info.launches);
-        for (int launch = 0; launch < fake.launch_count; launch++)
-            named = named || strcmp(fake.launches[launch].kernel, info.kernel) == 0;
-        assert_true(named && info.run_to_run && info.batch_invariant);
+        assert_ok(sgb_engine_load(engine, call.operation->family));
+        assert_ok(run_with(&call, 1 << 20));
     }
-    assert_true(engine_info(engine).families & SGB_FAMILY_DENSE); // which the quantised products need
+    assert_true(engine_info(engine).families & SGB_FAMILY_DENSE); // which the quantised GEMM needs
 }
 
 TEST(too_small_a_workspace_is_refused_with_the_size_needed) {
@@ -98,51 +89,86 @@ TEST(workspace_is_used_where_it_pays_and_is_bounded_for_staging) {
     assert_int_equal(planned(&bits).launches, 2); // the reduction is split
 }
 
-TEST(a_failed_driver_call_is_reported_and_the_next_call_works) {
+TEST(the_guarantee_is_the_operations_own) {
+    start(80);
+    Call call = loaded_call(QUANTIZE);
+    SgbQuantized *weights = &call.d.quantization.weights;
+    for (weights->format = SGB_FORMAT_FP8; weights->format <= SGB_FORMAT_FP4; weights->format++) {
+        assert_ok(sgb_quantized_sizes(weights));
+        assert_int_equal(planned(&call).batch_invariant, weights->format != SGB_FORMAT_FP8_TENSOR);
+    }
+    call = loaded_call(BINARY_PRODUCT);
+    assert_true(planned(&call).accumulator_dtype == SGB_I32 &&
+                planned(&call).arithmetic == SGB_ARITHMETIC_SCALAR);
+    call = loaded_call(QR_FACTOR);
+    call.d.factor.dtype = SGB_F64;
+    assert_int_equal(planned(&call).math_dtype, SGB_F64);
+    call = loaded_call(ATTENTION);
+    assert_true(planned(&call).math_dtype == SGB_BF16 && planned(&call).arithmetic == SGB_ARITHMETIC_AMPERE);
+}
+
+static void assert_runs(Operation operation, const char *kernel) {
+    const Call call = loaded_call(operation);
+    const SgbPlanInfo info = planned(&call);
+    if (strncmp(info.kernel, kernel, strlen(kernel)) != 0)
+        fail_msg("sgb_%s runs %s, not %s", call.operation->name, info.kernel, kernel);
+}
+
+static void start_forced(const char *force) {
+    sgb_engine_destroy(engine);
+    assert_ok(fake_engine((SgbEngineOptions){.families = SGB_FAMILY_NONE, .force = force}, &engine));
+}
+
+TEST(the_engines_force_reaches_every_op_wherever_it_covers_the_call) {
+    start(90);
+    start_forced("rows_block");
+    assert_runs(ROWS, "rows_forward_block");
+    start_forced("attention_mma_256");
+    assert_runs(ATTENTION, "attention_forward_mma_256");
+    start_forced("qr_factor_tall");
+    assert_runs(QR_FACTOR, "qr_factor_tall");
+    start_forced("binary_mma_64x64");
+    assert_runs(BINARY_PRODUCT, "binary_mma_64x64");
+    start_forced("wgmma");
+    assert_runs(QUANTIZED_PRODUCT, "quantized_wgmma");
+    assert_runs(ATTENTION, "attention_forward_mma_64");
+    assert_runs(BINARY_PRODUCT, "binary_mma"); // its rows are not whole words
+    Call call = loaded_call(BINARY_PRODUCT);
+    call.d.binary.force = "wgmma";
+    assert_refused(run_with(&call, 0), SGB_ERR_UNCOVERED, "wgmma is forced");
+}
+
+// A program that was built before `force` was added passes a shorter struct, with anything after it.
+TEST(a_released_descriptor_without_force_is_taken) {
+    static const Operation GROWN[] = {ROWS, ATTENTION, QR_FACTOR, GROUPED_PRODUCT};
     start(86);
-    for (int i = 0; i < OPERATIONS; i++) {
-        const Call call = loaded_call((Operation)i);
-        for (long failing = 1; i != FROM_HOST; failing++) { // this driver would really copy
-            fake.failed = NULL;
-            fake.failing_call = fake.calls + failing;
-            const int32_t status = run_with(&call, 1 << 20);
-            fake.failing_call = 0;
-            assert_refused(status, fake.failed ? SGB_ERR_CUDA : SGB_OK, fake.failed ? fake.failed : "");
-            if (!fake.failed)
-                break;
-        }
+    for (size_t i = 0; i < SGB_COUNT(GROWN); i++) {
+        Call call = loaded_call(GROWN[i]);
+        call.d.size = call.operation->descriptor->force_at;
+        memset((char *)&call.d + call.d.size, 0xFF, sizeof(uint64_t));
+        assert_ok(run_with(&call, 1 << 20));
     }
 }
 
-// The sanitisers watch for overflow, and the driver checks each launch.
-TEST(any_sizes_are_refused_or_planned_within_limits) {
-    uint64_t random = test_seed();
-    start(90);
-    for (int i = 0; i < 60000; i++) {
-        Call call = loaded_call((Operation)(i % OPERATIONS));
-        const bool forces = i % OPERATIONS == QUANTIZED_PRODUCT || i % OPERATIONS == BINARY_PRODUCT ||
-                            i % OPERATIONS == QR_FACTOR || i % OPERATIONS >= ROWS;
-        for (int changes = 0; changes < 1 + i / OPERATIONS % 3; changes++) {
-            const int bits = (int)random_between(&random, 0, 63);
-            const uint64_t word = (UINT64_C(1) << bits) - (uint64_t)random_between(&random, 0, 2);
-            memcpy((char *)&call.d + 8 * random_between(&random, 1, (int64_t)call.d.size / 8 - 1 - forces),
-                   &word, sizeof word);
-        }
-        SgbPlan *plan = NULL;
-        if (call.plan(engine, &call.d, &plan) != SGB_OK)
-            assert_true(!plan && *sgb_last_error());
-        else if (i % OPERATIONS != FROM_HOST && planned(&call).launches < 100)
-            assert_int_not_equal(run_with(&call, planned(&call).workspace_bytes), SGB_ERR_CUDA);
-        sgb_plan_destroy(plan);
-    }
+TEST(a_call_has_a_bounded_number_of_regions) {
+    SgbOutline outline = {0};
+    start(80);
+    for (int i = 0; i < SGB_MOST_REGIONS; i++)
+        assert_ok(sgb_reads(&outline, sgb_optional_vector("x", MEMORY, 4, 1)));
+    assert_refused(sgb_reads(&outline, sgb_optional_vector("y", MEMORY, 4, 1)), SGB_ERR_PANIC,
+                   "y is one more");
+    assert_int_equal(outline.count, SGB_MOST_REGIONS);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_teardown(a_family_is_asked_for_and_its_plans_tell_what_runs, stop),
+        cmocka_unit_test_teardown(an_op_must_be_loaded_and_brings_those_that_it_needs, stop),
         cmocka_unit_test_teardown(too_small_a_workspace_is_refused_with_the_size_needed, stop),
         cmocka_unit_test_teardown(workspace_is_used_where_it_pays_and_is_bounded_for_staging, stop),
-        cmocka_unit_test_teardown(a_failed_driver_call_is_reported_and_the_next_call_works, stop),
-        cmocka_unit_test_teardown(any_sizes_are_refused_or_planned_within_limits, stop)};
+        cmocka_unit_test_teardown(the_guarantee_is_the_operations_own, stop),
+        cmocka_unit_test_teardown(the_engines_force_reaches_every_op_wherever_it_covers_the_call, stop),
+        cmocka_unit_test_teardown(a_released_descriptor_without_force_is_taken, stop),
+        cmocka_unit_test_teardown(a_call_has_a_bounded_number_of_regions, stop),
+    };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

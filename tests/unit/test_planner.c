@@ -15,21 +15,21 @@ static int64_t any_size(uint64_t *random) {
 typedef struct {
     SgbProduct product;
     SgbBiasGradient gradient;
-} Gemm;
+} Call;
 
-static Verdict examined(const SgbDevice *device, const Gemm *p, SgbForce force, int64_t workspace_bytes) {
+static Verdict examined(const SgbDevice *device, const Call *p, SgbForce force, int64_t workspace_bytes) {
     return p->gradient.size
                ? examine_plan(device, sgb_find_operation("bias_gradient"), &p->gradient, force,
                               workspace_bytes)
                : examine_plan(device, sgb_find_operation("product"), &p->product, force, workspace_bytes);
 }
 
-static Gemm any_problem(uint64_t *random) {
+static Call any_problem(uint64_t *random) {
     const int64_t m = any_size(random), n = any_size(random), k = any_size(random);
-    Trial trial = trial_of_kind((int)random_between(random, 0, KINDS - 1), m, n, k,
-                                (uint32_t)random_between(random, 0, 3));
-    trial_vary(&trial, random);
-    SgbProduct p = trial.product;
+    Gemm gemm = gemm_of_kind((int)random_between(random, 0, KINDS - 1), m, n, k,
+                             (uint32_t)random_between(random, 0, 3));
+    gemm_vary(&gemm, random);
+    SgbProduct p = gemm.product;
     const bool ones = p.tier == SGB_TIER_SCALAR && random_one_in(random, 10),
                aligned = random_one_in(random, 2);
     const int64_t unit = aligned ? 8 : 1;
@@ -37,19 +37,19 @@ static Gemm any_problem(uint64_t *random) {
     p.out = APART + (aligned ? 0 : 4 * (uint64_t)random_between(random, 0, 3));
     p.a = 2 * APART + (aligned ? 0 : 4 * (uint64_t)random_between(random, 0, 3));
     p.b = 3 * APART;
-    p.c = trial.addend == ADDEND_NONE ? 0 : 4 * APART;
+    p.c = gemm.addend == ADDEND_NONE ? 0 : 4 * APART;
     p.ldout = sgb_round_up(n, unit);
     p.lda = sgb_round_up(p.flags & SGB_TRANSPOSE_A ? m : k, unit);
     p.ldb = sgb_round_up(p.flags & SGB_TRANSPOSE_B ? k : n, unit);
     p.out_stride = p.m * p.ldout;
-    p.a_stride = trial.repeats[PART_A] ? 0 : sgb_max(m, k) * p.lda;
-    p.b_stride = trial.repeats[PART_B] ? 0 : sgb_max(n, k) * p.ldb;
+    p.a_stride = gemm.repeats[PART_A] ? 0 : sgb_max(m, k) * p.lda;
+    p.b_stride = gemm.repeats[PART_B] ? 0 : sgb_max(n, k) * p.ldb;
     if (ones)
-        return (Gemm){.gradient = {sizeof(SgbBiasGradient), p.out, p.b, k, n, p.ldb, p.dtype}};
-    return (Gemm){p};
+        return (Call){.gradient = {sizeof(SgbBiasGradient), p.out, p.b, k, n, p.ldb, p.dtype}};
+    return (Call){p};
 }
 
-static SgbGemmChoice assert_plans(const SgbDevice *device, const Gemm *p, SgbForce force,
+static SgbGemmChoice assert_plans(const SgbDevice *device, const Call *p, SgbForce force,
                                   int64_t workspace_bytes) {
     const Verdict verdict = examined(device, p, force, workspace_bytes);
     SgbGemmChoice choice;
@@ -68,7 +68,7 @@ TEST(every_problem_has_a_valid_plan_with_any_workspace) {
         SgbDevice device = sgb_typical_device(ARCHS[i % SGB_COUNT(ARCHS)]);
         device.multiprocessors =
             random_one_in(&random, 2) ? device.multiprocessors : (int)random_between(&random, 1, 200);
-        const Gemm p = any_problem(&random);
+        const Call p = any_problem(&random);
         const SgbGemmChoice best = assert_plans(&device, &p, (SgbForce){0}, APART);
         const SgbGemmChoice exact = assert_plans(&device, &p, (SgbForce){0}, best.workspace_bytes);
         assert_true(exact.variant == best.variant && exact.workspace_bytes == best.workspace_bytes);
@@ -85,7 +85,7 @@ TEST(a_forced_variant_is_used_or_refused) {
         int used = 0;
         assert_ok(sgb_read_call_force(&sgb_dense_op, &device, v->name, &force));
         for (int i = 0; i < 500; i++) {
-            const Gemm p = any_problem(&random);
+            const Call p = any_problem(&random);
             const int32_t status = examined(&device, &p, force, APART).status;
             if (status != SGB_OK) {
                 assert_refused(status, SGB_ERR_UNCOVERED, v->name);
@@ -106,7 +106,7 @@ TEST(the_mma_backend_alone_covers_every_problem) {
     assert_refused(sgb_read_call_force(&sgb_dense_op, &ada, "wgmma", &force), SGB_ERR_UNCOVERED, "sm_89");
     assert_ok(sgb_read_call_force(&sgb_dense_op, &hopper, "mma", &force));
     for (int i = 0; i < 3000; i++) {
-        const Gemm p = any_problem(&random);
+        const Call p = any_problem(&random);
         const SgbGemmChoice choice = assert_plans(&hopper, &p, force, 0);
         assert_true(!choice.variant ||
                     choice.variant->backend == (p.product.tier == SGB_TIER_TENSOR ? SGB_MMA : SGB_FMA));
@@ -131,31 +131,31 @@ TEST(every_gpu_has_at_most_160_kernels_and_they_fit) {
     }
 }
 
-static SgbGemmChoice choice_for(int arch, Trial trial) {
+static SgbGemmChoice choice_for(int arch, Gemm gemm) {
     const SgbDevice device = sgb_typical_device(arch);
-    trial.product.out = APART;
-    trial.product.a = 2 * APART;
-    trial.product.b = 3 * APART;
-    trial.product.out_stride = trial.product.m * trial.product.n;
-    return assert_plans(&device, &(Gemm){trial.product}, (SgbForce){0}, APART);
+    gemm.product.out = APART;
+    gemm.product.a = 2 * APART;
+    gemm.product.b = 3 * APART;
+    gemm.product.out_stride = gemm.product.m * gemm.product.n;
+    return assert_plans(&device, &(Call){gemm.product}, (SgbForce){0}, APART);
 }
 
 TEST(the_choices_make_sense) {
-    assert_true(choice_for(90, trial_of_kind(3, 8192, 8192, 8192, 0)).variant->tile_m >= 128);
-    assert_int_equal(choice_for(90, trial_of_kind(3, 8192, 8192, 8192, 0)).variant->backend, SGB_WGMMA);
-    assert_true(choice_for(86, trial_of_kind(3, 1, 4096, 4096, 0)).variant->tile_m <= 32);
-    assert_true(choice_for(80, trial_of_kind(0, 1, 4096, 4096, 0)).variant->tile_m <= 16);
-    assert_true(choice_for(90, trial_of_dw(3, 65536, 256, 256)).split_k);
-    assert_false(choice_for(90, trial_of_dw(3, 8192, 4096, 14336)).split_k);
-    assert_true(choice_for(90, trial_of_kind(3, 4096, 50257, 768, 0)).copies_b);
+    assert_true(choice_for(90, gemm_of_kind(3, 8192, 8192, 8192, 0)).variant->tile_m >= 128);
+    assert_int_equal(choice_for(90, gemm_of_kind(3, 8192, 8192, 8192, 0)).variant->backend, SGB_WGMMA);
+    assert_true(choice_for(86, gemm_of_kind(3, 1, 4096, 4096, 0)).variant->tile_m <= 32);
+    assert_true(choice_for(80, gemm_of_kind(0, 1, 4096, 4096, 0)).variant->tile_m <= 16);
+    assert_true(choice_for(90, gemm_of_dw(3, 65536, 256, 256)).split_k);
+    assert_false(choice_for(90, gemm_of_dw(3, 8192, 4096, 14336)).split_k);
+    assert_true(choice_for(90, gemm_of_kind(3, 4096, 50257, 768, 0)).copies_b);
 }
 
 TEST(sizes_past_32_bits_are_planned) {
-    Trial many = trial_of_kind(3, 1, 1, 8, 0);
+    Gemm many = gemm_of_kind(3, 1, 1, 8, 0);
     many.product.batch = INT64_C(5) << 31;
     assert_non_null(choice_for(90, many).variant);
-    assert_int_equal(choice_for(90, trial_of_kind(3, INT64_C(1) << 32, 8, 8, 0)).variant->backend, SGB_MMA);
-    assert_int_equal(choice_for(90, trial_of_kind(3, 1, 1, INT64_C(1) << 33, 0)).variant->backend, SGB_MMA);
+    assert_int_equal(choice_for(90, gemm_of_kind(3, INT64_C(1) << 32, 8, 8, 0)).variant->backend, SGB_MMA);
+    assert_int_equal(choice_for(90, gemm_of_kind(3, 1, 1, INT64_C(1) << 33, 0)).variant->backend, SGB_MMA);
 }
 
 int main(void) {

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # sgb and the example, as a user runs them. Usage: test_programs.sh SGB TRAIN_MLP LICENSE
 set -euo pipefail
-sgb=$1 example=$2 licence=$3
+sgb=$1 example=$2 licence=$3 here=$(dirname "$0")
 # shellcheck source=tests/support/expect.sh
-source "$(dirname "$0")/../support/expect.sh"
+source "$here/../support/expect.sh"
 export CUDA_VISIBLE_DEVICES=
 
 expect 0 'Usage: sgb' "$sgb" --help
@@ -22,22 +22,14 @@ expect 3 'cannot be used' "$sgb" info
 expect 3 'cannot be used' "$sgb" verify
 expect 0 'arithmetic +ampere' "$sgb" info --device cpu-ampere
 expect 2 "no family 'sparse'" "$sgb" verify --family sparse
-# No release may change a digest.
-report=$("$sgb" verify --device cpu --seed 5 && "$sgb" verify --device cpu-ampere --family quantized --family attention)
-for digest in \
-    'dense scalar +94009ea59ed54381' \
-    'dense tensor-hopper +ad9b48b4b2fee644' \
-    'quantized scalar +bc7d113e6e00b8e9' \
-    'quantized tensor-ampere +4cb268cea1e4c0ee' \
-    'quantized tensor-hopper +0e69d26cee0c1fb3' \
-    'binary scalar +e3ccc3c409641580' \
-    'qr scalar +794b79c293e0683a' \
-    'rows scalar +62cdcd7c1a3e50e1' \
-    'attention scalar +588b8086a8a11c8d' \
-    'attention tensor-ampere +00b9fb6ee1b87565' \
-    'attention tensor-hopper +b7811608b33f20a7'; do
-    expect 0 "digest $digest" echo "$report"
-done
+expect 2 'takes no architecture' "$sgb" verify --device cpu --arch sm_80
+expect 0 'Suites: train .* attention grouped' "$sgb" --help
+report=$("$sgb" verify --device cpu --seed 5 && "$sgb" verify --device cpu-ampere)
+expect 0 '^[0-9]+ skipped because they need a GPU' echo "$report"
+# No release may change a digest, and the manual lists them all.
+digests=$(grep '^digest' <<<"$report" | sort -u)
+expect 0 '' diff <(sort "$here/../data/digests.txt") - <<<"$digests"
+expect 0 '' diff <(sed -n 's/^    digest/digest/p' "$here/../../docs/contract.md" | sort) - <<<"$digests"
 expect 0 'cache is off' "$sgb" cache --cache-dir ''
 
 expect 3 'add --device cpu' "$example" "$licence"

@@ -10,7 +10,7 @@ static int set_up(void **state) {
     (void)state;
     memory = array_filled(SGB_F32, BUFFERS * BUFFER_BYTES / 4, UNTOUCHED);
     for (int i = 0; i < OPERATIONS; i++)
-        assert_ok(sgb_engine_load(subject.engine, valid_call((Operation)i, 0).family));
+        assert_ok(sgb_engine_load(subject.engine, valid_call((Operation)i, 0).operation->family));
     return 0;
 }
 
@@ -25,7 +25,7 @@ static int tear_down(void **state) {
 #define GIVES(operation, change, status, text)                                                               \
     do {                                                                                                     \
         Call call = valid_call(operation, memory.device);                                                    \
-        Descriptor *d = &call.d;                                                                             \
+        AnyDescriptor *d = &call.d;                                                                          \
         change;                                                                                              \
         assert_refused(run_call(subject.engine, &call, NULL), status, text);                                 \
     } while (0)
@@ -37,7 +37,8 @@ TEST(every_operation_checks_its_size_and_its_workspace) {
         const SgbLaunch inside = {sizeof inside, 0, memory.device, (uint64_t)BUFFERS * BUFFER_BYTES};
         INVALID((Operation)i, d->size = 8, "size is 8");
         assert_refused(run_call(subject.engine, &valid, &inside), SGB_ERR_INVALID_ARG, "the workspace");
-        assert_refused(valid.plan(subject.engine, &valid.d, NULL), SGB_ERR_INVALID_ARG, "plan is NULL");
+        assert_refused(sgb_operation_plan(valid.operation, subject.engine, &valid.d, NULL),
+                       SGB_ERR_INVALID_ARG, "plan is NULL");
     }
 }
 

@@ -16,19 +16,19 @@ static void *call_often(void *index) {
     char mine[32];
     snprintf(mine, sizeof mine, "m is %d,", -me - 1);
     fake_context = me % 2 ? 0x100 + (CuHandle)me : 0;
-    faults += sgb_engine_load(engine, SGB_FAMILY_DENSE) != SGB_OK;
+    faults += !engine->on_demand && sgb_engine_load(engine, SGB_FAMILY_DENSE) != SGB_OK;
     for (int i = 0; i < 300; i++) {
         faults += sgb_backward_dw_tc(engine, &hungry) != SGB_OK;
         faults += sgb_forward(engine, &bad) != SGB_ERR_INVALID_ARG || !strstr(sgb_last_error(), mine);
-        faults += engine_info(engine).families != SGB_FAMILY_DENSE;
+        faults += engine_info(engine).families != (engine->on_demand ? 0 : SGB_FAMILY_DENSE);
     }
     faults += fake_context != (me % 2 ? 0x100 + (CuHandle)me : 0);
     return NULL;
 }
 
-TEST(threads_share_one_engine_and_its_scratch) {
+static void share_an_engine(uint32_t flags) {
     fake_reset(90);
-    assert_ok(fake_engine((SgbEngineOptions){.families = SGB_FAMILY_NONE}, &engine));
+    assert_ok(fake_engine((SgbEngineOptions){.families = SGB_FAMILY_NONE, .flags = flags}, &engine));
     run_threads(THREADS, call_often);
     assert_int_equal(faults, 0);
     assert_int_equal(fake.compilations, engine_info(engine).kernels);
@@ -37,6 +37,11 @@ TEST(threads_share_one_engine_and_its_scratch) {
     assert_int_equal(fake.interrupted_pairs, 0);
     sgb_engine_destroy(engine);
     assert_fake_is_clean();
+}
+
+TEST(threads_share_one_engine_and_its_scratch) {
+    share_an_engine(0);
+    share_an_engine(SGB_ENGINE_ON_DEMAND);
 }
 
 static void *create_often(void *index) {
@@ -62,10 +67,10 @@ TEST(engines_share_a_process_and_a_cache) {
 }
 
 static void *multiply_on_the_cpu(void *index) {
-    const Trial trial = trial_of_kind(*(int *)index, 130, 140, 300, 0);
-    Staged staged = trial_stage(&trial, engine, engine);
-    faults += !trial_passes(&staged, NULL, "among threads");
-    trial_free(&staged);
+    const Gemm gemm = gemm_of_kind(*(int *)index, 130, 140, 300, 0);
+    Case staged = stage_gemm(&gemm, engine, engine);
+    faults += !case_passes(&staged, NULL, "among threads");
+    case_free(&staged);
     return NULL;
 }
 

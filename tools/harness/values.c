@@ -17,6 +17,20 @@ bool random_one_in(uint64_t *state, int odds) {
     return random_between(state, 1, odds) == 1;
 }
 
+int64_t around(int tile, int which, uint64_t *random) {
+    const int64_t sizes[] = {1,        tile - 1,          tile,
+                             tile + 1, 2 * (int64_t)tile, random_between(random, 2, 3 * (int64_t)tile)};
+    return sizes[which % 6];
+}
+
+int64_t random_size(uint64_t *random, int bits) {
+    return random_between(random, 0, INT64_C(1) << random_between(random, 2, bits));
+}
+
+Values random_values(uint64_t *random) {
+    return random_one_in(random, 2) ? VALUES_ORDINARY : (Values)random_between(random, 0, VALUES_KINDS - 1);
+}
+
 static float bell(uint64_t bits) {
     const int64_t sum = (int64_t)((bits & 0x1FFFFF) + (bits >> 21 & 0x1FFFFF) + (bits >> 42 & 0x1FFFFF));
     return (float)(sum - 0x300000) * 0x1.000D4Cp-20F;
@@ -76,6 +90,10 @@ const char *type_name(int type) {
     return type == SGB_F64 ? "f64" : type == SGB_TYPE_F32 ? "f32" : type == SGB_TYPE_BF16 ? "bf16" : "f16";
 }
 
-uint32_t element_bits(int type, const void *element) {
-    return type == SGB_TYPE_F32 ? *(const uint32_t *)element : *(const uint16_t *)element;
+int type_of_kind(int kind) {
+    return kind % KINDS < SCALAR_KINDS ? kind % KINDS : kind % KINDS - SCALAR_KINDS + SGB_BF16;
+}
+
+int tier_of_kind(int kind) {
+    return kind % KINDS < SCALAR_KINDS ? SGB_TIER_SCALAR : SGB_TIER_TENSOR;
 }

@@ -24,6 +24,15 @@ typedef enum {
     VALUES_KINDS
 } Values;
 
+// Half of the time ordinary.
+Values random_values(uint64_t *random);
+
+// Size `which` of six: 1, a tile and its neighbours, two tiles, or any up to three.
+int64_t around(int tile, int which, uint64_t *random);
+
+// Up to 2^bits, spread evenly over the octaves.
+int64_t random_size(uint64_t *random, int bits);
+
 // Writes the value that belongs to `seed` and `index`. An addend is scaled like a product.
 void store_value(int type, uint64_t address, Values kind, bool addend, uint64_t seed, uint64_t index);
 
@@ -32,7 +41,9 @@ double random_double(Values kind, uint64_t seed, uint64_t index);
 
 const char *type_name(int type);
 
-// The bits of an element.
-uint32_t element_bits(int type, const void *element);
+// The pairs of an operand type and a tier, which `kind` goes through in turn. The scalar tier's come first.
+enum { SCALAR_KINDS = 3, KINDS = 5 };
+int type_of_kind(int kind);
+int tier_of_kind(int kind);
 
 #endif

@@ -3,10 +3,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "cublas.h"
-#include "harness/values.h"
-#include "measure.h"
-#include "workload.h"
+#include "cases/dense.h"
+#include "harness/cublas.h"
+#include "harness/race.h"
+#include "suites.h"
 
 // For each microsecond.
 typedef struct {
@@ -27,17 +27,26 @@ typedef struct {
     bool json;
 } Report;
 
+// False if the job has no case.
+static bool measure(const Report *report, const Job *job, bool every_variant, Measurement *m) {
+    Draw draw = {&job->row, job->index, 1, .producer = report->bench.engine, .shape = job->shape};
+    Case c = {0};
+    if (!job->row.make(&c, &draw))
+        return false;
+    race_case(&report->bench, &c, &draw, every_variant, m);
+    return true;
+}
+
 // The faster of ours and cuBLAS's on a large square product.
 static double compute_ceiling(Report *report, int tier) {
     double *ceiling = &report->ceilings.flops[tier];
     if (*ceiling == 0) {
         const int64_t side = tier == SGB_TIER_TENSOR ? 8192 : 4096;
+        const Row row =
+            layer_row("", (Layer){SGB_FORWARD, tier == SGB_TIER_TENSOR ? SGB_BF16 : SGB_F32, tier});
         Measurement m;
-        measure_dense(&report->bench,
-                      &(Case){"", SGB_FORWARD, tier == SGB_TIER_TENSOR ? SGB_BF16 : SGB_F32, tier, side, side,
-                              side, .nk = false},
-                      false, &m);
-        *ceiling = m.flops / (m.baseline_us > 0 ? fmin(m.ours.us, m.baseline_us) : m.ours.us);
+        measure(report, &(Job){SGB_FAMILY_DENSE, row, {side, side, side}}, false, &m);
+        *ceiling = m.label.flops / (m.baseline_us > 0 ? fmin(m.ours.us, m.baseline_us) : m.ours.us);
     }
     return *ceiling;
 }
@@ -62,16 +71,17 @@ typedef struct {
     const char *bound;
 } Share;
 
-static void print_json(const Report *report, const Case *of, const Measurement *m, Share share) {
+static void print_json(const Report *report, const Row *row, const Measurement *m, Share share) {
+    const Label *of = &m->label;
     printf("{\"suite\": \"%s\", \"op\": \"%s\", \"dtype\": \"%s\", \"tier\": \"%s\", \"layout\": \"%s\", "
            "\"m\": %" PRId64 ", \"k\": %" PRId64 ", \"n\": %" PRId64 ", \"kernel\": \"%s\", \"us\": %.3f",
-           of->suite, op_name(of), type_name(of->dtype), of->tier ? "tensor" : "scalar", of->nk ? "nk" : "kn",
+           row->name, of->op, type_name(of->dtype), of->tier ? "tensor" : "scalar", of->nk ? "nk" : "kn",
            of->m, of->k, of->n, m->ours.name, m->ours.us);
     print_optional("baseline_us", m->baseline_us);
     print_optional("unsplit_us", m->unsplit_us);
-    if (!of->host_time)
+    if (!row->host_call)
         printf(", \"tflops\": %.2f, \"gb_per_s\": %.1f, \"ceiling_share\": %.3f, \"ceiling\": \"%s\"",
-               m->flops / m->ours.us / 1e6, m->bytes / m->ours.us / 1e3, share.share, share.bound);
+               of->flops / m->ours.us / 1e6, of->bytes / m->ours.us / 1e3, share.share, share.bound);
     for (const Timing *extra = m->extras; extra < m->extras + m->extra_count; extra++) {
         printf(", \"%s_us\": %.3f", extra->name, extra->us);
         if (extra->bytes > 0)
@@ -93,18 +103,19 @@ static void print_rival(double theirs, double ours) {
         printf(" %9s %5s", "-", "-");
 }
 
-static void print_row(const Report *report, const Case *of, const Measurement *m, Share share) {
+static void print_row(const Report *report, const Row *row, const Measurement *m, Share share) {
+    const Label *of = &m->label;
     if (report->summary.cases == 0)
-        printf("\n%-15s %6s %6s %6s %9s %9s %5s %9s %5s %7s %6s %12s  kernel\n", of->suite, "M", "K", "N",
+        printf("\n%-23s %6s %6s %6s %9s %9s %5s %9s %5s %7s %6s %12s  kernel\n", row->name, "M", "K", "N",
                "us", "cuBLAS", "speed", "unsplit", "speed", "TFLOP/s", "GB/s", "of ceiling");
-    printf("%-7s %-4s %-2s %6" PRId64 " %6" PRId64 " %6" PRId64 " %9.1f", op_name(of), type_name(of->dtype),
+    printf("%-15s %-4s %-2s %6" PRId64 " %6" PRId64 " %6" PRId64 " %9.1f", of->op, type_name(of->dtype),
            of->nk ? "nk" : "", of->m, of->k, of->n, m->ours.us);
     print_rival(m->baseline_us, m->ours.us);
     print_rival(m->unsplit_us, m->ours.us);
-    if (of->host_time)
+    if (row->host_call)
         printf(" %27s", "host time");
     else
-        printf(" %7.1f %6.0f %3.0f%% %-7s", m->flops / m->ours.us / 1e6, m->bytes / m->ours.us / 1e3,
+        printf(" %7.1f %6.0f %3.0f%% %-7s", of->flops / m->ours.us / 1e6, of->bytes / m->ours.us / 1e3,
                100 * share.share, share.bound);
     const Timing *best = best_variant(m);
     printf("  %s", m->ours.name);
@@ -145,34 +156,31 @@ static void close_suite(Report *report, const char *suite) {
     report->summary = (Summary){0};
 }
 
-static void report_case(Report *report, const Case *of, bool every_variant) {
+static void report_case(Report *report, const Job *job, bool every_variant) {
     Measurement m;
+    if (!measure(report, job, every_variant, &m))
+        return;
     // The 1-bit instruction and f64 have ceilings of their own, which are not measured.
-    const double ceiling = of->family == SGB_FAMILY_BINARY || of->dtype == SGB_F64
+    const double ceiling = job->family == SGB_FAMILY_BINARY || m.label.dtype == SGB_F64
                                ? INFINITY
-                               : compute_ceiling(report, of->tier);
-    Measure *measure = of->family == SGB_FAMILY_QUANTIZED ? measure_quantized
-                       : of->family == SGB_FAMILY_BINARY  ? measure_binary
-                       : of->family == SGB_FAMILY_QR      ? measure_qr
-                                                          : measure_dense;
-    measure(&report->bench, of, every_variant, &m);
-    const double compute = m.flops / m.ours.us / ceiling,
-                 memory = m.bytes / m.ours.us / report->ceilings.bytes;
+                               : compute_ceiling(report, m.label.tier);
+    const double compute = m.label.flops / m.ours.us / ceiling,
+                 memory = m.label.bytes / m.ours.us / report->ceilings.bytes;
     const Share share = {fmax(compute, memory), compute > memory ? "compute" : "memory"};
     clear_progress();
-    (report->json ? print_json : print_row)(report, of, &m, share);
+    (report->json ? print_json : print_row)(report, &job->row, &m, share);
     fflush(stdout);
     add_to_summary(&report->summary, &m);
 }
 
 int run_bench(const Arguments *arguments) {
-    const Cases cases = list_cases(arguments);
+    const Jobs jobs = list_jobs(arguments);
     if (arguments->engine.device < 0)
         usage_error("bench needs a GPU");
     SgbEngineOptions options = arguments->engine;
     options.families = SGB_FAMILY_DENSE;
-    for (int i = 0; i < cases.count; i++)
-        options.families |= cases.at[i].family;
+    for (int i = 0; i < jobs.count; i++)
+        options.families |= jobs.at[i].family;
     SgbEngine *engine = open_engine(&options), *reference = open_reference(engine, NULL);
     Report report = {
         {engine, reference, arguments->engine.force}, engine_info(engine), .json = arguments->json};
@@ -183,15 +191,15 @@ int run_bench(const Arguments *arguments) {
         printf("%s, driver %d.%d. Speed is cuBLAS's time over ours. A copy moves %.0f GB/s.\n",
                report.info.name, report.info.driver_version / 1000, report.info.driver_version % 1000 / 10,
                report.ceilings.bytes / 1e3);
-    for (int i = 0; i < cases.count; i++) {
-        const Case *of = &cases.at[i];
-        show_progress("timing", of->suite, i, cases.count);
-        report_case(&report, of, arguments->variants || strcmp(of->suite, "sweep") == 0);
-        if (i + 1 == cases.count || strcmp(of->suite, of[1].suite) != 0)
-            close_suite(&report, of->suite);
+    for (int i = 0; i < jobs.count; i++) {
+        const Job *job = &jobs.at[i];
+        const Row *row = &job->row;
+        show_progress("timing", row->name, i, jobs.count);
+        report_case(&report, job, arguments->variants || strcmp(row->name, "sweep") == 0);
+        if (i + 1 == jobs.count || strcmp(row->name, job[1].row.name) != 0)
+            close_suite(&report, row->name);
     }
-    free(cases.at);
-    workload_release_pools(engine);
+    free(jobs.at);
     cublas_close(engine);
     sgb_engine_destroy(reference);
     sgb_engine_destroy(engine);

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/sizes.h"
+#include "runtime/registry.h"
 
 void usage_error(const char *format, ...) {
     va_list arguments;
@@ -58,26 +58,19 @@ SgbEngine *open_reference(const SgbEngine *engine, const char *path) {
     const bool ampere = engine_info(engine).arithmetic == SGB_ARITHMETIC_AMPERE;
     return open_engine(&(SgbEngineOptions){.size = sizeof(SgbEngineOptions),
                                            .device = ampere ? SGB_DEVICE_CPU_AMPERE : SGB_DEVICE_CPU,
-                                           .families = family_bits("all"),
+                                           .families = SGB_ALL_FAMILIES,
                                            .force = path});
 }
 
 uint32_t family_bits(const char *name) {
-    static const char *const NAMES[] = {"dense", "quantized", "binary", "qr", "rows", "attention", "grouped"};
-    for (size_t i = 0; i < SGB_COUNT(NAMES); i++)
-        if (strcmp(name, NAMES[i]) == 0)
-            return 1U << i;
+    for (int i = 0; i < SGB_OP_COUNT; i++)
+        if (strcmp(name, sgb_ops[i]->name) == 0)
+            return sgb_ops[i]->family;
     if (strcmp(name, "all") != 0)
         usage_error("there is no family '%s'", name);
-    return (1U << SGB_COUNT(NAMES)) - 1;
+    return SGB_ALL_FAMILIES;
 }
 
 const char *arithmetic_name(int arithmetic) {
     return arithmetic == SGB_ARITHMETIC_AMPERE ? "ampere" : "hopper";
-}
-
-SgbKernelInfo kernel_info(const SgbEngine *engine, int index) {
-    SgbKernelInfo info = {.size = sizeof info};
-    must(sgb_engine_kernel(engine, index, &info));
-    return info;
 }

@@ -17,6 +17,9 @@ typedef struct {
     bool json, variants, clear;
 } Arguments;
 
+// All of sgb, which the Python package also runs.
+int sgb_main(int argc, char **argv);
+
 int run_info(const Arguments *arguments);
 int run_verify(const Arguments *arguments);
 int run_bench(const Arguments *arguments);
@@ -43,7 +46,5 @@ SgbEngine *open_reference(const SgbEngine *engine, const char *path);
 uint32_t family_bits(const char *name);
 
 const char *arithmetic_name(int arithmetic);
-
-SgbKernelInfo kernel_info(const SgbEngine *engine, int index);
 
 #endif

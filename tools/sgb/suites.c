@@ -1,60 +1,9 @@
 #include "suites.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
-#include "base/sizes.h"
-#include "harness/values.h"
-
-typedef struct {
-    int64_t m, k, n;
-} Shape;
-
-// Each list ends with zeros.
-static const Shape TRAIN[] = {{2048, 768, 3072},   {4096, 1536, 3072}, {2048, 768, 512},  {4096, 4096, 4096},
-                              {8192, 4096, 14336}, {16384, 768, 768},  {512, 4096, 4096}, {0}};
-static const Shape F32[] = {{2048, 768, 3072},  {4096, 1536, 3072}, {2048, 768, 512},
-                            {4096, 4096, 4096}, {16384, 256, 256},  {0}};
-static const Shape RAGGED[] = {{4096, 768, 50257}, {1000, 1001, 1003}, {8192, 4096, 16}, {0}};
-static const Shape DECODE[] = {{0, 4096, 4096}, {0, 14336, 4096}, {0, 4096, 14336},
-                               {0, 4096, 1024}, {0, 768, 3072},   {0}};
-static const Shape F32_DECODE[] = {{0, 4096, 4096}, {0, 14336, 4096}, {0, 768, 3072}, {0}};
-static const Shape HOST[] = {{128, 256, 256}, {0}};
-// K is the batch.
-static const Shape QR[] = {
-    {32, 1024, 32}, {64, 256, 64}, {128, 64, 128}, {512, 16, 512}, {1024, 64, 32}, {512, 640, 512}, {0}};
-static const Shape QUANTIZED[] = {{0, 4096, 14336}, {0, 14336, 4096}, {0, 8192, 8192}, {0}};
-static const Shape BINARY[] = {{32, 1024, 1024},   {32, 2048, 2048},   {128, 5120, 13824}, {128, 13824, 5120},
-                               {128, 8192, 22016}, {128, 22016, 8192}, {8192, 8192, 8192}, {0}};
-
-static const struct {
-    Case like;
-    const Shape *shapes;
-    // For shapes without an M. Dense ones then run the forward product in both layouts, and otherwise all
-    // three.
-    int64_t rows[5];
-} SUITES[] = {
-    {{"train", .dtype = SGB_BF16, .tier = SGB_TIER_TENSOR}, TRAIN},
-    {{"train", .dtype = SGB_F16, .tier = SGB_TIER_TENSOR}, TRAIN},
-    {{"decode", .dtype = SGB_BF16, .tier = SGB_TIER_TENSOR}, DECODE, {1, 16, 64, 128}},
-    {{"f32", .dtype = SGB_F32}, F32},
-    {{"f32-decode", .dtype = SGB_F32}, F32_DECODE, {1, 16, 64}},
-    {{"typed", .dtype = SGB_BF16}, F32},
-    {{"ragged", .dtype = SGB_BF16, .tier = SGB_TIER_TENSOR}, RAGGED},
-    {{"portable", .dtype = SGB_BF16, .tier = SGB_TIER_TENSOR, .force = "mma"}, TRAIN},
-    {{"host", .dtype = SGB_F32, .host_time = true}, HOST},
-    {{"host", .dtype = SGB_BF16, .tier = SGB_TIER_TENSOR, .host_time = true}, HOST},
-    {{"fp8", .dtype = SGB_BF16, .tier = SGB_TIER_TENSOR, .family = SGB_FAMILY_QUANTIZED,
-      .format = SGB_FORMAT_FP8},
-     QUANTIZED,
-     {1, 16, 64, 2048}},
-    {{"fp4", .dtype = SGB_BF16, .tier = SGB_TIER_TENSOR, .family = SGB_FAMILY_QUANTIZED,
-      .format = SGB_FORMAT_FP4},
-     QUANTIZED,
-     {1, 16, 64, 2048}},
-    {{"binary", .dtype = SGB_F16, .tier = SGB_TIER_TENSOR, .family = SGB_FAMILY_BINARY}, BINARY},
-    {{"qr", .dtype = SGB_F32, .family = SGB_FAMILY_QR}, QR},
-    {{"qr", .dtype = SGB_F64, .family = SGB_FAMILY_QR}, QR},
-};
+#include "cases/dense.h"
 
 // Width, feed-forward width and key width of published transformers.
 static const int64_t MODELS[][3] = {
@@ -74,63 +23,50 @@ static const int64_t MODELS[][3] = {
     {5120, 13824, 5120}, // Llama 2 13B
 };
 
-static const char *const OPS[] = {
-    [SGB_FORWARD] = "forward", [SGB_BACKWARD_DW] = "dw", [SGB_BACKWARD_DX] = "dx", NULL};
-
-const char *op_name(const Case *of) {
-    return of->family == SGB_FAMILY_QR ? "factor" : OPS[of->op];
+void print_suites(void) {
+    const char *last = "";
+    for (int op = 0; op < SGB_OP_COUNT; op++)
+        for (const Row *row = op_rows(op); row->name; row++)
+            if (row->use == TIMED && strcmp(row->name, last) != 0)
+                printf(" %s", last = row->name);
 }
 
-static void add(Cases *cases, Case like, int op, Shape shape, bool nk) {
-    if (cases->count % 64 == 0) {
-        cases->at = realloc(cases->at, (size_t)(cases->count + 64) * sizeof *cases->at);
-        if (!cases->at)
-            die("out of host memory");
-    }
-    like.op = op;
-    like.m = shape.m;
-    like.k = shape.k;
-    like.n = shape.n;
-    like.nk = nk;
-    cases->at[cases->count++] = like;
-}
-
-static void add_shape(Cases *cases, Case like, Shape shape, const int64_t *rows) {
-    static const int ORDER[] = {SGB_FORWARD, SGB_BACKWARD_DX, SGB_BACKWARD_DW};
-    for (; *rows; rows++)
-        for (int nk = like.family != 0; nk < 2; nk++)
-            add(cases, like, SGB_FORWARD, (Shape){*rows, shape.k, shape.n}, nk);
-    for (size_t i = 0; shape.m && i < (like.family ? 1 : SGB_COUNT(ORDER)); i++)
-        add(cases, like, ORDER[i], shape,
-            like.family == SGB_FAMILY_QUANTIZED || like.family == SGB_FAMILY_BINARY);
+static void add(Jobs *jobs, uint32_t family, Row row, Shape shape) {
+    jobs->at = realloc(jobs->at, (size_t)(jobs->count + row.count) * sizeof *jobs->at);
+    if (!jobs->at)
+        die("out of host memory");
+    for (int i = 0; i < row.count; i++)
+        jobs->at[jobs->count++] = (Job){family, row, shape, i};
 }
 
 // With an `own` shape, the suite only says what to run on it.
-static void add_suites(Cases *cases, const char *name, const Shape *own) {
-    for (size_t i = 0; i < SGB_COUNT(SUITES); i++) {
-        if (name && strcmp(name, SUITES[i].like.suite) != 0)
-            continue;
-        if (own)
-            add_shape(cases, SUITES[i].like, *own, (const int64_t[]){0});
-        for (const Shape *shape = SUITES[i].shapes; !own && shape->k; shape++)
-            add_shape(cases, SUITES[i].like, *shape, SUITES[i].rows);
-    }
+static void add_suites(Jobs *jobs, const char *name, const Shape *own) {
+    for (int op = 0; op < SGB_OP_COUNT; op++)
+        for (const Row *row = op_rows(op); row->name; row++) {
+            if (row->use != TIMED || (name && strcmp(name, row->name) != 0))
+                continue;
+            if (own)
+                add(jobs, sgb_ops[op]->family, *row, *own);
+            for (const Shape *shape = row->shapes; !own && shape->k; shape++)
+                add(jobs, sgb_ops[op]->family, *row, *shape);
+        }
 }
 
 // One of a model's linear layers, with M spread evenly over the octaves from 1 to 8192.
 // Below 256 rows it is being served, so only its forward product runs.
-static void add_drawn(Cases *cases, Case like, uint64_t *random) {
+static void add_drawn(Jobs *jobs, Layer layer, uint64_t *random) {
     const int64_t *model = MODELS[random_between(random, 0, SGB_COUNT(MODELS) - 1)];
     const int64_t width = model[0], layers[][2] = {{width, width},
                                                    {width, model[2]},
                                                    {width, width + 2 * model[2]},
                                                    {width, model[1]},
                                                    {model[1], width}};
-    const int64_t *layer = layers[random_between(random, 0, SGB_COUNT(layers) - 1)];
+    const int64_t *sides = layers[random_between(random, 0, SGB_COUNT(layers) - 1)];
     const int64_t most = INT64_C(1) << random_between(random, 0, 13);
     const int64_t m = random_one_in(random, 2) ? most : random_between(random, most / 2 + 1, most);
-    const int op = m < 256 ? SGB_FORWARD : (int)random_between(random, 0, 2);
-    add(cases, like, op, (Shape){m, layer[0], layer[1]}, op == SGB_FORWARD && random_one_in(random, 2));
+    layer.operation = m < 256 ? SGB_FORWARD : (int)random_between(random, 0, 2);
+    layer.nk = layer.operation == SGB_FORWARD && random_one_in(random, 2);
+    add(jobs, SGB_FAMILY_DENSE, layer_row("sweep", layer), (Shape){m, sides[0], sides[1]});
 }
 
 // The index of `value` among the names, which end with NULL.
@@ -143,10 +79,9 @@ static int pick(const char *option, const char *value, const char *const *names,
     return otherwise;
 }
 
-static Case typed_case(const Arguments *arguments, const char *suite) {
-    Case like = {.suite = suite,
-                 .dtype = pick("dtype", arguments->dtype, (const char *const[]){"f32", "bf16", "f16", NULL},
-                               SGB_BF16)};
+static Layer typed_layer(const Arguments *arguments) {
+    Layer like = {.dtype = pick("dtype", arguments->dtype, (const char *const[]){"f32", "bf16", "f16", NULL},
+                                SGB_BF16)};
     like.tier =
         pick("tier", arguments->tier, (const char *const[]){"scalar", "tensor", NULL}, like.dtype != SGB_F32);
     if (like.tier == SGB_TIER_TENSOR && like.dtype == SGB_F32)
@@ -154,7 +89,7 @@ static Case typed_case(const Arguments *arguments, const char *suite) {
     return like;
 }
 
-static void add_own(Cases *cases, const Arguments *arguments) {
+static void add_own(Jobs *jobs, const Arguments *arguments) {
     int64_t sizes[3];
     const char *text = arguments->shape;
     for (int i = 0; i < 3; i++) {
@@ -166,32 +101,33 @@ static void add_own(Cases *cases, const Arguments *arguments) {
         text = end + 1;
     }
     if (arguments->suite) {
-        add_suites(cases, arguments->suite, &(Shape){sizes[0], sizes[1], sizes[2]});
+        add_suites(jobs, arguments->suite, &(Shape){sizes[0], sizes[1], sizes[2]});
         return;
     }
-    const int op = pick("op", arguments->op, OPS, SGB_FORWARD);
-    const bool nk = pick("layout", arguments->layout, (const char *const[]){"kn", "nk", NULL}, 0);
-    if (nk && op != SGB_FORWARD)
+    Layer layer = typed_layer(arguments);
+    layer.operation = pick("op", arguments->op, LAYER_OPERATIONS, SGB_FORWARD);
+    layer.nk = pick("layout", arguments->layout, (const char *const[]){"kn", "nk", NULL}, 0);
+    if (layer.nk && layer.operation != SGB_FORWARD)
         usage_error("--layout nk goes with the forward product");
-    add(cases, typed_case(arguments, "shape"), op, (Shape){sizes[0], sizes[1], sizes[2]}, nk);
+    add(jobs, SGB_FAMILY_DENSE, layer_row("shape", layer), (Shape){sizes[0], sizes[1], sizes[2]});
 }
 
-Cases list_cases(const Arguments *arguments) {
+Jobs list_jobs(const Arguments *arguments) {
     const bool sweeps = arguments->suite && strcmp(arguments->suite, "sweep") == 0;
     const bool own = arguments->shape && !arguments->suite;
     if (arguments->shape && sweeps)
         usage_error("the sweep draws its own shapes");
     if (!own && (arguments->op || arguments->layout || (!sweeps && (arguments->dtype || arguments->tier))))
         usage_error("--op and --layout go with --shape alone, and --dtype and --tier with that or the sweep");
-    Cases cases = {0};
+    Jobs jobs = {0};
     uint64_t random = arguments->seed;
     if (arguments->shape)
-        add_own(&cases, arguments);
+        add_own(&jobs, arguments);
     else if (!sweeps)
-        add_suites(&cases, arguments->suite, NULL);
-    while (sweeps && cases.count < arguments->count)
-        add_drawn(&cases, typed_case(arguments, "sweep"), &random);
-    if (cases.count == 0)
+        add_suites(&jobs, arguments->suite, NULL);
+    while (sweeps && jobs.count < arguments->count)
+        add_drawn(&jobs, typed_layer(arguments), &random);
+    if (jobs.count == 0)
         usage_error("there is no suite '%s'", arguments->suite);
-    return cases;
+    return jobs;
 }

@@ -1,8 +1,10 @@
 // cuBLASLt as the benchmark's baseline, opened at run time. The library itself never uses it.
-#ifndef SGB_TOOL_CUBLAS_H
-#define SGB_TOOL_CUBLAS_H
+#ifndef SGB_HARNESS_CUBLAS_H
+#define SGB_HARNESS_CUBLAS_H
 
-#include "cli.h"
+#include <stdbool.h>
+
+#include "harness/gpu.h"
 
 // False if cuBLASLt is not installed.
 bool cublas_open(const SgbEngine *engine);
@@ -11,13 +13,11 @@ void cublas_close(const SgbEngine *engine);
 // 130000 for 13.0.0.
 int cublas_version(void);
 
-typedef struct Matmul Matmul;
-
 // The first heuristic choice for a contiguous product whose C is `out` or absent, with f32 accumulation
 // and no TF32. With `unsplit`, the first that does not split the reduction. NULL if there is none.
-Matmul *matmul_create(const SgbProduct *product, bool unsplit);
-void matmul_enqueue(const Matmul *matmul, const SgbProduct *product, CuHandle stream);
-void matmul_destroy(Matmul *matmul);
+void *matmul_create(const SgbProduct *product, bool unsplit);
+void matmul_enqueue(void *matmul, const void *product, CuHandle stream);
+void matmul_destroy(void *matmul);
 
 // Opens cuBLAS itself, for its batched QR. False if it is not installed.
 bool cublas_can_factor(void);

@@ -1,4 +1,4 @@
-#include "cublas.h"
+#include "harness/cublas.h"
 
 #include <dlfcn.h>
 #include <stdio.h>
@@ -140,10 +140,10 @@ int cublas_version(void) {
 }
 
 // cuBLAS is column-major, so it computes out^T = B^T A^T: its first operand is our B.
-struct Matmul {
+typedef struct {
     void *operation, *first, *second, *out;
     Heuristic choice;
-};
+} Matmul;
 
 static void *layout(int type, int64_t rows, int64_t columns, bool transposed) {
     void *made = NULL;
@@ -182,7 +182,7 @@ static bool choose(Matmul *matmul, bool unsplit) {
     return false;
 }
 
-Matmul *matmul_create(const SgbProduct *p, bool unsplit) {
+void *matmul_create(const SgbProduct *p, bool unsplit) {
     if (!lt.handle)
         return NULL;
     const int32_t transposes_a = (p->flags & SGB_TRANSPOSE_A) != 0,
@@ -202,16 +202,17 @@ Matmul *matmul_create(const SgbProduct *p, bool unsplit) {
     return NULL;
 }
 
-void matmul_enqueue(const Matmul *matmul, const SgbProduct *p, CuHandle stream) {
+void matmul_enqueue(void *made, const void *product, CuHandle stream) {
+    const Matmul *matmul = made;
+    const SgbProduct *p = product;
     const float alpha = 1, beta = p->c ? 1 : 0;
     LT(cublasLtMatmul, lt.handle, matmul->operation, &alpha, p->b, matmul->first, p->a, matmul->second, &beta,
        p->out, matmul->out, p->out, matmul->out, matmul->choice.algorithm, lt.workspace, WORKSPACE_BYTES,
        stream);
 }
 
-void matmul_destroy(Matmul *matmul) {
-    if (!matmul)
-        return;
+void matmul_destroy(void *made) {
+    Matmul *matmul = made;
     LT(cublasLtMatrixLayoutDestroy, matmul->first);
     LT(cublasLtMatrixLayoutDestroy, matmul->second);
     LT(cublasLtMatrixLayoutDestroy, matmul->out);
