@@ -1,9 +1,18 @@
 if meson.version().version_compare('>= 1.3')
   python = import('python').find_installation(pure: false)
-  python.extension_module('_native', 'native.c', '../cuda/nvrtc_linked.c',
+  interface = custom_target('the C interface for Python',
+    output: ['_c.py', 'layout_checks.c'],
+    command: [python, files('../../tools/python_interface.py'), meson.project_source_root() / 'include/sgemm_bi', '@OUTPUT@'],
+    depends: parts[-1], # which is rebuilt with any header
+    install: true,
+    install_tag: 'python-runtime',
+    install_dir: [python.get_install_dir() / 'sgemm_bi', false])
+  # sgb is inside the extension too, so that a wheel holds NVRTC at most once.
+  python.extension_module('_native', 'native.c', '../cuda/nvrtc_linked.c', interface[1], command_sources,
     c_args: nvrtc_choice,
-    include_directories: private_headers,
+    include_directories: tool_headers,
     link_whole: parts,
+    link_with: harness,
     link_args: ['-s', '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map'],
     dependencies: needs,
     limited_api: '3.10',

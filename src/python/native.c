@@ -1,48 +1,15 @@
 // sgemm_bi._native: the C interface for Python, on the stable ABI. _native.pyi describes the functions.
-// Descriptors arrive as packed bytes, so an operation is one row of a table here.
+// Descriptors arrive as packed bytes, so nothing here knows any one operation.
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include <errno.h>
 #include <string.h>
 
-#include "sgemm_bi.h"
+#include "runtime/plan.h"
+#include "sgb/cli.h"
 
 static const char *const CAPSULE = "sgemm_bi.engine";
-
-// Each row is an operation whose sgb_NAME_plan takes an engine and a descriptor, and its family.
-#define OPERATIONS(X)                                                                                        \
-    X(product, SGB_FAMILY_DENSE)                                                                             \
-    X(bias_gradient, SGB_FAMILY_DENSE)                                                                       \
-    X(quantize, SGB_FAMILY_QUANTIZED)                                                                        \
-    X(quantize_from_host, SGB_FAMILY_QUANTIZED)                                                              \
-    X(dequantize, SGB_FAMILY_QUANTIZED)                                                                      \
-    X(quantized_product, SGB_FAMILY_QUANTIZED)                                                               \
-    X(pack_signs, SGB_FAMILY_BINARY)                                                                         \
-    X(unpack_signs, SGB_FAMILY_BINARY)                                                                       \
-    X(binary_product, SGB_FAMILY_BINARY)                                                                     \
-    X(qr_factor, SGB_FAMILY_QR)                                                                              \
-    X(qr_apply, SGB_FAMILY_QR)                                                                               \
-    X(qr_materialize, SGB_FAMILY_QR)                                                                         \
-    X(rows, SGB_FAMILY_ROWS)                                                                                 \
-    X(rows_backward, SGB_FAMILY_ROWS)                                                                        \
-    X(attention, SGB_FAMILY_ATTENTION)                                                                       \
-    X(attention_backward, SGB_FAMILY_ATTENTION)                                                              \
-    X(grouped_product, SGB_FAMILY_GROUPED)
-
-#define PLANNER(name, family)                                                                                \
-    static int32_t plan_##name(const SgbEngine *engine, const void *descriptor, SgbPlan **plan) {            \
-        return sgb_##name##_plan(engine, descriptor, plan);                                                  \
-    }
-OPERATIONS(PLANNER)
-
-typedef struct {
-    const char *name;
-    uint32_t family;
-    int32_t (*plan)(const SgbEngine *engine, const void *descriptor, SgbPlan **plan);
-} Operation;
-
-#define ROW(name, family) {#name, family, plan_##name},
-static const Operation TABLE[] = {OPERATIONS(ROW){NULL}};
 
 // Runs a call of the library while other Python threads go on.
 #define UNLOCKED(status, call)                                                                               \
@@ -76,14 +43,10 @@ static int to_unsigned(PyObject *number, void *value) {
 
 static int to_operation(PyObject *name, void *operation) {
     const char *text = PyUnicode_AsUTF8AndSize(name, NULL);
-    for (const Operation *row = TABLE; text && row->name; row++)
-        if (strcmp(text, row->name) == 0) {
-            *(const Operation **)operation = row;
-            return 1;
-        }
-    if (text)
+    const SgbOperation *found = *(const SgbOperation **)operation = text ? sgb_find_operation(text) : NULL;
+    if (text && !found)
         PyErr_Format(PyExc_ValueError, "there is no operation %R", name);
-    return 0;
+    return found != NULL;
 }
 
 static int to_descriptor(PyObject *bytes, void *descriptor) {
@@ -102,20 +65,41 @@ static int to_descriptor(PyObject *bytes, void *descriptor) {
 
 static void destroy(PyObject *capsule) {
     sgb_engine_destroy(PyCapsule_GetPointer(capsule, CAPSULE));
+    Py_XDECREF(PyCapsule_GetContext(capsule));
+}
+
+// No exception can pass through the library, so an interrupt is raised again once the call is over.
+static void call_log(void *log, const char *message, int32_t done, int32_t total) {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    PyObject *result = PyObject_CallFunction(log, "Nii", PyUnicode_DecodeFSDefault(message), done, total);
+    if (!result && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
+        PyErr_Clear();
+        PyErr_SetInterrupt();
+    } else if (!result) {
+        PyErr_WriteUnraisable(log);
+    }
+    Py_XDECREF(result);
+    PyGILState_Release(state);
 }
 
 static PyObject *create(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    SgbEngineOptions options = {
-        .size = sizeof options, .families = SGB_FAMILY_NONE, .scratch_bytes = SGB_NO_SCRATCH};
+    SgbEngineOptions options = {.size = sizeof options,
+                                .scratch_bytes = SGB_NO_SCRATCH,
+                                .log = call_log,
+                                .flags = SGB_ENGINE_ON_DEMAND};
     SgbEngine *engine = NULL;
+    PyObject *log = NULL;
     int32_t status = SGB_OK;
-    if (!PyArg_ParseTuple(arguments, "iiz", &options.device, &options.threads, &options.nvrtc_path))
+    if (!PyArg_ParseTuple(arguments, "iizO", &options.device, &options.threads, &options.nvrtc_path, &log))
         return NULL;
+    options.log_user = log;
     UNLOCKED(status, sgb_engine_create_with(&options, &engine));
     if (status != SGB_OK)
         return fail(status);
     PyObject *capsule = PyCapsule_New(engine, CAPSULE, destroy);
-    if (!capsule)
+    if (capsule)
+        PyCapsule_SetContext(capsule, Py_NewRef(log));
+    else
         sgb_engine_destroy(engine);
     return capsule;
 }
@@ -160,15 +144,6 @@ static PyObject *layer(PyObject *Py_UNUSED(module), PyObject *arguments) {
                             : fail(status);
 }
 
-static int32_t make_plan(SgbEngine *engine, const Operation *operation, const char *descriptor,
-                         SgbPlan **plan) {
-    int32_t status = operation->plan(engine, descriptor, plan);
-    if (status != SGB_ERR_NOT_LOADED)
-        return status;
-    UNLOCKED(status, sgb_engine_load(engine, operation->family));
-    return status == SGB_OK ? operation->plan(engine, descriptor, plan) : status;
-}
-
 // Gives what owns the workspace, or NULL with an exception.
 static PyObject *find_workspace(const SgbPlan *plan, PyObject *allocate, SgbLaunch *launch) {
     SgbPlanInfo about = {.size = sizeof about};
@@ -182,21 +157,46 @@ static PyObject *find_workspace(const SgbPlan *plan, PyObject *allocate, SgbLaun
     return found;
 }
 
+// Compiles the plan's kernels beside those of the calls that later() lists. One of those that cannot be
+// planned is left out, since it may never be made. False with an exception.
+static bool load_together(SgbEngine *engine, SgbPlan *plan, PyObject *later) {
+    SgbPlan *plans[8] = {plan};
+    int32_t count = 1, status = SGB_OK;
+    PyObject *calls = PyObject_CallNoArgs(later);
+    for (Py_ssize_t i = 0; !PyErr_Occurred() && i < PyList_Size(calls) && count < (int32_t)SGB_COUNT(plans);
+         i++) {
+        const SgbOperation *operation = NULL;
+        char *descriptor = NULL;
+        if (PyArg_ParseTuple(PyList_GetItem(calls, i), "O&O&", to_operation, &operation, to_descriptor,
+                             &descriptor))
+            count += sgb_operation_plan(operation, engine, descriptor, &plans[count]) == SGB_OK;
+    }
+    Py_XDECREF(calls);
+    if (!PyErr_Occurred())
+        UNLOCKED(status, sgb_plans_load((const SgbPlan *const *)plans, count));
+    while (count > 1)
+        sgb_plan_destroy(plans[--count]);
+    if (status != SGB_OK)
+        fail(status);
+    return !PyErr_Occurred();
+}
+
 static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
     SgbEngine *engine = NULL;
-    const Operation *operation = NULL;
+    const SgbOperation *operation = NULL;
     char *descriptor = NULL;
-    PyObject *allocate = NULL;
+    PyObject *allocate = NULL, *later = Py_None;
     SgbLaunch launch = {.size = sizeof launch};
     SgbPlan *plan = NULL;
-    if (!PyArg_ParseTuple(arguments, "O&O&O&O&O", to_engine, &engine, to_operation, &operation, to_descriptor,
-                          &descriptor, to_unsigned, &launch.stream, &allocate))
+    if (!PyArg_ParseTuple(arguments, "O&(O&O&)O&O|O", to_engine, &engine, to_operation, &operation,
+                          to_descriptor, &descriptor, to_unsigned, &launch.stream, &allocate, &later))
         return NULL;
     launch.stream = launch.stream ? launch.stream : SGB_STREAM_LEGACY;
-    int32_t status = make_plan(engine, operation, descriptor, &plan);
+    int32_t status = sgb_operation_plan(operation, engine, descriptor, &plan);
     if (status != SGB_OK)
         return fail(status);
-    PyObject *workspace = find_workspace(plan, allocate, &launch), *result = NULL;
+    const bool ready = later == Py_None || sgb_plan_is_loaded(plan) || load_together(engine, plan, later);
+    PyObject *workspace = ready ? find_workspace(plan, allocate, &launch) : NULL, *result = NULL;
     if (workspace) {
         UNLOCKED(status, sgb_plan_run(plan, &launch));
         result = finish(status);
@@ -206,17 +206,30 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return result;
 }
 
+static PyObject *sgb(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    static char name[] = "sgb";
+    const Py_ssize_t count = PyTuple_Size(arguments);
+    char **argv = PyMem_Calloc((size_t)count + 2, sizeof *argv);
+    int status = 0;
+    if (!argv)
+        return PyErr_NoMemory();
+    argv[0] = program_invocation_short_name = name;
+    for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++)
+        argv[i + 1] = PyBytes_AsString(PyTuple_GetItem(arguments, i));
+    if (!PyErr_Occurred())
+        UNLOCKED(status, sgb_main((int)count + 1, argv));
+    PyMem_Free(argv);
+    return PyErr_Occurred() ? NULL : PyLong_FromLong(status);
+}
+
 static PyObject *version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
     return PyUnicode_FromString(sgb_version());
 }
 
-static PyMethodDef methods[] = {{"create", create, METH_VARARGS},
-                                {"info", info, METH_O},
-                                {"layer", layer, METH_VARARGS},
-                                {"run", run, METH_VARARGS},
-                                {"synchronize", synchronize, METH_O},
-                                {"version", version, METH_NOARGS},
-                                {NULL}};
+static PyMethodDef methods[] = {{"create", create, METH_VARARGS},  {"info", info, METH_O},
+                                {"layer", layer, METH_VARARGS},    {"run", run, METH_VARARGS},
+                                {"sgb", sgb, METH_VARARGS},        {"synchronize", synchronize, METH_O},
+                                {"version", version, METH_NOARGS}, {NULL}};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "sgemm_bi._native", .m_methods = methods};
 

@@ -131,3 +131,48 @@ def test_mixed_devices_are_refused(mode):
     for call in (sgemm_bi.deterministic_linear, torch.mm):
         with pytest.raises(ValueError, match=r"cpu.*cuda:0"):
             call(on_gpu, on_cpu)
+
+
+FIRST_USE = """
+import logging, sys, sgemm_bi, torch
+logging.basicConfig(stream=sys.stdout, format="%(message)s")
+logging.getLogger("sgemm_bi").setLevel(logging.INFO)
+x, w = (torch.randn(size, 256, device="cuda", dtype=torch.bfloat16) for size in (3000, 256))
+graph = torch.cuda.CUDAGraph()
+with sgemm_bi.set_batch_invariant_mode(strict=True):
+    with torch.cuda.graph(graph):
+        y = (x @ w).softmax(-1)
+    graph.replay()
+    sgemm_bi.set_cpu_arithmetic(sgemm_bi.fingerprint()["arithmetic"])
+    print(torch.equal(y.cpu(), (x.cpu() @ w.cpu()).softmax(-1)))
+"""
+
+
+def test_first_use_compiles_only_what_runs_even_during_a_capture(monkeypatch, tmp_path):
+    monkeypatch.setenv("SGB_CACHE_DIR", str(tmp_path))
+    *log, equal = run_python(FIRST_USE).splitlines()
+    assert [line.split()[0] for line in log] == ["compiling", "compiled"] * 2
+    assert equal == "True"
+    assert len(list(tmp_path.iterdir())) == 2
+    assert run_python(FIRST_USE) == "True"
+
+
+TRAINING = """
+import logging, sys, sgemm_bi, torch
+from torch.nn import functional
+logging.basicConfig(stream=sys.stdout, format="%(message)s")
+logging.getLogger("sgemm_bi").setLevel(logging.INFO)
+x, w = (torch.randn(n, 64, device="cuda").bfloat16().requires_grad_() for n in (4096, 1024))
+with sgemm_bi.set_batch_invariant_mode(strict=True):
+    y = functional.linear(functional.rms_norm(x, [64], w[0]), w).view(4, 16, 1024, 64)
+    out = functional.scaled_dot_product_attention(y, y, y).softmax(-1)
+    print("backward")
+    out.backward(torch.ones_like(out))
+"""
+
+
+def test_a_backward_pass_is_compiled_beside_its_forward_pass(monkeypatch, tmp_path):
+    monkeypatch.setenv("SGB_CACHE_DIR", str(tmp_path))
+    log = run_python(TRAINING).splitlines()
+    assert any("attention_forward" in line and "attention_dkv" in line for line in log)
+    assert log[-1] == "backward"

@@ -1,10 +1,16 @@
+import ast
 import importlib.metadata
+import io
+import logging
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import sgemm_bi
 import torch
-from sgemm_bi import _native, engine
+from sgemm_bi import _native, _progress, engine
 from support import run_python
 
 
@@ -49,7 +55,7 @@ def test_a_feature_names_the_pytorch_that_it_needs(monkeypatch):
 def test_nvrtc_is_sought_along_the_python_path_and_then_asked_for(monkeypatch, tmp_path):
     wheel = tmp_path / "nvidia/cu13/lib/libnvrtc.so.13"
 
-    def create(device, threads, path):
+    def create(device, threads, path, log):
         if path != str(wheel):
             raise RuntimeError("found no usable NVRTC")
         return "engine"
@@ -62,3 +68,77 @@ def test_nvrtc_is_sought_along_the_python_path_and_then_asked_for(monkeypatch, t
     wheel.parent.mkdir(parents=True)
     wheel.touch()
     assert engine.create_engine(0) == "engine"
+
+
+def test_the_wheel_installs_sgb():
+    def sgb(*arguments):
+        command = [str(Path(sys.executable).with_name("sgb")), *arguments]
+        return subprocess.run(command, capture_output=True, text=True, check=False)
+
+    installed = [file for file in importlib.metadata.files("sgemm-bi") if file.name == "sgb"]
+    assert installed
+    assert sgb("--version").stdout == f"sgb {sgemm_bi.__version__}\n"
+    assert "digest qr scalar" in sgb("verify", "--device", "cpu", "--family", "qr").stdout
+    refused = sgb("train")
+    assert refused.returncode == 2
+    assert refused.stderr.startswith("sgb: 'train' is not a command")
+
+
+def private_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            yield node.attr
+        elif isinstance(node, ast.FunctionDef):
+            yield node.name if hasattr(torch.nn.Module, node.name) else ""
+        elif isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
+            yield from (*node.module.split("."), *(alias.name for alias in node.names))
+        elif isinstance(node, ast.Import):
+            yield from (part for alias in node.names for part in alias.name.split("."))
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            name = node.value.partition(".")[0]
+            yield name if name.isidentifier() and hasattr(torch.ops.aten, name) else ""
+
+
+def test_only_one_module_uses_pytorchs_private_names():
+    trees = {
+        path.name: ast.parse(path.read_text())
+        for path in Path(sgemm_bi.__file__).parent.rglob("*.py")
+    }
+    nodes = [node for tree in trees.values() for node in ast.walk(tree)]
+    ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    ours |= {
+        node.attr if isinstance(node, ast.Attribute) else node.id
+        for node in nodes
+        if isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store)
+    }
+    ours -= set(dir(torch.nn.Module))
+    users = {
+        file
+        for file, tree in trees.items()
+        for name in private_names(tree)
+        if re.match("_[a-zA-Z]", name) and name not in ours
+    }
+    assert users == {"_private.py"}
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.mark.parametrize("stream", [Terminal, io.StringIO])
+def test_compiling_shows_on_a_terminal_and_in_the_log(monkeypatch, caplog, stream):
+    monkeypatch.setattr(sys, "stderr", stream())
+    caplog.set_level(logging.INFO, "sgemm_bi")
+    progress = _progress.Progress()
+    progress("a, b", 0, 2)
+    assert sys.stderr.getvalue().endswith("(0 done): a, b") == (stream is Terminal)
+    for report in [("a", 1, 2), ("b", 2, 2), ("a note", 0, 0), ("a note", 0, 0)]:
+        progress(*report)
+    assert sys.stderr.getvalue().rpartition("\033[K")[2] == ""
+    assert [(record.levelname, record.message[:16]) for record in caplog.records] == [
+        ("INFO", "compiling a, b"),
+        ("INFO", "compiled a in 0."),
+        ("INFO", "compiled b in 0."),
+        ("WARNING", "sgemm-bi: a note"),
+    ]

@@ -14,8 +14,10 @@ class Info(TypedDict):
     verified: bool
     kernels: int
 
-def create(device: int, threads: int, nvrtc_path: str | None, /) -> Handle:
-    """Makes an engine with no scratch and no kernels yet."""
+def create(
+    device: int, threads: int, nvrtc_path: str | None, log: Callable[[str, int, int], None], /
+) -> Handle:
+    """Makes an engine with no scratch, which compiles kernels as calls need them."""
 
 def info(engine: Handle, /) -> Info: ...
 def layer(
@@ -30,17 +32,21 @@ def layer(
 
 def run(
     engine: Handle,
-    operation: str,
-    descriptor: bytes,
+    call: tuple[str, bytes],
     stream: int,
     allocate: Callable[[int], tuple[object, int, int]] | None,
+    later: Callable[[], list[tuple[str, bytes]]] | None = None,
     /,
 ) -> None:
-    """Plans and runs an operation, loading its family first if need be.
+    """Plans and runs an operation, given as a function of `_c` gives it.
 
     `allocate` gets the workspace bytes that the plan wants, and gives an owner, an address and a
     size. The owner is dropped once the work is enqueued. A stream of 0 is CUDA's default stream.
+    If it must compile, it asks `later` for calls that will follow, and compiles theirs meanwhile.
     """
+
+def sgb(*arguments: bytes) -> int:
+    """Runs the command, which may also exit the process."""
 
 def synchronize(engine: Handle, /) -> None: ...
 def version() -> str: ...

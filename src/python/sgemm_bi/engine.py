@@ -8,11 +8,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from sgemm_bi import _native
+from sgemm_bi import _c, _native
+from sgemm_bi._progress import Progress
 
-CPU_DEVICES = {"hopper": -2, "ampere": -3}
-_DTYPES = {"float32": 0, "bfloat16": 1, "float16": 2}
-_FORWARD, _BACKWARD_DW, _BACKWARD_DX = range(3)
+CPU_DEVICES = {"hopper": _c.DEVICE_CPU, "ampere": _c.DEVICE_CPU_AMPERE}
+_DTYPES = {"float32": _c.F32, "bfloat16": _c.BF16, "float16": _c.F16}
 
 _cpu_arithmetic = "hopper"
 
@@ -33,7 +33,7 @@ def get_cpu_arithmetic() -> str:
 def create_engine(device: int, threads: int = 0) -> _native.Handle:
     """Makes a native engine. If the library finds no NVRTC, this looks along `sys.path` too."""
     try:
-        return _native.create(device, threads, None)
+        return _native.create(device, threads, None, Progress())
     except RuntimeError as error:
         if "found no usable NVRTC" not in str(error) or os.environ.get("SGB_NVRTC"):
             raise
@@ -41,7 +41,7 @@ def create_engine(device: int, threads: int = 0) -> _native.Handle:
     for root in sys.path:
         for library in sorted(Path(root).glob("nvidia/cu*/lib/libnvrtc.so.*"), reverse=True):
             try:
-                return _native.create(device, threads, str(library))
+                return _native.create(device, threads, str(library), Progress())
             except RuntimeError as error:
                 missing = error
     raise RuntimeError(
@@ -72,8 +72,6 @@ class Engine:
                 raise ValueError(f"device is {device!r}, not a GPU's number or 'cpu'")
             device = CPU_DEVICES[_cpu_arithmetic]
         self._handle = create_engine(device)
-        # An empty product compiles the kernels now, so that no later call has to.
-        self.forward((0, 0, 0, None), (0, 0, 0), "float32", 0)
 
     def forward(
         self,
@@ -86,7 +84,7 @@ class Engine:
         workspace: tuple[int, int] | None = None,
     ) -> None:
         """Y = X W + bias, for `ptrs` of (Y[M,N], X[M,K], W[K,N], float32 bias[N] or None)."""
-        self._run(_FORWARD, ptrs, dims, dtype, stream, tensor_cores, workspace)
+        self._run(_c.FORWARD, ptrs, dims, dtype, stream, tensor_cores, workspace)
 
     def backward_dw(
         self,
@@ -99,7 +97,7 @@ class Engine:
         workspace: tuple[int, int] | None = None,
     ) -> None:
         """dW += X^T dY, for `ptrs` of (float32 dW[K,N], dY[M,N], X[M,K])."""
-        self._run(_BACKWARD_DW, ptrs, dims, dtype, stream, tensor_cores, workspace)
+        self._run(_c.BACKWARD_DW, ptrs, dims, dtype, stream, tensor_cores, workspace)
 
     def backward_dx(
         self,
@@ -112,7 +110,7 @@ class Engine:
         workspace: tuple[int, int] | None = None,
     ) -> None:
         """dX = dY W^T, for `ptrs` of (dX[M,K], dY[M,N], W[K,N])."""
-        self._run(_BACKWARD_DX, ptrs, dims, dtype, stream, tensor_cores, workspace)
+        self._run(_c.BACKWARD_DX, ptrs, dims, dtype, stream, tensor_cores, workspace)
 
     def presize_upcast_scratch(self, a_elems: int, b_elems: int, c_elems: int) -> None:
         """Checks its arguments and does nothing more: no call needs such scratch."""
@@ -133,7 +131,7 @@ class Engine:
         tensor_cores: bool,
         workspace: tuple[int, int] | None,
     ) -> None:
-        count = 4 if operation == _FORWARD else 3
+        count = 4 if operation == _c.FORWARD else 3
         if len(ptrs) != count or len(dims) != 3:
             raise ValueError(
                 f"ptrs has {len(ptrs)} items and dims {len(dims)}, but they need {count} and 3"
@@ -145,4 +143,4 @@ class Engine:
         tier = int(tensor_cores and dtype != "float32")
         product = _native.layer(operation, tier, (out, a, b, bias), (m, k, n), _DTYPES[dtype])
         allocate = None if workspace is None else lambda _: (None, *workspace)
-        _native.run(self._handle, "product", product, _unsigned("stream", stream), allocate)
+        _native.run(self._handle, ("product", product), _unsigned("stream", stream), allocate)

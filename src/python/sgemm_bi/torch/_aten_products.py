@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sgemm_bi.torch import _private
 from sgemm_bi.torch._dense import check_product, product, product_into, quick_product
 from sgemm_bi.torch._grouped import grouped_op, grouped_product
 from sgemm_bi.torch._launch import DTYPES, BadInputError, check_beside, is_aligned
@@ -30,16 +31,7 @@ _RANKS = {
     "addmv": (2, 1),
 }
 # These multiply matrices in kernels of their own.
-_UNCOVERED = (
-    "convolution",
-    "_cudnn_rnn",
-    "mkldnn_rnn_layer",
-    "_scaled_mm",
-    "_scaled_mm.out",
-    "_scaled_mm_v2",
-    "_scaled_mm_v2.out",
-    "_scaled_grouped_mm",
-)
+_UNCOVERED = ("convolution", "mkldnn_rnn_layer", *_private.OTHER_GEMMS)
 
 
 def _can_write(out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None) -> bool:
@@ -205,9 +197,9 @@ def _decline(settings: Settings, *args: Any, **kwargs: Any) -> None:
 OVERRIDES = (
     *(override for name in _RANKS for override in _product_overrides(name)),
     Override("linear", _linear, composite=True),
-    Override("_grouped_mm", _grouped_mm),
+    Override(_private.GROUPED_MM, _grouped_mm),
     Override("linear.out", _linear_out),
-    Override("_addmm_activation", _addmm_activation),
-    Override("_addmm_activation.out", _addmm_activation),
+    Override(_private.ADDMM_ACTIVATION, _addmm_activation),
+    Override(f"{_private.ADDMM_ACTIVATION}.out", _addmm_activation),
     *(Override(name, _decline) for name in _UNCOVERED),
 )

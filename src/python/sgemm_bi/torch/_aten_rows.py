@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import canonicalize_dim
 
-from sgemm_bi.torch import _rows
+from sgemm_bi import _c
+from sgemm_bi.torch import _private, _rows
 from sgemm_bi.torch._launch import DTYPES, BadInputError, check_beside
 from sgemm_bi.torch._overrides import (
     Override,
@@ -39,7 +39,7 @@ def _reduce(
             return quick
     dtype = dtype or x.dtype
     require_covered_type(dtype)
-    dims = sorted(canonicalize_dim(x.ndim, each) for each in dim or range(x.dim()))
+    dims = sorted(_private.canonicalize_dim(x.ndim, each) for each in dim or range(x.dim()))
     if len(set(dims)) != len(dims):
         raise BadInputError(f"dim is {dim}, which names a dimension twice")
     dims = dims if x.dim() else []
@@ -53,8 +53,7 @@ def _reduce(
     run = _rows.reduce_op if settings.tracing else _rows.reduce_middle
     reduced = run(x.permute(before + dims + after).reshape(sizes), operation, dtype)
     # Autograd must not take the result for a view.
-    result: Tensor = torch.ops.aten._unsafe_view(reduced, shape)
-    return result
+    return _private.reshaped_result(reduced, shape)
 
 
 def _along(
@@ -62,7 +61,7 @@ def _along(
 ) -> Tensor:
     require_covered_type(x.dtype)
     run = _rows.softmax_op if settings.tracing else _rows.softmax_last
-    if x.dim() and canonicalize_dim(x.dim(), dim) == x.dim() - 1:
+    if x.dim() and _private.canonicalize_dim(x.dim(), dim) == x.dim() - 1:
         result: Tensor = run(x, grad, operation, dtype)
         return result
     rows, grads = (
@@ -157,14 +156,14 @@ def _silu(settings: Settings, x: Tensor) -> Tensor:
 
 def _overrides() -> Iterator[Override]:
     for name, out, operation in (
-        ("sum.dim_IntList", "sum.IntList_out", _rows.SUM),
-        ("mean.dim", "mean.out", _rows.MEAN),
+        ("sum.dim_IntList", "sum.IntList_out", _c.ROW_SUM),
+        ("mean.dim", "mean.out", _c.ROW_MEAN),
     ):
         yield Override(name, partial(_reduce, operation))
         yield Override(out, _with_out(partial(_reduce, operation), "out", True))
     for name, out, operation in (
-        ("_softmax", "grad_input", _rows.SOFTMAX),
-        ("_log_softmax", "out", _rows.LOG_SOFTMAX),
+        (_private.SOFTMAX, "grad_input", _c.ROW_SOFTMAX),
+        (_private.LOG_SOFTMAX, "out", _c.ROW_LOG_SOFTMAX),
     ):
         forward, backward = partial(_softmax, operation), partial(_softmax_backward, operation)
         yield Override(name, forward)

@@ -1,33 +1,32 @@
 """Attention on tensors, its custom ops, and the mode's override of PyTorch's."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sgemm_bi import _c
 from sgemm_bi.torch._launch import (
     DTYPES,
+    UNALLOCATED,
     BadInputError,
-    Operation,
     aligned,
     check_beside,
     check_floating,
+    launch,
+    tier,
 )
 from sgemm_bi.torch._overrides import Override, Settings, require_ordinary
 from sgemm_bi.torch._uncovered import NotCovered
 
-MOST_DEPTH = 256
 
-_FIELDS = f"{'Q3q ' * 5} Q {'Q3q ' * 4} 8q 5i f"
-_FORWARD, _BACKWARD = Operation("attention", _FIELDS), Operation("attention_backward", _FIELDS)
-_BOOLEAN, _ADDITIVE = 1, 2
-
-
-def _like_a_projection(q: Tensor, heads: int, positions: int, depth: int) -> Tensor:
-    """[batch, heads, positions, depth] with each position's heads side by side, as models want."""
+def _like_a_projection(q: Tensor, heads: int, positions: int, head_dim: int) -> Tensor:
+    """[batch, heads, positions, head_dim] with each position's heads adjacent, as models want."""
     return q.new_empty_strided(
-        (q.shape[0], heads, positions, depth), (positions * heads * depth, depth, heads * depth, 1)
+        (q.shape[0], heads, positions, head_dim),
+        (positions * heads * head_dim, head_dim, heads * head_dim, 1),
     )
 
 
@@ -39,8 +38,37 @@ def _rows_of(tensor: Tensor) -> Tensor:
     return distinct.contiguous().expand(tensor.shape)
 
 
+def _heads(tensor: Tensor | None) -> _c.Heads:
+    return _c.Heads() if tensor is None else _c.Heads(tensor.data_ptr(), *tensor.stride()[:3])
+
+
+def _backward_call(q: Tensor, k: Tensor, v: Tensor, tensor_cores: bool) -> list[_c.Call]:
+    """Its kernels depend only on the type and head_dim, so one query and one key will do."""
+    out, first, keys, values, dout, dq, dk, dv, statistics = map(_c.Heads, UNALLOCATED[:9])
+    dtype = DTYPES[q.dtype]
+    call = _c.attention_backward(
+        out=out,
+        q=first,
+        k=keys,
+        v=values,
+        statistics=statistics.base,
+        dout=dout,
+        dq=dq,
+        dk=dk,
+        dv=dv,
+        batch=1,
+        heads=1,
+        queries=1,
+        keys=1,
+        depth=q.shape[3],
+        value_depth=v.shape[3],
+        dtype=dtype,
+        tier=tier(dtype, tensor_cores),
+    )
+    return [call] if q.requires_grad or k.requires_grad or v.requires_grad else []
+
+
 def _launch(
-    operation: Operation,
     inputs: tuple[Tensor, ...],
     mask: Tensor | None,
     statistics: Tensor,
@@ -49,24 +77,40 @@ def _launch(
     scale: float,
     tensor_cores: bool,
 ) -> None:
-    """`inputs` is out, q, k and v, and `gradients` is those of the four, or empty."""
-    out, q, k, _ = inputs
-    kind = 0 if mask is None else _BOOLEAN if mask.dtype == torch.bool else _ADDITIVE
-    mask = None if mask is None else mask.expand(*q.shape[:3], k.shape[2])
-    tensors = [None if item is None else _rows_of(item) for item in (*inputs, mask, *gradients)]
-    places = [0] * 36
-    for i, tensor in enumerate(tensors):
-        if tensor is not None:
-            places[4 * i : 4 * i + 4] = tensor.data_ptr(), *tensor.stride()[:3]
-    dtype = DTYPES[q.dtype]
-    # fmt: off
-    operation(
-        q.device, *places[:20], statistics.data_ptr(), *places[20:],
-        q.shape[0], q.shape[1], k.shape[1], q.shape[2], k.shape[2], q.shape[3], out.shape[3], 0,
-        causal, kind, 0 if mask is None else DTYPES.get(mask.dtype, 0), dtype,
-        bool(tensor_cores and dtype), scale,
+    """`inputs` is out, q, k and v. `gradients` is those of the four, or empty in a forward pass."""
+    out, q, k, v = map(_rows_of, inputs)
+    dout, dq, dk, dv = map(_rows_of, gradients) if gradients else [None] * 4
+    mask_kind, mask_dtype, dtype = _c.MASK_NONE, _c.F32, DTYPES[q.dtype]
+    if mask is not None:
+        mask_kind = _c.MASK_BOOLEAN if mask.dtype == torch.bool else _c.MASK_ADDITIVE
+        mask_dtype = DTYPES.get(mask.dtype, _c.F32)
+        mask = _rows_of(mask.expand(*q.shape[:3], k.shape[2]))
+    call = (_c.attention_backward if gradients else _c.attention)(
+        out=_heads(out),
+        q=_heads(q),
+        k=_heads(k),
+        v=_heads(v),
+        mask=_heads(mask),
+        statistics=statistics.data_ptr(),
+        dout=_heads(dout),
+        dq=_heads(dq),
+        dk=_heads(dk),
+        dv=_heads(dv),
+        batch=q.shape[0],
+        heads=q.shape[1],
+        key_heads=k.shape[1],
+        queries=q.shape[2],
+        keys=k.shape[2],
+        depth=q.shape[3],
+        value_depth=out.shape[3],
+        causal=causal,
+        mask_kind=mask_kind,
+        mask_dtype=mask_dtype,
+        dtype=dtype,
+        tier=tier(dtype, tensor_cores),
+        scale=scale,
     )
-    # fmt: on
+    launch(q, call, None if gradients else partial(_backward_call, q, k, v, tensor_cores))
 
 
 def _check_mask(mask: Tensor, q: Tensor, shape: tuple[int, ...]) -> None:
@@ -121,10 +165,11 @@ def _attend(
     scale: float,
     tensor_cores: bool,
 ) -> tuple[Tensor, Tensor]:
-    """For [batch, heads, positions, depth]. It also gives what the backward pass needs."""
+    """For [batch, heads, positions, head_dim]. It also gives each query's largest score, and
+    the reciprocal of its weights' sum, which the backward pass needs."""
     out, statistics = _empty_results(q, k, v, mask, causal, scale, tensor_cores)
     if out.numel():
-        _launch(_FORWARD, (out, q, k, v), mask, statistics, (), causal, scale, tensor_cores)
+        _launch((out, q, k, v), mask, statistics, (), causal, scale, tensor_cores)
     return out, statistics
 
 
@@ -160,7 +205,7 @@ def _gradients(
     dq, dk, dv = _empty_gradients(grad, out, statistics, q, k, v, mask, *settings)
     if not out.numel():
         return dq.zero_(), dk.zero_(), dv.zero_()
-    _launch(_BACKWARD, (out, q, k, v), mask, statistics.contiguous(), (grad, dq, dk, dv), *settings)
+    _launch((out, q, k, v), mask, statistics.contiguous(), (grad, dq, dk, dv), *settings)
     return dq, dk, dv
 
 
@@ -191,8 +236,8 @@ def _require_covered(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropo
         raise NotCovered("dropout")
     if mask is not None and mask.requires_grad and torch.is_grad_enabled():
         raise NotCovered("a mask that needs a gradient")
-    if q.shape[-1] == 0 or max(q.shape[-1], v.shape[-1]) > MOST_DEPTH:
-        raise NotCovered(f"a depth outside 1 to {MOST_DEPTH}")
+    if q.shape[-1] == 0 or max(q.shape[-1], v.shape[-1]) > _c.ATTENTION_MAX_DEPTH:
+        raise NotCovered(f"a depth outside 1 to {_c.ATTENTION_MAX_DEPTH}")
 
 
 def _sdpa(
@@ -223,9 +268,9 @@ def _sdpa(
     q, k, v = (item[(None,) * (max(rank, 3) - item.dim())] for item in (q, k, v))
     try:
         batch = torch.broadcast_shapes(*(item.shape[:-3] for item in (q, k, v)))
-        (key_heads,) = torch.broadcast_shapes(k.shape[-3:-2], v.shape[-3:-2])
+        (num_kv_heads,) = torch.broadcast_shapes(k.shape[-3:-2], v.shape[-3:-2])
         (heads,) = (
-            q.shape[-3:-2] if enable_gqa else torch.broadcast_shapes(q.shape[-3:-2], [key_heads])
+            q.shape[-3:-2] if enable_gqa else torch.broadcast_shapes(q.shape[-3:-2], [num_kv_heads])
         )
     except RuntimeError:
         raise BadInputError(
@@ -240,7 +285,7 @@ def _sdpa(
         scores = heads, q.shape[-2], k.shape[-2]
         _check_mask(mask, q, (*batch, *scores))
         mask = flat(mask, *(1, 1, 1, *mask.shape)[-3:])
-    keys, values = (flat(item, key_heads, *item.shape[-2:]) for item in (k, v))
+    keys, values = (flat(item, num_kv_heads, *item.shape[-2:]) for item in (k, v))
     out = attention_op(flat(q, heads, *q.shape[-2:]), keys, values, mask, *rest)[0]
     return out.reshape((*batch, *out.shape[1:])[-rank:])
 

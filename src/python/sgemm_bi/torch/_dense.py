@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sgemm_bi import _c
 from sgemm_bi.torch._launch import (
     DTYPES,
+    UNALLOCATED,
     BadInputError,
-    Operation,
     address,
     aligned,
     check_beside,
     check_floating,
     check_type,
+    launch,
+    tier,
 )
-
-GRADIENT_SEGMENT = 4096
-
-_PRODUCT = Operation("product", "4Q 13q 5i I 2f 8x")
-_BIAS_GRADIENT = Operation("bias_gradient", "2Q 3q i 4x 8x")
-_TRANSPOSE_A, _TRANSPOSE_B, _SCALED = 1, 2, 4
-_MATRIX, _ROW, _COLUMN = range(3)
 
 
 def row_pitch(rows: int, columns: int, down: int, across: int) -> int | None:
@@ -57,20 +54,41 @@ def _addend(tensor: Tensor, out: Tensor) -> tuple[Tensor, int, int]:
     """The tensor or a copy, its SGB_ADDEND_ shape and its leading dimension."""
     tensor, (m, n) = aligned(tensor), out.shape[-2:]
     if tensor.shape == (n,) and tensor.is_contiguous():
-        return tensor, _ROW, 0
+        return tensor, _c.ADDEND_ROW, 0
     tensor = tensor.expand(out.shape)
     down, across = tensor.stride()[-2:]
     if (pitch := row_pitch(m, n, down, across)) is not None:
-        return tensor, _MATRIX, pitch
+        return tensor, _c.ADDEND_MATRIX, pitch
     if down == 0 or m == 1:
-        return tensor[..., :1, :].contiguous(), _ROW, 0
+        return tensor[..., :1, :].contiguous(), _c.ADDEND_ROW, 0
     if across == 0:
-        return tensor[..., :1].contiguous(), _COLUMN, 0
-    return tensor.contiguous(), _MATRIX, 0
+        return tensor[..., :1].contiguous(), _c.ADDEND_COLUMN, 0
+    return tensor.contiguous(), _c.ADDEND_MATRIX, 0
 
 
 def _batch_stride(tensor: Tensor | None) -> int:
     return tensor.stride(0) if tensor is not None and tensor.dim() == 3 else 0
+
+
+def _backward_gemms(a: Tensor, b: Tensor, tensor_cores: bool) -> list[_c.Call]:
+    """What PyTorch's autograd will run for a b. It gives each gradient its operand's layout."""
+    if not torch.is_grad_enabled() or a.dim() != 2:
+        return []
+    (m, k), n, dtype, (out, first, second) = a.shape, b.shape[1], DTYPES[a.dtype], UNALLOCATED[:3]
+    gemm = partial(
+        _c.product,
+        out=out,
+        a=first,
+        b=second,
+        dtype=dtype,
+        out_dtype=dtype,
+        tier=tier(dtype, tensor_cores),
+    )
+    if b.is_contiguous():
+        calls = gemm(m=m, n=k, k=n, flags=_c.TRANSPOSE_B), gemm(m=k, n=n, k=m, flags=_c.TRANSPOSE_A)
+    else:
+        calls = gemm(m=m, n=k, k=n), gemm(m=n, n=k, k=m, flags=_c.TRANSPOSE_A)
+    return [call for call, operand in zip(calls, (a, b), strict=True) if operand.requires_grad]
 
 
 def product_into(
@@ -100,19 +118,37 @@ def product_into(
             a, lda, transposes_a = a.contiguous(), 0, False
         else:
             b, ldb, transposes_b = b.contiguous(), 0, False
-    c, c_shape, ldc = (None, _MATRIX, 0) if addend is None or beta == 0 else _addend(addend, out)
-    dtype = DTYPES[a.dtype]
-    # fmt: off
-    _PRODUCT(
-        out.device, out.data_ptr(), a.data_ptr(), b.data_ptr(), address(c),
-        m, n, k, 0, lda, ldb, ldc,
-        out.shape[0] if out.dim() == 3 else 1, m * n,
-        _batch_stride(a), _batch_stride(b), _batch_stride(c), segment,
-        dtype, DTYPES[out.dtype], 0 if c is None else DTYPES[c.dtype], c_shape,
-        bool(tensor_cores and dtype),
-        transposes_a * _TRANSPOSE_A | transposes_b * _TRANSPOSE_B | _SCALED, alpha, beta,
+    c, c_shape, ldc = (
+        (None, _c.ADDEND_MATRIX, 0) if addend is None or beta == 0 else _addend(addend, out)
     )
-    # fmt: on
+    dtype = DTYPES[a.dtype]
+    call = _c.product(
+        out=out.data_ptr(),
+        a=a.data_ptr(),
+        b=b.data_ptr(),
+        c=address(c),
+        m=m,
+        n=n,
+        k=k,
+        lda=lda,
+        ldb=ldb,
+        ldc=ldc,
+        batch=out.shape[0] if out.dim() == 3 else 1,
+        out_stride=m * n,
+        a_stride=_batch_stride(a),
+        b_stride=_batch_stride(b),
+        c_stride=_batch_stride(c),
+        segment=segment,
+        dtype=dtype,
+        out_dtype=DTYPES[out.dtype],
+        c_dtype=_c.F32 if c is None else DTYPES[c.dtype],
+        c_shape=c_shape,
+        tier=tier(dtype, tensor_cores),
+        flags=transposes_a * _c.TRANSPOSE_A | transposes_b * _c.TRANSPOSE_B | _c.SCALED,
+        alpha=alpha,
+        beta=beta,
+    )
+    launch(out, call, partial(_backward_gemms, a, b, tensor_cores))
     return out
 
 
@@ -132,13 +168,19 @@ def quick_product(a: Tensor, b: Tensor, tensor_cores: bool) -> Tensor | None:
     ):
         return None
     out = a.new_empty(m, n)
-    # fmt: off
-    _PRODUCT.on(
-        gpu, out.data_ptr(), first, second, 0, m, n, k, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0,
-        dtype, dtype, 0, 0, tensor_cores and dtype > 0,
-        transposes_a * _TRANSPOSE_A | transposes_b * _TRANSPOSE_B, 1, 1,
+    call = _c.product(
+        out=out.data_ptr(),
+        a=first,
+        b=second,
+        m=m,
+        n=n,
+        k=k,
+        dtype=dtype,
+        out_dtype=dtype,
+        tier=tier(dtype, tensor_cores),
+        flags=transposes_a * _c.TRANSPOSE_A | transposes_b * _c.TRANSPOSE_B,
     )
-    # fmt: on
+    launch(out, call, partial(_backward_gemms, a, b, tensor_cores))
     return out
 
 
@@ -211,7 +253,7 @@ def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     a, b = ctx.saved_tensors
     narrow, rest = grad.to(ctx.dtype), (None, ctx.alpha, 1.0, ctx.dtype, ctx.tensor_cores)
     grad_a = product(narrow, b.mT, *rest, 0) if ctx.needs_input_grad[0] else None
-    grad_b = product(a.mT, narrow, *rest, GRADIENT_SEGMENT) if ctx.needs_input_grad[1] else None
+    grad_b = product(a.mT, narrow, *rest, _c.GRADIENT_SEGMENT) if ctx.needs_input_grad[1] else None
     grad_addend = None
     if ctx.needs_input_grad[2]:
         if ctx.addend_shape == grad.shape[-1:]:
@@ -232,8 +274,10 @@ def _empty_bias_gradient(grad: Tensor) -> Tensor:
 def _bias_gradient(grad: Tensor) -> Tensor:
     out = _empty_bias_gradient(grad).zero_()
     grad, pitch = as_rows(grad)
-    _BIAS_GRADIENT(
-        out.device, out.data_ptr(), grad.data_ptr(), *grad.shape, pitch, DTYPES[grad.dtype]
+    (m, n), dtype = grad.shape, DTYPES[grad.dtype]
+    launch(
+        out,
+        _c.bias_gradient(db=out.data_ptr(), dy=grad.data_ptr(), m=m, n=n, lddy=pitch, dtype=dtype),
     )
     return out
 

@@ -3,19 +3,18 @@
 import torch
 from torch import Tensor
 
+from sgemm_bi import _c
 from sgemm_bi.torch._dense import as_rows, operand
 from sgemm_bi.torch._launch import (
     DTYPES,
     BadInputError,
-    Operation,
     check_beside,
     check_floating,
     check_type,
     dense,
+    launch,
+    tier,
 )
-
-_PRODUCT = Operation("grouped_product", "4Q 9q 5i 4x")
-_FORWARD, _BACKWARD_DW = 0, 1
 
 
 def _empty_product(
@@ -46,20 +45,32 @@ def grouped_product(
     """With b[groups, K, N] the offsets share out a's rows, and with b[K, N] the terms."""
     out, offsets = _empty_product(a, b, offsets, out_dtype, tensor_cores), dense(offsets)
     if b.dim() == 3:
-        operation, sizes = _FORWARD, (*a.shape, b.shape[2])
+        operation, (m, k, n) = _c.FORWARD, (*a.shape, b.shape[2])
         first, lda = as_rows(a)
         second, ldb, transposed = operand(b if b.stride(0) else b.contiguous(), *b.shape[1:])
     else:
-        operation, sizes, transposed = _BACKWARD_DW, (a.shape[1], a.shape[0], b.shape[1]), False
+        operation, (k, m, n), transposed = _c.BACKWARD_DW, (*a.shape, b.shape[1]), False
         (first, lda), (second, ldb) = as_rows(b), as_rows(a.T)
     dtype = DTYPES[a.dtype]
-    # fmt: off
-    _PRODUCT(
-        out.device, out.data_ptr(), first.data_ptr(), second.data_ptr(), offsets.data_ptr(),
-        *sizes, len(offsets), 0, lda, ldb, second.stride(0) if b.dim() == 3 else 0, 0,
-        operation, dtype, DTYPES[out_dtype], bool(tensor_cores and dtype), transposed,
+    call = _c.grouped_product(
+        out=out.data_ptr(),
+        a=first.data_ptr(),
+        b=second.data_ptr(),
+        offsets=offsets.data_ptr(),
+        m=m,
+        k=k,
+        n=n,
+        groups=len(offsets),
+        lda=lda,
+        ldb=ldb,
+        group_stride=second.stride(0) if b.dim() == 3 else 0,
+        operation=operation,
+        dtype=dtype,
+        out_dtype=DTYPES[out_dtype],
+        tier=tier(dtype, tensor_cores),
+        transposed=transposed,
     )
-    # fmt: on
+    launch(out, call)
     return out
 
 

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
-import struct
 import threading
 from collections.abc import Callable
 
 import torch
 from torch.autograd import forward_ad
 
-from sgemm_bi import _native
+from sgemm_bi import _c, _native
 from sgemm_bi.engine import CPU_DEVICES, create_engine, get_cpu_arithmetic
+from sgemm_bi.torch import _private
 
-DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+DTYPES = {torch.float32: _c.F32, torch.bfloat16: _c.BF16, torch.float16: _c.F16}
+
+# Far apart, and beyond any real memory.
+UNALLOCATED = tuple(i << 56 for i in range(1, 11))
 
 _engines: dict[tuple[int, int], _native.Handle] = {}
 _creating = threading.Lock()
@@ -51,7 +54,7 @@ def check_beside(
 
 def has_tangent(*tensors: torch.Tensor | None) -> bool:
     """A custom op would drop such a forward-mode derivative without a word."""
-    return forward_ad._current_level >= 0 and any(
+    return _private.in_forward_ad() and any(
         item is not None and forward_ad.unpack_dual(item).tangent is not None for item in tensors
     )
 
@@ -99,22 +102,23 @@ def check_type(name: str, dtype: torch.dtype) -> None:
         raise BadInputError(f"{name} is {dtype}, not float32, bfloat16 or float16")
 
 
+def tier(dtype: int, tensor_cores: bool) -> int:
+    """float32 is always on the scalar tier."""
+    return _c.TIER_TENSOR if tensor_cores and dtype != _c.F32 else _c.TIER_SCALAR
+
+
 def address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-class Operation:
-    """An operation of the C interface. `fields` is its descriptor after `size`, as for `struct`."""
+def launch(
+    beside: torch.Tensor, call: _c.Call, later: Callable[[], list[_c.Call]] | None = None
+) -> None:
+    """Runs an operation on that tensor's device.
 
-    def __init__(self, name: str, fields: str) -> None:
-        self._name = name
-        self._layout = struct.Struct(f"=Q{fields}")
-
-    def __call__(self, device: torch.device, *fields: float) -> None:
-        self.on(device.index if device.type == "cuda" else -1, *fields)
-
-    def on(self, gpu: int, *fields: float) -> None:
-        """For a number from `Tensor.get_device`, which is -1 for the CPU."""
-        stream = torch._C._cuda_getCurrentRawStream(gpu) if gpu >= 0 else 0
-        descriptor = self._layout.pack(self._layout.size, *fields)
-        _native.run(_engine(gpu), self._name, descriptor, stream, _allocator(gpu))
+    `later` lists the calls of its backward pass, on UNALLOCATED addresses. It is asked only when
+    kernels must be compiled, so that theirs are compiled at the same time.
+    """
+    gpu = beside.get_device()
+    stream = _private.current_stream(gpu) if gpu >= 0 else 0
+    _native.run(_engine(gpu), call, stream, _allocator(gpu), later)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import sgemm_bi
+from sgemm_bi.torch import _private
 from sgemm_bi.torch._launch import DTYPES, has_tangent
 from sgemm_bi.torch._uncovered import NotCovered, report
 
@@ -60,14 +61,13 @@ def require_ordinary(first: torch.Tensor, *rest: torch.Tensor | None) -> None:
             NotCovered if first.is_meta else NotCovered("a nested, sparse or other special tensor")
         )
     require_covered_type(first.dtype)
-    if torch._C._are_functorch_transforms_active() or has_tangent(first, *rest):
+    if _private.in_func_transform() or has_tangent(first, *rest):
         raise NotCovered("a torch.func transform or a forward-mode derivative")
 
 
 def fit_out(out: torch.Tensor, shape: tuple[int, ...]) -> None:
-    """Resizes an `out=` argument as PyTorch does, with its warning."""
     if out.shape != shape:
-        torch._prims_common.wrappers._maybe_resize_out(out, shape)
+        _private.resize_out(out, shape)
 
 
 def _operator(name: str) -> Any:
@@ -81,8 +81,6 @@ def _declined(override: Override, settings: Settings, why: NotCovered) -> None:
 
 
 def _kernel(override: Override, settings: Settings, stock: Callable[..., Any]) -> Any:
-    from torch._C._dynamo import eval_frame
-
     run = override.run
 
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
@@ -93,23 +91,20 @@ def _kernel(override: Override, settings: Settings, stock: Callable[..., Any]) -
         _declined(override, settings, declined)
         return stock(keys, *args, **kwargs)
 
-    # Eager stretches of a compiled function get here with Dynamo still watching for frames. Unlike
-    # torch.compiler.disable, marking the code costs nothing for each call.
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(kernel.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    # Eager stretches of a compiled function get here with Dynamo still watching for frames.
+    _private.hide_from_dynamo(kernel.__code__)
     return kernel
 
 
 def _tracing_rule(override: Override, settings: Settings) -> Callable[..., Any]:
     """Records a custom op where the graph would have one that Inductor may split, pad or fuse."""
-    from torch._subclasses import FakeTensor
-
+    plain = _private.traced_tensor_types()
     settings = Settings(settings.strict, settings.tensor_cores, tracing=True)
 
     def rule(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
         tensors = [item for item in (*args, *kwargs.values()) if isinstance(item, torch.Tensor)]
         if all(
-            type(tensor) in (torch.Tensor, torch.nn.Parameter, FakeTensor)
+            type(tensor) in plain
             and tensor.layout == torch.strided
             and tensor.device.type in ("cpu", "cuda")
             for tensor in tensors
@@ -129,7 +124,7 @@ def _stock_kernel(operator: Any, key: str) -> Callable[..., Any]:
         raise NotImplementedError(f"PyTorch has no {operator.name()} for {key}")
 
     key = "CPU" if key == COMPOSITE else key  # a composite kernel is the same for every device
-    if torch._C._dispatch_has_computed_kernel_for_dispatch_key(operator.name(), key):
+    if _private.has_kernel(operator, key):
         return torch.library.get_kernel(operator, key).call_boxed
     return missing
 
@@ -143,7 +138,7 @@ def _register(library: torch.library.Library, override: Override, settings: Sett
     for key in (COMPOSITE,) if override.composite else override.keys:
         kernel = _kernel(override, settings, _stock_kernel(operator, key))
         library.impl(operator, kernel, key, with_keyset=True, allow_override=True)
-    if not override.composite and "CUDA" in override.keys and not operator._schema.is_mutable:
+    if not override.composite and "CUDA" in override.keys and not _private.is_mutable(operator):
         rule = _tracing_rule(override, settings)
         torch.library.register_torch_dispatch(operator, ProxyTorchDispatchMode, rule, lib=library)
 
@@ -176,7 +171,7 @@ def _separate_compiled_code(settings: Settings) -> Iterator[None]:
 @contextlib.contextmanager
 def installed(overrides: Iterable[Override], settings: Settings) -> Iterator[None]:
     with (
-        torch.library._scoped_library("aten", "IMPL") as library,
+        _private.aten_library() as library,
         _separate_compiled_code(settings),
     ):
         with warnings.catch_warnings():

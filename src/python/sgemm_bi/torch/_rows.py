@@ -6,21 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sgemm_bi import _c
 from sgemm_bi.torch._launch import (
     DTYPES,
+    UNALLOCATED,
     BadInputError,
-    Operation,
     address,
     check_beside,
     check_floating,
     check_type,
     dense,
+    launch,
 )
-
-SUM, MEAN, RMS_NORM, LAYER_NORM, SOFTMAX, LOG_SOFTMAX = range(6)
-
-_FORWARD = Operation("rows", "9Q 3q 4i f 4x")
-_BACKWARD = Operation("rows_backward", "9Q 3q 4i f 4x")
 
 
 def _launch(
@@ -42,10 +39,46 @@ def _launch(
 ) -> None:
     """For dense tensors. A `grad` makes it the backward pass."""
     parameters = [item for item in (weight, bias, dweight, dbias) if item is not None]
-    places = map(address, (out, x, weight, bias, mean, rstd, grad, dweight, dbias))
-    kinds = [DTYPES[item.dtype] for item in (x, x if out is None else out, *parameters, x)[:3]]
-    run = _FORWARD if grad is None else _BACKWARD
-    run(x.device, *places, rows, length, inner, operation, *kinds, epsilon)
+    out_dtype = DTYPES[(x if out is None else out).dtype]
+    sizes = {
+        "rows": rows,
+        "length": length,
+        "inner": inner,
+        "operation": operation,
+        "parameter_dtype": DTYPES[(*parameters, x)[0].dtype],
+    }
+
+    def later() -> list[_c.Call]:
+        dx, y, dy, dw, *statistics = UNALLOCATED
+        call = _c.rows_backward(
+            out=dx,
+            x=y,
+            grad=dy,
+            dweight=dw * (weight is not None and weight.requires_grad),
+            mean=statistics[0] * (mean is not None),
+            rstd=statistics[1] * (rstd is not None),
+            dtype=out_dtype,
+            out_dtype=out_dtype,
+            **sizes,
+        )
+        return [call] if x.requires_grad and grad is None and operation > _c.ROW_MEAN else []
+
+    call = (_c.rows if grad is None else _c.rows_backward)(
+        out=address(out),
+        x=x.data_ptr(),
+        weight=address(weight),
+        bias=address(bias),
+        mean=address(mean),
+        rstd=address(rstd),
+        grad=address(grad),
+        dweight=address(dweight),
+        dbias=address(dbias),
+        dtype=DTYPES[x.dtype],
+        out_dtype=out_dtype,
+        epsilon=epsilon,
+        **sizes,
+    )
+    launch(x, call, later)
 
 
 def _empty_reduced(x: Tensor, operation: int, dtype: torch.dtype) -> Tensor:
@@ -70,10 +103,16 @@ def quick_reduction(x: Tensor, operation: int, keepdim: bool) -> Tensor | None:
         return None
     *shape, length = x.shape
     out = x.new_empty((*shape, 1) if keepdim else shape)
-    sizes = count // length, length, 1
-    _FORWARD.on(
-        x.get_device(), out.data_ptr(), start, *[0] * 7, *sizes, operation, dtype, dtype, 0, 0
+    call = _c.rows(
+        out=out.data_ptr(),
+        x=start,
+        rows=count // length,
+        length=length,
+        operation=operation,
+        dtype=dtype,
+        out_dtype=dtype,
     )
+    launch(out, call)
     return out
 
 
@@ -119,7 +158,7 @@ def _normalise(
     weight, bias = (None if item is None else dense(item) for item in (weight, bias))
     mean, rstd = (statistics if centred else statistics.zero_()).unbind()
     _launch(
-        LAYER_NORM if centred else RMS_NORM,
+        _c.ROW_LAYER_NORM if centred else _c.ROW_RMS_NORM,
         len(rstd),
         x.shape[-1],
         dense(x),
@@ -159,7 +198,7 @@ def _norm_gradients(
     dx, dweight, dbias = (item if item.numel() else None for item in results)
     mean, rstd = dense(statistics).unbind()
     _launch(
-        LAYER_NORM if centred else RMS_NORM,
+        _c.ROW_LAYER_NORM if centred else _c.ROW_RMS_NORM,
         len(rstd),
         x.shape[-1],
         dense(x),

@@ -3,26 +3,24 @@
 import torch
 from torch import Tensor
 
+from sgemm_bi import _c
 from sgemm_bi.torch._dense import as_rows
 from sgemm_bi.torch._launch import (
     DTYPES,
     BadInputError,
-    Operation,
     address,
     check_beside,
     check_device,
     check_floating,
     check_type,
     dense,
+    launch,
 )
 from sgemm_bi.torch.linear import as_matrix, shaped_like
 from sgemm_bi.torch.quantized import QuantizedWeight
 
-_PACK = Operation("pack_signs", "2Q 4q i 4x")
-_UNPACK = Operation("unpack_signs", "2Q 4q i 4x")
-_PRODUCT = Operation("binary_product", "6Q 6q 2i 8x")
-_MODES = {"sign": 0, "and": 1}
-_I32, _MOST_BITS = 5, 2**31 - 1
+_MODES = {"sign": _c.BINARY_SIGN, "and": _c.BINARY_AND}
+_MOST_BITS = 2**31 - 1
 
 
 def _check_bits(name: str, bits: Tensor, k: int) -> None:
@@ -45,7 +43,15 @@ def _empty_bits(x: Tensor) -> Tensor:
 def _pack(x: Tensor) -> Tensor:
     bits = _empty_bits(x)
     x, pitch = as_rows(as_matrix(x))
-    _PACK(x.device, bits.data_ptr(), x.data_ptr(), *x.shape, 0, pitch, DTYPES[x.dtype])
+    call = _c.pack_signs(
+        bits=bits.data_ptr(),
+        values=x.data_ptr(),
+        rows=x.shape[0],
+        columns=x.shape[1],
+        ldvalues=pitch,
+        dtype=DTYPES[x.dtype],
+    )
+    launch(x, call)
     return bits
 
 
@@ -58,7 +64,15 @@ def _empty_values(bits: Tensor, k: int, dtype: torch.dtype) -> Tensor:
 def _unpack(bits: Tensor, k: int, dtype: torch.dtype) -> Tensor:
     values = _empty_values(bits, k, dtype)
     bits, pitch = as_rows(as_matrix(bits))
-    _UNPACK(bits.device, bits.data_ptr(), values.data_ptr(), len(bits), k, pitch, 0, DTYPES[dtype])
+    call = _c.unpack_signs(
+        bits=bits.data_ptr(),
+        values=values.data_ptr(),
+        rows=len(bits),
+        columns=k,
+        ldbits=pitch,
+        dtype=DTYPES[dtype],
+    )
+    launch(bits, call)
     return values
 
 
@@ -109,11 +123,25 @@ def _product(
 ) -> Tensor:
     out = _empty_product(x, w, k, mode, row_scales, column_scales, bias, out_dtype)
     (x, ldx), (w, ldw) = as_rows(x), as_rows(w)
-    vectors = [None if v is None else dense(v) for v in (row_scales, column_scales, bias)]
-    places = map(address, (out, x, w, *vectors))
-    _PRODUCT(
-        out.device, *places, *out.shape, k, 0, ldx, ldw, _MODES[mode], DTYPES.get(out_dtype, _I32)
+    row_scales, column_scales, bias = (
+        None if v is None else dense(v) for v in (row_scales, column_scales, bias)
     )
+    call = _c.binary_product(
+        out=out.data_ptr(),
+        x=x.data_ptr(),
+        w=w.data_ptr(),
+        row_scales=address(row_scales),
+        column_scales=address(column_scales),
+        bias=address(bias),
+        m=len(x),
+        n=len(w),
+        k=k,
+        ldx=ldx,
+        ldw=ldw,
+        mode=_MODES[mode],
+        out_dtype=DTYPES.get(out_dtype, _c.I32),
+    )
+    launch(out, call)
     return out
 
 

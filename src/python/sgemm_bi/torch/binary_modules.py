@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sgemm_bi.torch._dense import GRADIENT_SEGMENT, bias_gradient, product
+from sgemm_bi import _c
+from sgemm_bi.torch._dense import bias_gradient, product
 from sgemm_bi.torch._launch import BadInputError, check_beside, check_floating, check_type
 from sgemm_bi.torch.binary import binary_matmul, pack_signs, sign_weight, unpack_signs
 from sgemm_bi.torch.linear import KeepsTypes, as_matrix, check_layer, copied, shaped_like
@@ -63,7 +64,7 @@ class _StraightThrough(torch.autograd.Function):
             dx = dx if x_clipped is None else dx.masked_fill(x_clipped, 0)
         if ctx.needs_input_grad[1]:
             signs = _signs(x_bits, ctx.k, x_scales, grad.dtype)
-            dw = product(grad.T, signs, None, 1.0, 1.0, ctx.weight_dtype, True, GRADIENT_SEGMENT)
+            dw = product(grad.T, signs, None, 1.0, 1.0, ctx.weight_dtype, True, _c.GRADIENT_SEGMENT)
             dw = dw if w_clipped is None else dw.masked_fill(w_clipped, 0)
         return dx, dw, bias_gradient(grad) if ctx.needs_input_grad[2] else None, None, None, None
 

@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from sgemm_bi.torch._dense import GRADIENT_SEGMENT, bias_gradient, product, product_into, round_into
+from sgemm_bi import _c
+from sgemm_bi.torch._dense import bias_gradient, product, product_into, round_into
 from sgemm_bi.torch._launch import BadInputError
 from sgemm_bi.torch._versions import require_torch
 from sgemm_bi.torch.linear import KeepsTypes, Linear, as_matrix, check_linear, copied, shaped_like
@@ -50,7 +51,7 @@ class _RowParallel(torch.autograd.Function):
         wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
         return (
             product(grad, weight.T, *rest, 0) if wants_x else None,
-            product(x.T, grad, *rest, GRADIENT_SEGMENT) if wants_weight else None,
+            product(x.T, grad, *rest, _c.GRADIENT_SEGMENT) if wants_weight else None,
             bias_gradient(grad) if wants_bias else None,
             None,
         )

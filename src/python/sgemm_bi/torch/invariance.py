@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sgemm_bi.torch._launch import BadInputError
+from sgemm_bi.torch._private import tree_leaves, tree_map_only
 
 # By a module's name and the number of the call: the tensors of its inputs and of its outputs.
 Calls = dict[tuple[str, int], tuple[list[Tensor], list[Tensor]]]

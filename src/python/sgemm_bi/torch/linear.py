@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +16,7 @@ from sgemm_bi.torch._launch import (
     check_type,
     has_tangent,
 )
+from sgemm_bi.torch._private import HookedModule
 
 
 def refuse_tangents(*tensors: Tensor | None) -> None:
@@ -74,22 +74,22 @@ def deterministic_linear(
     return shaped_like(product(as_matrix(x), weight, bias, 1.0, 1.0, x.dtype, tensor_cores, 0), x)
 
 
-class KeepsTypes(nn.Module):
+class KeepsTypes(HookedModule):
     """A module whose `_fixed` tensors follow it between devices but ignore its casts."""
 
     _fixed: tuple[str, ...] = ("bias",)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _converter(self, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         tensors = [tensor for name in self._fixed if (tensor := getattr(self, name)) is not None]
         fixed = {id(kept) for tensor in tensors for kept in (tensor, tensor.grad)}
 
         def move(tensor: Tensor) -> Tensor:
-            moved = fn(tensor)
+            moved = convert(tensor)
             if id(tensor) in fixed and moved.dtype != tensor.dtype:
                 return tensor.to(moved.device)
             return moved
 
-        return super()._apply(move, recurse)  # type: ignore[no-untyped-call]
+        return move
 
 
 class Linear(KeepsTypes):

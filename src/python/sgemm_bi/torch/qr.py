@@ -7,13 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgemm_bi.torch._launch import BadInputError, Operation, check_beside, check_device, dense
+from sgemm_bi import _c
+from sgemm_bi.torch._launch import BadInputError, check_beside, check_device, dense, launch
 
-_DTYPES = {torch.float32: 0, torch.float64: 3}
-_FACTOR = Operation("qr_factor", "2Q 6q i 4x")
-_APPLY = Operation("qr_apply", "3Q 9q i I")
-_MATERIALIZE = Operation("qr_materialize", "4Q 10q 2i")
-_TRANSPOSE, _RIGHT = 1, 2
+_DTYPES = {torch.float32: _c.F32, torch.float64: _c.F64}
 
 
 def _check(name: str, a: Tensor) -> None:
@@ -38,8 +35,17 @@ def _empty_packed(a: Tensor) -> tuple[Tensor, Tensor]:
 def _geqrf(a: Tensor) -> tuple[Tensor, Tensor]:
     packed, tau = _empty_packed(a)
     (m, n), batch = a.shape[-2:], math.prod(a.shape[:-2])
-    places = packed.copy_(a).data_ptr(), tau.data_ptr()
-    _FACTOR(a.device, *places, m, n, batch, 0, m * n, min(m, n), _DTYPES[a.dtype])
+    call = _c.qr_factor(
+        a=packed.copy_(a).data_ptr(),
+        tau=tau.data_ptr(),
+        m=m,
+        n=n,
+        batch=batch,
+        a_stride=m * n,
+        tau_stride=min(m, n),
+        dtype=_DTYPES[a.dtype],
+    )
+    launch(a, call)
     return packed, tau
 
 
@@ -66,13 +72,21 @@ def _ormqr(a: Tensor, tau: Tensor, other: Tensor, left: bool, transpose: bool) -
     c = _empty_applied(a, tau, other, left, transpose).copy_(other)
     columns, tau = dense(a.mT), dense(tau)
     (m, n), k = c.shape[-2:], tau.shape[-1]
-    # fmt: off
-    _APPLY(
-        c.device, c.data_ptr(), columns.data_ptr(), tau.data_ptr(),
-        m, n, k, math.prod(c.shape[:-2]), 0, 0, m * n, a.shape[-2] * a.shape[-1], k,
-        _DTYPES[c.dtype], transpose * _TRANSPOSE | (not left) * _RIGHT,
+    call = _c.qr_apply(
+        c=c.data_ptr(),
+        a=columns.data_ptr(),
+        tau=tau.data_ptr(),
+        m=m,
+        n=n,
+        reflectors=k,
+        batch=math.prod(c.shape[:-2]),
+        c_stride=m * n,
+        a_stride=a.shape[-2] * a.shape[-1],
+        tau_stride=k,
+        dtype=_DTYPES[c.dtype],
+        flags=transpose * _c.QR_TRANSPOSE | (not left) * _c.QR_RIGHT,
     )
-    # fmt: on
+    launch(c, call)
     return c
 
 
@@ -91,13 +105,23 @@ def _qr(a: Tensor, mode: str) -> tuple[Tensor, Tensor]:
     (m, n), inner = a.shape[-2:], r.shape[-2]
     if inner > n:
         r.zero_()
-    # fmt: off
-    _MATERIALIZE(
-        a.device, q.data_ptr() if q.numel() else 0, r.data_ptr(), packed.data_ptr(), tau.data_ptr(),
-        m, n, math.prod(a.shape[:-2]), 0, inner, 0, m * inner, inner * n, m * n, min(m, n),
-        _DTYPES[a.dtype], mode == "complete",
+    call = _c.qr_materialize(
+        q=q.data_ptr() if q.numel() else 0,
+        r=r.data_ptr(),
+        a=packed.data_ptr(),
+        tau=tau.data_ptr(),
+        m=m,
+        n=n,
+        batch=math.prod(a.shape[:-2]),
+        ldr=inner,
+        q_stride=m * inner,
+        r_stride=inner * n,
+        a_stride=m * n,
+        tau_stride=min(m, n),
+        dtype=_DTYPES[a.dtype],
+        full=mode == "complete",
     )
-    # fmt: on
+    launch(a, call)
     return q, r
 
 

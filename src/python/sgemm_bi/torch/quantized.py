@@ -8,29 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sgemm_bi import _c
 from sgemm_bi.torch._dense import as_rows, bias_gradient
 from sgemm_bi.torch._launch import (
     DTYPES,
     BadInputError,
-    Operation,
     address,
     check_beside,
     check_device,
     check_floating,
     check_type,
     dense,
+    launch,
 )
 from sgemm_bi.torch.linear import as_matrix, check_layer, shaped_like
 
-FORMAT_VERSION = 1
-FORMATS = {"fp8": 1, "fp8_tensor": 2, "fp4": 3, "sign": 4}
-
-_WEIGHTS = "4Q 2q 3i 4x"
-_QUANTIZE = Operation("quantize", f"{_WEIGHTS} Q q i 4x")
-_DEQUANTIZE = Operation("dequantize", f"{_WEIGHTS} Q q i 4x")
-_FROM_HOST = Operation("quantize_from_host", f"{_WEIGHTS} 2Q 2q i 4x")
-_PRODUCT = Operation("quantized_product", f"{_WEIGHTS} 3Q 3q 3i 4x 8x")
-_BACKWARD_DX, _E4M3 = 2, 4
+FORMAT_VERSION = _c.QUANTIZED_VERSION
+FORMATS = {
+    "fp8": _c.FORMAT_FP8,
+    "fp8_tensor": _c.FORMAT_FP8_TENSOR,
+    "fp4": _c.FORMAT_FP4,
+    "sign": _c.FORMAT_SIGN,
+}
 
 Shape = tuple[int, ...]
 
@@ -95,12 +94,19 @@ def _parts(q: QuantizedWeight) -> tuple[Tensor, Tensor, int, int, int]:
     return q.codes, q.scales, FORMATS[q.format], q.in_features, q.group_size
 
 
-def _fields(
-    codes: Tensor, scales: Tensor, format: int, columns: int, group: int
-) -> tuple[int, ...]:
-    """An SgbQuantized, for dense tensors."""
-    places = (codes.data_ptr(), scales.data_ptr(), codes.nbytes, scales.nbytes)
-    return (*places, codes.shape[0], columns, format, group, FORMAT_VERSION)
+def _weights(codes: Tensor, scales: Tensor, format: int, columns: int, group: int) -> _c.Quantized:
+    """For dense tensors."""
+    return _c.Quantized(
+        codes=codes.data_ptr(),
+        scales=scales.data_ptr(),
+        codes_bytes=codes.nbytes,
+        scales_bytes=scales.nbytes,
+        rows=codes.shape[0],
+        columns=columns,
+        format=format,
+        group_size=group,
+        version=FORMAT_VERSION,
+    )
 
 
 def quantize(
@@ -128,13 +134,22 @@ def quantize(
     codes = torch.empty(shapes[0], dtype=dtype, device=place)
     scales = torch.empty(shapes[1], dtype=torch.float32, device=place)
     q = QuantizedWeight(codes, scales, format, columns, group_size)
-    fields, kind = _fields(*_parts(q)), DTYPES[weight.dtype]
+    weights, kind = _weights(*_parts(q)), DTYPES[weight.dtype]
     if place != weight.device:
         values = dense(weight.detach())
-        _FROM_HOST(place, *fields, values.data_ptr(), values.nbytes, rows, columns, kind)
+        call = _c.quantize_from_host(
+            weights=weights,
+            values=values.data_ptr(),
+            values_bytes=values.nbytes,
+            rows=rows,
+            columns=columns,
+            dtype=kind,
+        )
+        launch(codes, call)
     elif not weight.is_meta:
         values, pitch = as_rows(weight.detach())
-        _QUANTIZE(place, *fields, values.data_ptr(), pitch, kind)
+        call = _c.quantize(weights=weights, values=values.data_ptr(), ldvalues=pitch, dtype=kind)
+        launch(codes, call)
     return q
 
 
@@ -151,13 +166,8 @@ def _dequantize(
 ) -> Tensor:
     out = _empty_values(codes, scales, format, columns, group, dtype)
     codes, scales = dense(codes), dense(scales)
-    _DEQUANTIZE(
-        out.device,
-        *_fields(codes, scales, format, columns, group),
-        out.data_ptr(),
-        0,
-        DTYPES[dtype],
-    )
+    weights = _weights(codes, scales, format, columns, group)
+    launch(out, _c.dequantize(weights=weights, values=out.data_ptr(), dtype=DTYPES[dtype]))
     return out
 
 
@@ -194,13 +204,18 @@ def _product(
     out = _empty_product(a, bias, codes, scales, format, columns, group, backward)
     (a, pitch), codes, scales = as_rows(a), dense(codes), dense(scales)
     bias = None if bias is None else dense(bias)
-    # fmt: off
-    _PRODUCT(
-        out.device, *_fields(codes, scales, format, columns, group),
-        out.data_ptr(), a.data_ptr(), address(bias), a.shape[0], 0, pitch,
-        backward * _BACKWARD_DX, DTYPES.get(a.dtype, _E4M3), DTYPES[out.dtype],
+    call = _c.quantized_product(
+        weights=_weights(codes, scales, format, columns, group),
+        out=out.data_ptr(),
+        a=a.data_ptr(),
+        bias=address(bias),
+        m=a.shape[0],
+        lda=pitch,
+        operation=_c.BACKWARD_DX if backward else _c.FORWARD,
+        dtype=DTYPES.get(a.dtype, _c.E4M3),
+        out_dtype=DTYPES[out.dtype],
     )
-    # fmt: on
+    launch(out, call)
     return out
 
 

@@ -73,10 +73,11 @@ class PackedLayer(KeepsTypes):
         """The format, the group size, the columns, and how inputs are taken (0: as they are)."""
         return [FORMATS[self.format], self.group_size, self.in_features, 0]
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}format_version"] = torch.tensor(FORMAT_VERSION, device="cpu")
-        destination[f"{prefix}layout"] = torch.tensor(self._layout(), device="cpu")
+    def _headers(self) -> dict[str, Tensor]:
+        return {
+            "format_version": torch.tensor(FORMAT_VERSION, device="cpu"),
+            "layout": torch.tensor(self._layout(), device="cpu"),
+        }
 
     def _misfit(self, state: dict[str, Tensor]) -> str | None:
         version = state["format_version"].tolist() if "format_version" in state else FORMAT_VERSION
@@ -98,28 +99,6 @@ class PackedLayer(KeepsTypes):
                     f"but this layer's is {own.dtype} {list(own.shape)}"
                 )
         return None
-
-    def _load_from_state_dict(
-        self,
-        state_dict: Any,
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        own = {
-            key[len(prefix) :]: value for key, value in state_dict.items() if key.startswith(prefix)
-        }
-        if misfit := self._misfit(own):
-            error_msgs.append(f"{prefix[:-1] or type(self).__name__}: {misfit}")
-            return
-        headers = (f"{prefix}format_version", f"{prefix}layout")
-        rest = {key: value for key, value in state_dict.items() if key not in headers}
-        super()._load_from_state_dict(
-            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
 
     def extra_repr(self) -> str:
         group = f", group_size={self.group_size}" if self.format == "fp4" else ""

@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from sgemm_bi import _native
-from sgemm_bi.torch._dense import GRADIENT_SEGMENT
+from sgemm_bi import _c, _native
 from sgemm_bi.torch._launch import BadInputError, engine_for
 from sgemm_bi.torch.mode import current_settings
 
@@ -32,7 +31,7 @@ def fingerprint(device: torch.device | str | int | None = None) -> dict[str, Any
         "contract": 1,
         "arithmetic": info["arithmetic"],
         "verified": info["verified"],
-        "gradient_segment": GRADIENT_SEGMENT,
+        "gradient_segment": _c.GRADIENT_SEGMENT,
         "mode": settings and {"tensor_cores": settings.tensor_cores},
         "device": info["name"],
         "version": _native.version(),
