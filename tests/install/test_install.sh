@@ -51,6 +51,10 @@ expect 0 "$right" by-cmake/from_c
 expect 0 "$right" by-cmake/from_cpp
 expect 1 'tools/release --fetch' meson setup no-archives "$root" -Dnvrtc=static -Dnvrtc_dir=/nonexistent
 
+echo "tools/run without a GPU"
+expect 0 'trains on the CPU engine' env CUDA_VISIBLE_DEVICES= "$root/tools/run" --steps 20
+expect 0 'digest 1370245d9158be3e' env CUDA_VISIBLE_DEVICES= "$root/tools/run" --steps 20
+
 echo "As a subproject"
 mkdir subprojects
 cp "$here/consumer.meson" meson.build
