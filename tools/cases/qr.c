@@ -29,8 +29,7 @@ static void add(Case *c, const Sample *s, Fields fields, int64_t rows, int64_t c
     const uint64_t seed = s->seed + (uint64_t)c->count;
     char *first =
         (use & WRITTEN ? case_output : case_input)(c, fields.name, fields.field, bytes, size * s->skew);
-    if (fields.ld)
-        *fields.ld = ld;
+    *fields.ld = ld;
     *fields.stride = stride;
     case_describe(c, "%d of %d x %d %s, skew %d, values %d", (int)s->batch, (int)s->m, (int)s->n,
                   type_name(s->dtype), s->skew, s->values);
@@ -61,7 +60,7 @@ static void factor_case(Case *c, const Sample *s, int use) {
     SgbQrFactor *f = case_start(c, "qr_factor",
                                 &(SgbQrFactor){.m = s->m, .n = s->n, .batch = s->batch, .dtype = s->dtype});
     add(c, s, (Fields){"a", &f->a, &f->lda, &f->a_stride}, s->m, s->n, use);
-    add(c, s, (Fields){"tau", &f->tau, NULL, &f->tau_stride}, sgb_min(s->m, s->n), 1, WRITTEN);
+    add(c, s, (Fields){"tau", &f->tau, &(int64_t){0}, &f->tau_stride}, sgb_min(s->m, s->n), 1, WRITTEN);
     c->narrow = narrow_factor;
     c->rows = s->batch;
 }
@@ -78,7 +77,7 @@ static void apply_case(Case *c, const Sample *s, uint32_t flags) {
                                              .flags = flags});
     add(c, s, (Fields){"c", &a->c, &a->ldc, &a->c_stride}, s->m, s->n, READ | WRITTEN);
     add(c, s, (Fields){"a", &a->a, &a->lda, &a->a_stride}, order, reflectors, READ | SMALL);
-    add(c, s, (Fields){"tau", &a->tau, NULL, &a->tau_stride}, reflectors, 1, READ | SMALL);
+    add(c, s, (Fields){"tau", &a->tau, &(int64_t){0}, &a->tau_stride}, reflectors, 1, READ | SMALL);
 }
 
 static void materialize_case(Case *c, const Sample *s, bool full) {
@@ -87,7 +86,7 @@ static void materialize_case(Case *c, const Sample *s, bool full) {
         c, "qr_materialize",
         &(SgbQrMaterialize){.m = s->m, .n = s->n, .batch = s->batch, .dtype = s->dtype, .full = full});
     add(c, s, (Fields){"a", &m->a, &m->lda, &m->a_stride}, s->m, s->n, READ | SMALL);
-    add(c, s, (Fields){"tau", &m->tau, NULL, &m->tau_stride}, k, 1, READ | SMALL);
+    add(c, s, (Fields){"tau", &m->tau, &(int64_t){0}, &m->tau_stride}, k, 1, READ | SMALL);
     add(c, s, (Fields){"q", &m->q, &m->ldq, &m->q_stride}, s->m, full ? s->m : k, WRITTEN);
     add(c, s, (Fields){"r", &m->r, &m->ldr, &m->r_stride}, k, s->n, WRITTEN);
 }

@@ -44,7 +44,7 @@ static double compute_ceiling(Report *report, int tier) {
         const int64_t side = tier == SGB_TIER_TENSOR ? 8192 : 4096;
         const Row row =
             layer_row("", (Layer){SGB_FORWARD, tier == SGB_TIER_TENSOR ? SGB_BF16 : SGB_F32, tier});
-        Measurement m;
+        Measurement m = {0};
         measure(report, &(Job){SGB_FAMILY_DENSE, row, {side, side, side}}, false, &m);
         *ceiling = m.label.flops / (m.baseline_us > 0 ? fmin(m.ours.us, m.baseline_us) : m.ours.us);
     }
