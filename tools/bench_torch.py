@@ -172,7 +172,7 @@ def operations() -> Iterator[str]:
         "Softmax, 2048 x 4096": (lambda x: x.softmax(-1), (x,)),
         "Log-softmax, 2048 x 32000 f32": (lambda x: x.log_softmax(-1), (logits,)),
         "Causal attention, 2048 tokens": (causal, heads(1, 2048, 2048)),
-        "Grouped product, 8 x (512, 4096, 4096)": (
+        "Grouped GEMM, 8 x (512, 4096, 4096)": (
             lambda x, w: torch._grouped_mm(x, w.mT, ends),
             (random(4096, 4096), random(8, 4096, 4096)),
         ),

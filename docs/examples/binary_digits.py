@@ -30,7 +30,7 @@ def sign(x: Tensor) -> Tensor:
 
 
 class Emulated(nn.Linear):
-    """What BinaryLinear computes, from f16 products of +1 and -1."""
+    """What BinaryLinear computes, from f16 GEMMs of +1 and -1."""
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.linear(sign(x), sign(self.weight).half())

@@ -1,4 +1,4 @@
-//! One forward product through the C interface, with no crates.
+//! One forward GEMM through the C interface, with no crates.
 //! Build: rustc --edition 2021 forward.rs $(pkg-config --libs sgemm_bi)
 //! Run it with a GPU's number, or with -2 for the CPU engine.
 use std::ffi::CStr;

@@ -1,7 +1,7 @@
 // Trains a small MLP to predict the next byte of a text, and prints the loss and a digest of its weights.
 //
-// Every product runs on the engine, in bf16 on tensor cores. The rest runs here, with nothing but
-// +, -, * and /, so the digest is the same on a GPU and on the CPU engine of that GPU's family.
+// Every GEMM runs on the engine, in bf16 on tensor cores. The rest runs here, with nothing but
+// +, -, * and /, so the digest is the same on a GPU and on the CPU engine of that GPU's arithmetic.
 // Build it with -ffp-contract=off, which keeps the compiler from fusing those operations.
 #include <inttypes.h>
 #include <stdio.h>

@@ -9,7 +9,7 @@
 
 #define SGB_ATTENTION_MAX_DEPTH 256
 
-/* [batch, heads, positions, depth], with adjacent elements along the depth. Strides count elements, and 0
+/* [batch, heads, positions, head_dim], with adjacent elements along head_dim. Strides count elements, and 0
  * repeats an input. */
 typedef struct SgbHeads {
     uint64_t base;
@@ -23,13 +23,15 @@ typedef struct SgbHeads {
 typedef struct SgbAttention {
     uint64_t size;
     SgbHeads out, q, k, v;
-    SgbHeads mask;             /* [batch, heads, queries, keys] */
-    uint64_t statistics;       /* f32 [batch, heads, queries, 2], which only a backward pass needs */
+    SgbHeads mask; /* [batch, heads, queries, keys] */
+    /* f32 [batch, heads, queries, 2], which only a backward pass needs: each query's largest score, and the
+     * reciprocal of its sum of weights. */
+    uint64_t statistics;
     SgbHeads dout, dq, dk, dv; /* for the backward pass alone */
     int64_t batch, heads;
-    int64_t key_heads; /* of k and v; it divides `heads`, which is the default */
+    int64_t key_heads; /* num_kv_heads; it divides `heads`, which is the default */
     int64_t queries, keys;
-    int64_t depth, value_depth; /* the second, of v and out, is by default the first */
+    int64_t depth, value_depth; /* head_dim of q and k; and of v and out, by default the same */
     int64_t causal_offset;
     int32_t causal; /* 1: query i sees no key after i + causal_offset */
     int32_t mask_kind, mask_dtype;

@@ -1,4 +1,4 @@
-/* 1-bit operands and their product (SGB_FAMILY_BINARY).
+/* 1-bit operands and their GEMM (SGB_FAMILY_BINARY).
  *
  * A bit is a value's sign bit: 1 for -1 and 0 for +1. A row is uint32 words, most significant bit first. */
 #ifndef SGEMM_BI_BINARY_H

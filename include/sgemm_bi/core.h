@@ -28,7 +28,7 @@
 #define SGB_ERR_INVALID_ARG 5
 #define SGB_ERR_PANIC 6      /* a fault in the library */
 #define SGB_ERR_NO_MEMORY 7  /* on the host or the device */
-#define SGB_ERR_NOT_LOADED 8 /* the operation family is not loaded: see sgb_engine_load() */
+#define SGB_ERR_NOT_LOADED 8 /* the op is not loaded: see sgb_engine_load() */
 #define SGB_ERR_IO 9         /* the cache could not be listed or cleared */
 
 #define SGB_F32 0
@@ -47,7 +47,7 @@
 #define SGB_ARITHMETIC_AMPERE 1 /* sm_80 to sm_89, and SGB_DEVICE_CPU_AMPERE */
 #define SGB_ARITHMETIC_HOPPER 2 /* sm_90 and later, and SGB_DEVICE_CPU */
 
-/* Operation families, as bits. Any others are in their own headers. */
+/* The ops, as bits. Any others are in their own headers. */
 #define SGB_FAMILY_DENSE 0x1U
 #define SGB_FAMILY_QUANTIZED 0x2U
 #define SGB_FAMILY_BINARY 0x4U

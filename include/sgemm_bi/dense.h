@@ -1,17 +1,17 @@
-/* Dense products (SGB_FAMILY_DENSE). On a GPU a call enqueues and returns, and can be captured in a
+/* Dense GEMMs (SGB_FAMILY_DENSE). On a GPU a call enqueues and returns, and can be captured in a
  * CUDA graph. A call that is refused writes nothing. */
 #ifndef SGEMM_BI_DENSE_H
 #define SGEMM_BI_DENSE_H
 
 #include "plan.h"
 
-/* One product of a linear layer with M rows, K inputs and N outputs. Matrices are row-major and
+/* One GEMM of a linear layer with M rows, K inputs and N outputs. Matrices are row-major and
  * contiguous, and have the type `dtype` unless they are marked f32. */
 typedef struct SgbGemm {
     uint64_t out;
     uint64_t a;
     uint64_t b;
-    uint64_t bias; /* f32 [N] or 0; only the forward product looks at it */
+    uint64_t bias; /* f32 [N] or 0; only the forward GEMM looks at it */
     int64_t m;
     int64_t k;
     int64_t n;
@@ -79,7 +79,7 @@ SGB_API int32_t sgb_product_plan(const SgbEngine *engine, const SgbProduct *prod
 #define SGB_BACKWARD_DW 1
 #define SGB_BACKWARD_DX 2
 
-/* Fills in the general product that one of the six calls runs, to plan it or to give it a stream.
+/* Fills in the general GEMM that one of the six calls runs, to plan it or to give it a stream.
  * Set product->size first. */
 SGB_API int32_t sgb_layer_product(int32_t operation, int32_t tier, const SgbGemm *gemm, SgbProduct *product);
 

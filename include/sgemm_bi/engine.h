@@ -71,7 +71,7 @@ typedef struct SgbEngineInfo {
 typedef struct SgbLaunch {
     uint64_t size;
     uint64_t stream;
-    uint64_t workspace; /* device memory with any contents; its size changes only a product's speed */
+    uint64_t workspace; /* device memory with any contents; its size changes only a GEMM's speed */
     uint64_t workspace_bytes;
 } SgbLaunch;
 

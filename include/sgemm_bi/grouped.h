@@ -1,4 +1,4 @@
-/* Products for mixture-of-experts layers (SGB_FAMILY_GROUPED). Each group has the dense product's bits. */
+/* GEMMs for mixture-of-experts layers (SGB_FAMILY_GROUPED). Each group has the dense GEMM's bits. */
 #ifndef SGEMM_BI_GROUPED_H
 #define SGEMM_BI_GROUPED_H
 

@@ -1,5 +1,5 @@
 /* Weights in 8, 4 or 1 bits (SGB_FAMILY_QUANTIZED, which loads SGB_FAMILY_DENSE too).
- * docs/quantized.md gives the encodings. */
+ * docs/ops/quantized.md gives the encodings. */
 #ifndef SGEMM_BI_QUANTIZED_H
 #define SGEMM_BI_QUANTIZED_H
 
@@ -66,7 +66,7 @@ SGB_API int32_t sgb_quantize_from_host(const SgbEngine *engine, const SgbHostQua
 SGB_API int32_t sgb_quantize_from_host_plan(const SgbEngine *engine, const SgbHostQuantization *quantization,
                                             SgbPlan **plan);
 
-/* For weights W[N,K], the tensor-core product on their dequantised values, bit for bit:
+/* For weights W[N,K], the tensor-core GEMM on their dequantised values, bit for bit:
  *   SGB_FORWARD       out[m,N] = a[m,K] W^T + bias
  *   SGB_BACKWARD_DX   out[m,K] = a[m,N] W + bias */
 typedef struct SgbQuantizedProduct {
@@ -77,7 +77,7 @@ typedef struct SgbQuantizedProduct {
     int64_t m;
     int64_t ldout, lda; /* by default the length of a row */
     int32_t operation;
-    int32_t dtype; /* of a: bf16 or f16; or SGB_E4M3, taken as bf16, in the forward product of sign weights */
+    int32_t dtype; /* of a: bf16 or f16; or SGB_E4M3, taken as bf16, in the forward GEMM of sign weights */
     int32_t out_dtype;
     int32_t reserved;  /* must be 0 */
     const char *force; /* as in SgbEngineOptions; the variant "dequantize" goes through the workspace */

@@ -1,4 +1,4 @@
-// The tiles of attention and the two products on them, on tensor cores or, with SGB_SCALAR, as chains of
+// The tiles of attention and the two GEMMs on them, on tensor cores or, with SGB_SCALAR, as chains of
 // fmaf.
 //
 // A block keeps ROWS rows, 16 for each warp, and streams the other side past them SGB_STEP rows at a time.

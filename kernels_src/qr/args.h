@@ -4,7 +4,7 @@
 
 #include "common/views.h"
 
-// These decide the bits. See docs/contract.md.
+// These decide the bits. See docs/ops/qr.md.
 enum {
     SGB_QR_LANES = 32,   // accumulators of a column's sum
     SGB_QR_CHUNK = 1024, // rows that are summed before they are added to the total

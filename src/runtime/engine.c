@@ -107,11 +107,10 @@ int32_t sgb_engine_require(const SgbEngine *engine, uint32_t family) {
     char capitals[32] = "";
     for (size_t i = 0; name[i] && i + 1 < sizeof capitals; i++)
         capitals[i] = (char)(name[i] >= 'a' ? name[i] - 'a' + 'A' : name[i]);
-    return sgb_fail(
-        SGB_ERR_NOT_LOADED,
-        "the %s family is not loaded: call sgb_engine_load(engine, SGB_FAMILY_%s), or name it in the "
-        "options' families",
-        name, capitals);
+    return sgb_fail(SGB_ERR_NOT_LOADED,
+                    "the %s op is not loaded: call sgb_engine_load(engine, SGB_FAMILY_%s), or name it in the "
+                    "options' families",
+                    name, capitals);
 }
 
 int32_t sgb_engine_create_on(const SgbPlatform *platform, const SgbEngineOptions *given, SgbEngine **out) {

@@ -51,7 +51,7 @@ TEST(every_kind_of_call_can_be_captured) {
 }
 
 // A kernel may start before the one in front of it ends, and must still see all that that one wrote.
-// Each product here reads the last one's output as its A, and later as its B.
+// Each GEMM here reads the last one's output as its A, and later as its B.
 TEST(a_product_sees_the_one_before_it) {
     enum { LINKS = 24 };
     for (int i = 0; i < 3 * KINDS; i++) {

@@ -6,8 +6,8 @@ from torch.nn.functional import pad
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 
-def heads(device, dtype, queries=300, keys=300, depth=40, grad=False):
-    shapes = [(2, 4, queries, depth), (2, 2, keys, depth), (2, 2, keys, depth)]
+def heads(device, dtype, queries=300, keys=300, head_dim=40, grad=False):
+    shapes = [(2, 4, queries, head_dim), (2, 2, keys, head_dim), (2, 2, keys, head_dim)]
     return [randn(*shape, dtype=dtype, device=device, grad=grad) for shape in shapes]
 
 

@@ -139,10 +139,10 @@ def test_autocast_casts_nothing(device):
 def test_the_cpu_has_both_families():
     x, w = randn(16, 512, dtype=torch.float16), randn(512, 512, dtype=torch.float16)
     results = {}
-    for family in ("ampere", "hopper"):
-        sgemm_bi.set_cpu_arithmetic(family)
-        assert json.loads(json.dumps(sgemm_bi.fingerprint("cpu")))["arithmetic"] == family
-        results[family] = [deterministic_linear(x, w, None, cores) for cores in (False, True)]
+    for arithmetic in ("ampere", "hopper"):
+        sgemm_bi.set_cpu_arithmetic(arithmetic)
+        assert json.loads(json.dumps(sgemm_bi.fingerprint("cpu")))["arithmetic"] == arithmetic
+        results[arithmetic] = [deterministic_linear(x, w, None, cores) for cores in (False, True)]
     assert torch.equal(results["ampere"][0], results["hopper"][0])
     assert not torch.equal(results["ampere"][1], results["hopper"][1])
     with pytest.raises(ValueError, match="volta"):

@@ -6,7 +6,7 @@
 
 typedef struct {
     SgbEngine *engine;
-    SgbEngine *reference; // the plain loops for a CPU, and the CPU engine of its family for a GPU
+    SgbEngine *reference; // the plain loops for a CPU, and the CPU engine of its arithmetic for a GPU
     const char *force;
     bool on_gpu;
 } Subject;

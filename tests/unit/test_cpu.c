@@ -30,7 +30,7 @@ static uint32_t replay(const Step *step, int type, int arithmetic) {
     return sgb_round_f32(chain);
 }
 
-// The other family must fail on some step, or the file would prove nothing.
+// The other arithmetic must fail on some step, or the file would prove nothing.
 static void assert_reproduces(const char *folder, const char *gpu, int arithmetic) {
     for (int type = SGB_BF16; type <= SGB_F16; type++) {
         char path[1024];
@@ -120,9 +120,9 @@ static int64_t edgy_size(uint64_t *random, int64_t most) {
 
 TEST(every_vectorised_path_equals_the_plain_loops) {
     uint64_t random = test_seed();
-    for (size_t family = 0; family < SGB_COUNT(DEVICES); family++) {
-        SgbEngine *plain = make_engine(DEVICES[family], "plain", 0),
-                  *engine = make_engine(DEVICES[family], NULL, 3);
+    for (size_t device = 0; device < SGB_COUNT(DEVICES); device++) {
+        SgbEngine *plain = make_engine(DEVICES[device], "plain", 0),
+                  *engine = make_engine(DEVICES[device], NULL, 3);
         for (int i = 0; i < 150; i++) {
             const int64_t m = edgy_size(&random, 129), n = edgy_size(&random, m > 40 ? 33 : 257),
                           k = edgy_size(&random, 300000 / (m * n));

@@ -27,7 +27,7 @@ static SgbProduct hungry_product(void) {
     return product;
 }
 
-// Where the product's partial results went; 0 if it ran without.
+// Where the GEMM's partial results went; 0 if it ran without.
 static uint64_t workspace_used(const SgbLaunch *launch) {
     const SgbProduct product = hungry_product();
     SgbSumArgs args = {0};

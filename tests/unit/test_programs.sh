@@ -21,7 +21,7 @@ expect 2 'not f32' "$sgb" bench --shape 1,2,3 --dtype f32 --tier tensor
 expect 3 'cannot be used' "$sgb" info
 expect 3 'cannot be used' "$sgb" verify
 expect 0 'arithmetic +ampere' "$sgb" info --device cpu-ampere
-expect 2 "no family 'sparse'" "$sgb" verify --family sparse
+expect 2 "no op 'sparse'" "$sgb" verify --family sparse
 expect 2 'takes no architecture' "$sgb" verify --device cpu --arch sm_80
 expect 0 'Suites: train .* attention grouped' "$sgb" --help
 report=$("$sgb" verify --device cpu --seed 5 && "$sgb" verify --device cpu-ampere)

@@ -32,7 +32,7 @@ static void share_an_engine(uint32_t flags) {
     run_threads(THREADS, call_often);
     assert_int_equal(faults, 0);
     assert_int_equal(fake.compilations, engine_info(engine).kernels);
-    // Nothing may come between a product that wrote the scratch and the sum that reads it.
+    // Nothing may come between a GEMM that wrote the scratch and the sum that reads it.
     assert_int_equal(fake.launch_count, 2 * 300 * THREADS);
     assert_int_equal(fake.interrupted_pairs, 0);
     sgb_engine_destroy(engine);

@@ -13,7 +13,7 @@ void cublas_close(const SgbEngine *engine);
 // 130000 for 13.0.0.
 int cublas_version(void);
 
-// The first heuristic choice for a contiguous product whose C is `out` or absent, with f32 accumulation
+// The first heuristic choice for a contiguous GEMM whose C is `out` or absent, with f32 accumulation
 // and no TF32. With `unsplit`, the first that does not split the reduction. NULL if there is none.
 void *matmul_create(const SgbProduct *product, bool unsplit);
 void matmul_enqueue(void *matmul, const void *product, CuHandle stream);

@@ -37,7 +37,7 @@ static bool measure(const Report *report, const Job *job, bool every_variant, Me
     return true;
 }
 
-// The faster of ours and cuBLAS's on a large square product.
+// The faster of ours and cuBLAS's on a large square GEMM.
 static double compute_ceiling(Report *report, int tier) {
     double *ceiling = &report->ceilings.flops[tier];
     if (*ceiling == 0) {

@@ -67,7 +67,7 @@ uint32_t family_bits(const char *name) {
         if (strcmp(name, sgb_ops[i]->name) == 0)
             return sgb_ops[i]->family;
     if (strcmp(name, "all") != 0)
-        usage_error("there is no family '%s'", name);
+        usage_error("there is no op '%s'", name);
     return SGB_ALL_FAMILIES;
 }
 

@@ -53,7 +53,7 @@ static void add_suites(Jobs *jobs, const char *name, const Shape *own) {
 }
 
 // One of a model's linear layers, with M spread evenly over the octaves from 1 to 8192.
-// Below 256 rows it is being served, so only its forward product runs.
+// Below 256 rows it is being served, so only its forward GEMM runs.
 static void add_drawn(Jobs *jobs, Layer layer, uint64_t *random) {
     const int64_t *model = MODELS[random_between(random, 0, SGB_COUNT(MODELS) - 1)];
     const int64_t width = model[0], layers[][2] = {{width, width},
@@ -108,7 +108,7 @@ static void add_own(Jobs *jobs, const Arguments *arguments) {
     layer.operation = pick("op", arguments->op, LAYER_OPERATIONS, SGB_FORWARD);
     layer.nk = pick("layout", arguments->layout, (const char *const[]){"kn", "nk", NULL}, 0);
     if (layer.nk && layer.operation != SGB_FORWARD)
-        usage_error("--layout nk goes with the forward product");
+        usage_error("--layout nk goes with the forward GEMM");
     add(jobs, SGB_FAMILY_DENSE, layer_row("shape", layer), (Shape){sizes[0], sizes[1], sizes[2]});
 }
 

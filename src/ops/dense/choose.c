@@ -7,7 +7,7 @@
 // How much slower the main loop runs on rows that start on 4 or 8 bytes, and on 2 bytes.
 static const double WORD_ALIGNED_SLOWDOWN = 2.5, UNALIGNED_SLOWDOWN = 10;
 // More for each kilobyte of output that is stored one element at a time, and for each that the wgmma
-// family stores without TMA.
+// backend stores without TMA.
 static const double SINGLE_STORE_CYCLES = 100, GENERAL_STORE_CYCLES = 40;
 // The share of an epilogue that still shows when warpgroups ping-pong.
 static const double UNHIDDEN = 0.2;

@@ -1,4 +1,4 @@
-// The parts of the cost model that every family's planner uses. Times are cycles of one multiprocessor.
+// The parts of the cost model that every op's planner uses. Times are cycles of one multiprocessor.
 #ifndef SGB_OPS_DENSE_COSTS_H
 #define SGB_OPS_DENSE_COSTS_H
 

@@ -1,4 +1,4 @@
-// The entry points of the grouped product, and their checks.
+// The entry points of the grouped GEMM, and their checks.
 #include "sgemm_bi/grouped.h"
 
 #include "ops/grouped/grouped.h"
@@ -12,11 +12,11 @@ static int32_t check_numbers(const SgbGroupedProduct *g) {
     for (size_t i = 0; i < SGB_COUNT(sizes); i++) {
         SGB_TRY(sgb_check_not_negative(sizes[i].name, sizes[i].value));
         if (i + 1 < SGB_COUNT(sizes) && sizes[i].value > SGB_MAX_UNITS)
-            return sgb_fail(SGB_ERR_UNCOVERED, "%s is %" PRId64 ", and a grouped product covers up to %d",
+            return sgb_fail(SGB_ERR_UNCOVERED, "%s is %" PRId64 ", and a grouped GEMM covers up to %d",
                             sizes[i].name, sizes[i].value, SGB_MAX_UNITS);
     }
-    SGB_TRY(sgb_check_choice("operation", g->operation, SGB_FORWARD, SGB_BACKWARD_DX,
-                             "one of a layer's products"));
+    SGB_TRY(
+        sgb_check_choice("operation", g->operation, SGB_FORWARD, SGB_BACKWARD_DX, "one of a layer's GEMMs"));
     SGB_TRY(sgb_check_choice("transposed", g->transposed, 0, 1, "a truth value"));
     SGB_TRY(sgb_check_dtype("dtype", g->dtype));
     SGB_TRY(sgb_check_dtype("out_dtype", g->out_dtype));

@@ -116,7 +116,7 @@ static int32_t check_activations(const SgbQuantizedProduct *q) {
         return SGB_OK;
     if (q->dtype == SGB_F32 || q->dtype == SGB_E4M3)
         return sgb_fail(SGB_ERR_DTYPE,
-                        "dtype is %" PRId32 ", but this product takes SGB_BF16 (1) or SGB_F16 (2)", q->dtype);
+                        "dtype is %" PRId32 ", but this GEMM takes SGB_BF16 (1) or SGB_F16 (2)", q->dtype);
     return sgb_check_dtype("dtype", q->dtype);
 }
 

@@ -28,7 +28,7 @@ def layer(
     dtype: int,
     /,
 ) -> bytes:
-    """The SgbProduct of one of a layer's products, from the fields of SgbGemm."""
+    """The SgbProduct of one of a layer's GEMMs, from the fields of SgbGemm."""
 
 def run(
     engine: Handle,

@@ -1,4 +1,4 @@
-"""Engines, and a layer's products on raw pointers. None of this needs PyTorch."""
+"""Engines, and a layer's GEMMs on raw pointers. None of this needs PyTorch."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def _unsigned(name: str, value: int) -> int:
 
 
 class Engine:
-    """A linear layer's three products on contiguous row-major memory that you own.
+    """A linear layer's three GEMMs on contiguous row-major memory that you own.
 
     `device` is a GPU's number, or "cpu" for host pointers. `dims` is always the layer's (M, K, N),
     and `dtype` is "float32", "bfloat16" or "float16". float32 ignores `tensor_cores`. `stream` is

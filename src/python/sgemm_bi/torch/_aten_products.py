@@ -1,4 +1,4 @@
-"""The mode's overrides of PyTorch's products. Every one is a single segment."""
+"""The mode's overrides of PyTorch's GEMMs. Every one is a single segment."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The dense product and the bias gradient on tensors of any strides, and their custom ops."""
+"""The dense GEMM and the bias gradient on tensors of any strides, and their custom ops."""
 
 from __future__ import annotations
 
@@ -113,7 +113,7 @@ def product_into(
     a, lda, transposes_a = operand(a, m, k)
     b, ldb, transposes_b = operand(b, k, n)
     if transposes_a and transposes_b:
-        # The library would write this product by columns, which is slower than copying an operand.
+        # The library would write this GEMM by columns, which is slower than copying an operand.
         if m < n:
             a, lda, transposes_a = a.contiguous(), 0, False
         else:
@@ -185,7 +185,7 @@ def quick_product(a: Tensor, b: Tensor, tensor_cores: bool) -> Tensor | None:
 
 
 def round_into(out: Tensor, total: Tensor) -> Tensor:
-    """Rounds f32 totals as a product with no terms. PyTorch's cast writes another NaN on a CPU."""
+    """Rounds f32 totals as a GEMM with no terms. PyTorch's cast writes another NaN on a CPU."""
     return product_into(out, out[..., :0], out[..., :0, :], total)
 
 

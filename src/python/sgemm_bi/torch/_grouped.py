@@ -1,4 +1,4 @@
-"""The grouped product on tensors, and its custom op."""
+"""The grouped GEMM on tensors, and its custom op."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Sign bits, and the product of two matrices of them."""
+"""Sign bits, and the GEMM of two matrices of them."""
 
 import torch
 from torch import Tensor

@@ -56,7 +56,7 @@ def is_batch_invariant_mode_enabled() -> bool:
 def set_batch_invariant_mode(
     enabled: bool = True, *, strict: bool = False, tensor_cores: bool = True
 ) -> Iterator[None]:
-    """Runs products, attention, norms, softmaxes and sums here, on every thread, for a block.
+    """Runs GEMMs, attention, norms, softmaxes and sums here, on every thread, for a block.
 
     What is not covered raises `UncoveredError` if `strict`. Otherwise PyTorch runs it, it warns
     once, and `uncovered_operations` counts it. Without `tensor_cores`, 16-bit products use the

@@ -1,4 +1,4 @@
-"""Weights in 8, 4 or 1 bits, and their products."""
+"""Weights in 8, 4 or 1 bits, and their GEMMs."""
 
 from __future__ import annotations
 
@@ -183,7 +183,7 @@ def _empty_product(
 ) -> Tensor:
     coded = a.dtype == torch.float8_e4m3fn and format == FORMATS["sign"] and not backward
     if not coded and a.dtype not in (torch.bfloat16, torch.float16):
-        raise BadInputError(f"x is {a.dtype}, but this quantised product takes bfloat16 or float16")
+        raise BadInputError(f"x is {a.dtype}, but this quantised GEMM takes bfloat16 or float16")
     check_beside("codes", codes, codes.dtype, "x", a)
     check_beside("scales", scales, torch.float32, "x", a)
     k, n = (codes.shape[0], columns) if backward else (columns, codes.shape[0])
@@ -250,7 +250,7 @@ _product_op.register_autograd(_product_backward, setup_context=_keep_weights)
 
 
 def quantized_linear(x: Tensor, q: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
-    """x[..., in] @ q^T + bias, with the bits of the tensor-core product on `q.dequantize(x.dtype)`.
+    """x[..., in] @ q^T + bias, with the bits of the tensor-core GEMM on `q.dequantize(x.dtype)`.
 
     x is bfloat16 or float16; sign weights also take float8_e4m3fn, and then give bfloat16. The bias
     is float32 or has x's type. Gradients flow to x and the bias. Autocast casts x.
