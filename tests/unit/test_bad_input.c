@@ -147,7 +147,7 @@ TEST(null_and_senseless_arguments_are_errors) {
     assert_refused(sgb_context_synchronize(NULL), SGB_ERR_INVALID_ARG, "engine is NULL");
     assert_refused(sgb_engine_info(engine, &(SgbEngineInfo){0}), SGB_ERR_INVALID_ARG, "size is 0");
     assert_refused(sgb_engine_kernel(engine, -1, &(SgbKernelInfo){0}), SGB_ERR_INVALID_ARG, "index is -1");
-    assert_refused(sgb_engine_load(engine, 0x100), SGB_ERR_INVALID_ARG, "families is 0x100");
+    assert_refused(sgb_engine_load(engine, 1U << 30), SGB_ERR_INVALID_ARG, "families is 0x40000000");
     assert_refused(sgb_upload(engine, out.device, NULL, 4), SGB_ERR_INVALID_ARG, "from is NULL");
     assert_refused(sgb_alloc(engine, UINT64_C(1) << 63, &address), SGB_ERR_NO_MEMORY,
                    "9223372036854775808 bytes");
