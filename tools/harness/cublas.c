@@ -143,6 +143,7 @@ int cublas_version(void) {
 typedef struct {
     void *operation, *first, *second, *out;
     Heuristic choice;
+    size_t workspace_bytes;
 } Matmul;
 
 static void *layout(int type, int64_t rows, int64_t columns, bool transposed) {
@@ -152,8 +153,10 @@ static void *layout(int type, int64_t rows, int64_t columns, bool transposed) {
     return made;
 }
 
-static bool choose(Matmul *matmul, bool unsplit) {
-    const uint64_t workspace_bytes = WORKSPACE_BYTES;
+static bool choose(Matmul *matmul, MatmulChoice choice) {
+    const bool unsplit = choice == MATMUL_FIRST_UNSPLIT;
+    const uint64_t workspace_bytes = matmul->workspace_bytes =
+        choice == MATMUL_STARVED ? 1024 : WORKSPACE_BYTES;
     const uint32_t no_schemes = 0;
     Heuristic found[CANDIDATES];
     void *preference = NULL;
@@ -182,7 +185,7 @@ static bool choose(Matmul *matmul, bool unsplit) {
     return false;
 }
 
-void *matmul_create(const SgbProduct *p, bool unsplit) {
+void *matmul_create(const SgbProduct *p, MatmulChoice choice) {
     if (!lt.handle)
         return NULL;
     const int32_t transposes_a = (p->flags & SGB_TRANSPOSE_A) != 0,
@@ -196,7 +199,7 @@ void *matmul_create(const SgbProduct *p, bool unsplit) {
     matmul->first = layout(p->dtype, p->k, p->n, transposes_b);
     matmul->second = layout(p->dtype, p->m, p->k, transposes_a);
     matmul->out = layout(p->out_dtype, p->m, p->n, false);
-    if (choose(matmul, unsplit))
+    if (choose(matmul, choice))
         return matmul;
     matmul_destroy(matmul);
     return NULL;
@@ -207,8 +210,8 @@ void matmul_enqueue(void *made, const void *product, CuHandle stream) {
     const SgbProduct *p = product;
     const float alpha = 1, beta = p->c ? 1 : 0;
     LT(cublasLtMatmul, lt.handle, matmul->operation, &alpha, p->b, matmul->first, p->a, matmul->second, &beta,
-       p->out, matmul->out, p->out, matmul->out, matmul->choice.algorithm, lt.workspace, WORKSPACE_BYTES,
-       stream);
+       p->out, matmul->out, p->out, matmul->out, matmul->choice.algorithm, lt.workspace,
+       matmul->workspace_bytes, stream);
 }
 
 void matmul_destroy(void *made) {

@@ -13,9 +13,16 @@ void cublas_close(const SgbEngine *engine);
 // 130000 for 13.0.0.
 int cublas_version(void);
 
-// The first heuristic choice for a contiguous GEMM whose C is `out` or absent, with f32 accumulation
-// and no TF32. With `unsplit`, the first that does not split the reduction. NULL if there is none.
-void *matmul_create(const SgbProduct *product, bool unsplit);
+// Which of cuBLASLt's heuristic choices to take. The last two are the ways in which servers avoid split-K.
+typedef enum {
+    MATMUL_FIRST,
+    MATMUL_FIRST_UNSPLIT,
+    MATMUL_STARVED, // the first with 1 KiB of workspace, as in vLLM
+    MATMUL_CHOICES
+} MatmulChoice;
+
+// For a contiguous GEMM whose C is `out` or absent, with f32 accumulation and no TF32. NULL if there is none.
+void *matmul_create(const SgbProduct *product, MatmulChoice choice);
 void matmul_enqueue(void *matmul, const void *product, CuHandle stream);
 void matmul_destroy(void *matmul);
 

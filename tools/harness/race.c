@@ -1,5 +1,6 @@
 #include "harness/race.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -16,7 +17,7 @@ enum {
 
 typedef struct Runner Runner;
 struct Runner {
-    double *result;
+    double *result; // runners that share one give it their best time
     const Workload *work;
     SgbPlan *plan;      // ours, or else
     Baseline baseline;  // which names either
@@ -33,7 +34,7 @@ struct Race {
     const Bench *bench;
     const Row *row;
     Measurement *result;
-    Runner runners[SGB_MOST_VARIANTS + MOST_EXTRAS + 3];
+    Runner runners[SGB_MOST_VARIANTS + MOST_EXTRAS + MATMUL_CHOICES + 1];
     Workload *works[MOST_EXTRAS + 2];
     int count, work_count;
     SgbLaunch launch; // with the largest workspace that a plan asks for
@@ -99,11 +100,11 @@ void race_enter_cublas(Race *race, const Case *gemm, bool unsplit_too) {
     const SgbProduct *p = work->c.descriptor;
     const Tolerance tolerance = {p->out_dtype,
                                  p->dtype == SGB_F32 ? 5e-5 : 1e-2}; // TF32 would be off by about 3e-4
-    for (int unsplit = 0; unsplit <= unsplit_too; unsplit++) {
-        void *matmul = matmul_create(p, unsplit);
+    for (MatmulChoice choice = MATMUL_FIRST; choice < (unsplit_too ? MATMUL_CHOICES : 1); choice++) {
+        void *matmul = matmul_create(p, choice);
         if (matmul)
             race->runners[race->count++] =
-                (Runner){unsplit ? &race->result->unsplit_us : &race->result->baseline_us,
+                (Runner){choice != MATMUL_FIRST ? &race->result->unsplit_us : &race->result->baseline_us,
                          work,
                          NULL,
                          {"cuBLASLt", matmul_enqueue, matmul_destroy, matmul, tolerance}};
@@ -218,7 +219,8 @@ void race_case(const Bench *bench, const Case *c, const Draw *draw, bool every_v
     }
     run_rounds(&race, rounds);
     for (Runner *runner = race.runners; runner < end; runner++) {
-        *runner->result = median(runner->times, rounds);
+        const double time = median(runner->times, rounds);
+        *runner->result = *runner->result > 0 ? fmin(*runner->result, time) : time;
         if (runner->graph)
             CUDA(cuGraphExecDestroy, runner->graph);
         if (runner->baseline.release)

@@ -47,8 +47,8 @@ typedef struct {
 
 void race_enter_baseline(Race *race, Baseline baseline);
 
-// cuBLASLt on a dense GEMM, unless it is missing. With `unsplit_too`, also its first way that splits no
-// reduction.
+// cuBLASLt on a dense GEMM, unless it is missing. With `unsplit_too`, also the faster of its two ways without
+// split-K.
 void race_enter_cublas(Race *race, const Case *gemm, bool unsplit_too);
 
 // Related work, whose time is reported under its name. With `then_ours`, the case being timed follows each
