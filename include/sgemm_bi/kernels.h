@@ -22,6 +22,7 @@ typedef struct SgbKernelInfo {
     int32_t threads, shared_bytes;
     int32_t registers;   /* per thread; 0 for PTX */
     int32_t spill_bytes; /* of local memory per thread */
+    int32_t specialized; /* 1 if only SGB_ENGINE_SPECIALIZED gives it */
 } SgbKernelInfo;
 
 /* Describes loaded kernel `index`, from 0 to below SgbEngineInfo's `kernels`. Set info->size first. */

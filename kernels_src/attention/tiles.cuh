@@ -29,7 +29,7 @@ SGB_INLINE int slice_start() {
 // Calls body(Constant<format>()). The scalar tier's tiles are f32.
 template <class Body>
 SGB_INLINE void with_tile_format(int type, Body body) {
-    with_format<SGB_SCALAR ? SGB_TYPE_F32 : SGB_TYPE_16>(type, body);
+    with_format<SGB_TILE_TYPE>(type, body);
 }
 
 // The chunks of 16 bytes that the block's threads load at once.

@@ -1,4 +1,4 @@
-// The row operations on contiguous rows of SGB_TYPE, forward or with SGB_BACKWARD.
+// The row operations from SGB_FIRST_OPERATION to SGB_LAST_OPERATION, on contiguous rows of SGB_TYPE.
 // SGB_TEAM threads take a row: a warp, with 8 accumulators in each lane, or a block, with one in each thread.
 // Later passes read the row again from the cache.
 #include "rows/folds.cuh"
@@ -9,7 +9,7 @@ template <int OPERATION>
 struct Row {
     static constexpr bool NORM = OPERATION % SGB_SUM_BACK == SGB_RMS || OPERATION % SGB_SUM_BACK == SGB_LAYER;
     static constexpr bool HAS_X = OPERATION != SGB_SUM_BACK && OPERATION != SGB_MEAN_BACK,
-                          HAS_GRAD = HAS_X && SGB_BACKWARD;
+                          HAS_GRAD = HAS_X && OPERATION >= SGB_SUM_BACK;
     const SgbRowArgs &args;
     int64_t row;
 
@@ -115,7 +115,7 @@ SGB_INLINE void run_rows(const SgbRowArgs &args) {
         for (int64_t row = (int64_t)blockIdx.x * TEAMS + threadIdx.x / SGB_TEAM; row < args.rows;
              row += (int64_t)gridDim.x * TEAMS)
             Row<OPERATION>{args, row}.run();
-    } else if constexpr (OPERATION % SGB_SUM_BACK != SGB_LOG_SOFTMAX) {
+    } else if constexpr (OPERATION != SGB_LAST_OPERATION) {
         run_rows<OPERATION + 1>(args);
     }
 }
@@ -123,5 +123,5 @@ SGB_INLINE void run_rows(const SgbRowArgs &args) {
 extern "C" __global__ void __launch_bounds__(SGB_ROW_LANES, 3)
     SGB_KERNEL(const __grid_constant__ SgbRowArgs args) {
     pdl_wait();
-    run_rows<SGB_BACKWARD ? SGB_SUM_BACK : SGB_SUM>(args);
+    run_rows<SGB_FIRST_OPERATION>(args);
 }

@@ -13,6 +13,7 @@ typedef struct {
     bool ptx;   // the driver finishes the compilation
     bool pdl;   // programmatic dependent launch: a kernel may start while the one before it still runs
     bool every_variant; // is compiled, and not only those that the planner may choose
+    bool specialized;   // as in SGB_ENGINE_SPECIALIZED
     int multiprocessors;
     int shared_bytes;       // that one block may have
     double bytes_per_cycle; // of memory bandwidth, for the whole GPU

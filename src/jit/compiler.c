@@ -55,6 +55,7 @@ int32_t sgb_choose_target(const SgbCompiler *compiler, const SgbEngineOptions *o
         return sgb_fail(SGB_ERR_UNSUPPORTED_ARCH, "%s compiles for nothing from sm_%d to sm_%d", nvrtc->path,
                         SGB_OLDEST_ARCH, newest);
     device->every_variant = options->flags & SGB_ENGINE_EVERY_VARIANT;
+    device->specialized = options->flags & SGB_ENGINE_SPECIALIZED;
     device->ptx = device->ptx || (options->flags & SGB_ENGINE_PTX) || device->target != device->arch;
     // A kernel compiled for an older GPU would not wait for the one before it.
     device->pdl = device->pdl && device->target >= 90;

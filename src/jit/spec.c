@@ -22,3 +22,9 @@ void sgb_name_variant(SgbKernelSpec *spec, const char *variant, const char *back
     snprintf(spec->info.variant, sizeof spec->info.variant, "%s", variant);
     snprintf(spec->info.kernel_family, sizeof spec->info.kernel_family, "%s", backend);
 }
+
+void sgb_specialize(SgbKernelSpec *spec, const char *what) {
+    const size_t used = strlen(spec->info.name);
+    snprintf(spec->info.name + used, sizeof spec->info.name - used, "_%s", what);
+    spec->info.specialized = 1;
+}

@@ -19,6 +19,9 @@ void sgb_start_spec(SgbKernelSpec *spec, uint32_t family, int slot, const char *
 // Gives the kernel the macro SGB_`name`.
 void sgb_define(SgbKernelSpec *spec, const char *name, int value);
 
+// Marks the kernel as one of those that stand in for a general one, and adds "_`what`" to its name.
+void sgb_specialize(SgbKernelSpec *spec, const char *what);
+
 // Says what `force` calls the kernel.
 void sgb_name_variant(SgbKernelSpec *spec, const char *variant, const char *backend);
 

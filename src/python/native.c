@@ -86,7 +86,7 @@ static PyObject *create(PyObject *Py_UNUSED(module), PyObject *arguments) {
     SgbEngineOptions options = {.size = sizeof options,
                                 .scratch_bytes = SGB_NO_SCRATCH,
                                 .log = call_log,
-                                .flags = SGB_ENGINE_ON_DEMAND};
+                                .flags = SGB_ENGINE_ON_DEMAND | SGB_ENGINE_SPECIALIZED};
     SgbEngine *engine = NULL;
     PyObject *log = NULL;
     int32_t status = SGB_OK;

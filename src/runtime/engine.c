@@ -22,7 +22,8 @@ int32_t sgb_read_options(const SgbEngineOptions *given, SgbEngineOptions *option
                         options->scratch_bytes);
     if (options->threads < 0)
         return sgb_fail(SGB_ERR_INVALID_ARG, "threads is %" PRId32 ", below 0", options->threads);
-    if (options->flags & ~(SGB_ENGINE_PTX | SGB_ENGINE_EVERY_VARIANT | SGB_ENGINE_ON_DEMAND))
+    if (options->flags &
+        ~(SGB_ENGINE_PTX | SGB_ENGINE_EVERY_VARIANT | SGB_ENGINE_ON_DEMAND | SGB_ENGINE_SPECIALIZED))
         return sgb_fail(SGB_ERR_INVALID_ARG, "flags is 0x%" PRIx32 ", which has an unknown bit",
                         options->flags);
     SGB_TRY(sgb_check_families(options->families));

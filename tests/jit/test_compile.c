@@ -36,18 +36,21 @@ static void check_note(void *user, const char *message, int32_t done, int32_t to
 static void every_kernel_compiles_within_its_limits(void **state) {
     const bool has_locale = setlocale(LC_ALL, "C.UTF-8");
     for (char **architecture = *state; *architecture; architecture++) {
-        Totals totals = {*architecture, 0, 0};
-        const SgbEngineOptions options = {.size = sizeof options,
-                                          .families = SGB_ALL_FAMILIES,
-                                          .log = check_note,
-                                          .log_user = &totals,
-                                          .flags = SGB_ENGINE_EVERY_VARIANT};
-        assert_ok(sgb_compile(*architecture, &options, check_kernel, &totals));
-        print_message("%s: %d dense kernels\n", *architecture, totals.kernels);
-        assert_in_range(totals.kernels, 20, 160);
-        assert_int_equal(totals.faults, 0);
-        assert_string_equal(setlocale(LC_ALL, NULL), has_locale ? "C.UTF-8" : "C");
-        assert_true(uselocale((locale_t)0) == LC_GLOBAL_LOCALE);
+        for (uint32_t specialized = 0; specialized <= SGB_ENGINE_SPECIALIZED;
+             specialized += SGB_ENGINE_SPECIALIZED) {
+            Totals totals = {*architecture, 0, 0};
+            const SgbEngineOptions options = {.size = sizeof options,
+                                              .families = SGB_ALL_FAMILIES,
+                                              .log = check_note,
+                                              .log_user = &totals,
+                                              .flags = SGB_ENGINE_EVERY_VARIANT | specialized};
+            assert_ok(sgb_compile(*architecture, &options, check_kernel, &totals));
+            print_message("%s: %d dense kernels\n", *architecture, totals.kernels);
+            assert_in_range(totals.kernels, 20, 160);
+            assert_int_equal(totals.faults, 0);
+            assert_string_equal(setlocale(LC_ALL, NULL), has_locale ? "C.UTF-8" : "C");
+            assert_true(uselocale((locale_t)0) == LC_GLOBAL_LOCALE);
+        }
     }
 }
 

@@ -58,7 +58,7 @@ TEST(kernel_info_keeps_its_layout) {
     AT(size, 0, 8); AT(name, 8, 96); AT(variant, 104, 64); AT(kernel_family, 168, 16); AT(family, 184, 4);
     AT(role, 188, 4); AT(tier, 192, 4); AT(dtypes, 196, 4); AT(layouts, 200, 4); AT(tile_m, 204, 4);
     AT(tile_n, 208, 4); AT(tile_k, 212, 4); AT(stages, 216, 4); AT(threads, 220, 4); AT(shared_bytes, 224, 4);
-    AT(registers, 228, 4); AT(spill_bytes, 232, 4);
+    AT(registers, 228, 4); AT(spill_bytes, 232, 4); AT(specialized, 236, 4);
 }
 
 TEST(cache_info_keeps_its_layout) {
@@ -175,7 +175,7 @@ TEST(constants_keep_their_values) {
     IS(SGB_DEVICE_CPU, -2); IS(SGB_DEVICE_CPU_AMPERE, -3); IS(SGB_STREAM_LEGACY, 1);
     IS(SGB_STREAM_PER_THREAD, 2); IS(SGB_NO_SCRATCH, -1); IS(SGB_ENGINE_PTX, 1); IS(SGB_KERNEL_PRODUCT, 0);
     IS(SGB_KERNEL_BIAS_GRADIENT, 1); IS(SGB_KERNEL_SUPPORT, 2);
-    IS(SGB_ENGINE_EVERY_VARIANT, 2); IS(SGB_ENGINE_ON_DEMAND, 4);
+    IS(SGB_ENGINE_EVERY_VARIANT, 2); IS(SGB_ENGINE_ON_DEMAND, 4); IS(SGB_ENGINE_SPECIALIZED, 8);
     IS(SGB_F64, 3); IS(SGB_E4M3, 4); IS(SGB_I32, 5); IS(SGB_FAMILY_QUANTIZED, 2); IS(SGB_FAMILY_BINARY, 4);
     IS(SGB_FAMILY_QR, 8); IS(SGB_FAMILY_ROWS, 16); IS(SGB_FAMILY_ATTENTION, 32); IS(SGB_FAMILY_GROUPED, 64);
     IS(SGB_FORMAT_FP8, 1); IS(SGB_FORMAT_FP8_TENSOR, 2); IS(SGB_FORMAT_FP4, 3); IS(SGB_FORMAT_SIGN, 4);

@@ -80,6 +80,7 @@ static void check_description(const Table *table, const Row *row, Case *c) {
 
 TEST(a_plan_tells_what_runs) {
     walk_all(90, 0, 60, check_description);
+    walk_all(90, SGB_ENGINE_SPECIALIZED, 60, check_description);
     walk_all(86, 0, 60, check_description);
 }
 
@@ -94,13 +95,17 @@ static void reach(const Table *table, const Row *row, Case *c) {
     seen_count += known == seen_count;
     if (row->use != TIMED && planned(row, c))
         table_reach(table, c->plan);
+    const char *name = NULL;
+    for (int i = 0; row->use == EACH_VARIANT && (name = table->op->kernels->variant(i).name); i++)
+        if (case_force(c, name) && planned(row, c))
+            table_reach(table, c->plan);
 }
 
 // sgb verify fails otherwise, on a GPU that CI lacks.
 TEST(the_compared_cases_reach_every_operation_and_kernel) {
     static const int ARCHS[] = {80, 86, 90, 120};
-    for (size_t i = 0; i < SGB_COUNT(ARCHS); i++) {
-        start(ARCHS[i], 0);
+    for (size_t i = 0; i < 2 * SGB_COUNT(ARCHS); i++) {
+        start(ARCHS[i / 2], i % 2 ? SGB_ENGINE_SPECIALIZED : 0);
         for (int op = 0; op < SGB_OP_COUNT; op++) {
             Table table = hollow_table(op, test_seed() + i);
             int operations = 0;
@@ -108,10 +113,10 @@ TEST(the_compared_cases_reach_every_operation_and_kernel) {
             walk(&table, 0, reach);
             while (table.op->operations[operations])
                 operations++;
-            assert_int_equal(seen_count, operations);
+            assert_true(seen_count == operations || table.kernel_count == 0);
             for (int j = 0; j < table.kernel_count; j++)
                 if (!table.reached[j])
-                    fail_msg("no case reaches %s on sm_%d", table.kernels[j].info.name, ARCHS[i]);
+                    fail_msg("no case reaches %s on sm_%d", table.kernels[j].info.name, ARCHS[i / 2]);
             table_close(&table);
         }
         stop();
@@ -224,6 +229,7 @@ static void compile_what_runs(const Table *table, const Row *row, Case *c) {
 
 TEST(on_demand_a_call_compiles_only_its_own_kernels_and_only_once) {
     walk_all(90, SGB_ENGINE_ON_DEMAND, 20, compile_what_runs);
+    walk_all(90, SGB_ENGINE_ON_DEMAND | SGB_ENGINE_SPECIALIZED, 20, compile_what_runs);
 }
 
 // The sanitisers watch for overflow.

@@ -14,6 +14,11 @@ const Row *op_rows(int op) {
 Table table_open(int op, const SgbDevice *device, uint64_t seed) {
     Table table = {sgb_ops[op], op_rows(op), .seed = seed};
     must(sgb_list_kernels(table.op->family, device, &table.kernels, &table.kernel_count));
+    int kept = 0;
+    for (int i = 0; i < table.kernel_count; i++)
+        if (table.kernels[i].info.specialized == device->specialized)
+            table.kernels[kept++] = table.kernels[i];
+    table.kernel_count = kept;
     table.reached = must_allocate((size_t)table.kernel_count, sizeof *table.reached);
     return table;
 }

@@ -55,7 +55,7 @@ const Row *op_rows(int op);
 typedef struct {
     const SgbOp *op;
     const Row *rows;
-    SgbKernelSpec *kernels; // that the op has on the device
+    SgbKernelSpec *kernels; // that the op has on the device; on a specialised one, only those that are
     bool *reached;          // for each of those
     int kernel_count;
     uint64_t seed;

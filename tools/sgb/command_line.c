@@ -36,6 +36,7 @@ static const char HELP[] =
     "  --shape M,K,N     Your own shape, for a --suite, or with --op forward|dx|dw, --dtype bf16|f16|f32,\n"
     "                    --tier tensor|scalar and --layout kn|nk (of the forward GEMM's weights).\n"
     "  --variants        Also time every variant that can run each case.\n"
+    "  --specialized     Time the kernels for one type and layout each, which Python uses.\n"
     "  --json            Print one JSON object for each case.\n"
     "Options of compile:\n"
     "  --arch sm_XX      The architecture, from sm_80.\n"
@@ -60,6 +61,7 @@ static const struct option OPTIONS[] = {{"device", required_argument, NULL, 'd'}
                                         {"layout", required_argument, NULL, 'l'},
                                         {"count", required_argument, NULL, 'N'},
                                         {"variants", no_argument, NULL, 'v'},
+                                        {"specialized", no_argument, NULL, 'z'},
                                         {"json", no_argument, NULL, 'j'},
                                         {"arch", required_argument, NULL, 'a'},
                                         {"clear", no_argument, NULL, 'C'},
@@ -72,7 +74,7 @@ static const struct {
     int (*run)(const Arguments *arguments);
 } COMMANDS[] = {{"info", "dfcnpF", run_info},
                 {"verify", "dfcnprFa", run_verify},
-                {"bench", "dfcnprsSotTlNvj", run_bench},
+                {"bench", "dfcnprsSotTlNvzj", run_bench},
                 {"compile", "cnpaF", run_compile},
                 {"cache", "cC", run_cache}};
 
@@ -119,6 +121,7 @@ static void take_option(Arguments *a, int letter, const char *value) {
     if (letter == 'N')
         a->count = number("count", value, 1, 100000);
     a->engine.flags |= letter == 'p' ? SGB_ENGINE_PTX : 0;
+    a->engine.flags |= letter == 'z' ? SGB_ENGINE_SPECIALIZED : 0;
     a->variants |= letter == 'v';
     a->clear |= letter == 'C';
     a->json |= letter == 'j';

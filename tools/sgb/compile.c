@@ -6,10 +6,13 @@
 
 typedef struct {
     int kernels, spilling;
+    bool specialized; // which kernels to list
 } Totals;
 
 static void print_kernel(void *user, const SgbKernelInfo *info) {
     Totals *totals = user;
+    if (info->specialized != totals->specialized)
+        return;
     if (totals->kernels++ == 0)
         printf("%-44s %7s %9s %12s %11s\n", "kernel", "threads", "registers", "shared bytes", "spill bytes");
     totals->spilling += info->spill_bytes > 0;
@@ -23,7 +26,11 @@ int run_compile(const Arguments *arguments) {
     options.flags |= SGB_ENGINE_EVERY_VARIANT;
     if (!arguments->arch)
         usage_error("compile needs --arch, such as --arch sm_90a");
-    const int32_t status = sgb_compile(arguments->arch, &options, print_kernel, &totals);
+    int32_t status = sgb_compile(arguments->arch, &options, print_kernel, &totals);
+    options.flags |= SGB_ENGINE_SPECIALIZED; // which is what Python looks for in the cache
+    totals.specialized = true;
+    if (status == SGB_OK)
+        status = sgb_compile(arguments->arch, &options, print_kernel, &totals);
     clear_progress();
     if (status == SGB_ERR_INVALID_ARG || status == SGB_ERR_UNSUPPORTED_ARCH)
         usage_error("%s", sgb_last_error());

@@ -5,11 +5,18 @@
 #include "base/parallel.h"
 #include "cli.h"
 #include "harness/compare.h"
+#include "runtime/engine.h"
 
 typedef struct {
     bool exists;
     SgbHash hash;
 } Digest;
+
+typedef struct {
+    Digest digests[SGB_OP_COUNT][2];
+    Score total;
+    int kernels, reached;
+} Results;
 
 static void show_row(const char *name, int done, int total) {
     show_progress("verifying", name, done, total);
@@ -45,6 +52,48 @@ static int verify_op(const Comparison *comparison, const Table *table, Digest *d
     return reached;
 }
 
+// Of the ops in `families`, those that have specialised kernels there.
+static uint32_t specialized_ops(const SgbEngine *engine, uint32_t families) {
+    SgbDevice device = engine->context.device;
+    uint32_t found = 0;
+    device.specialized = true;
+    for (int op = 0; op < SGB_OP_COUNT; op++) {
+        Table table = table_open(op, &device, 0);
+        found |= table.kernel_count ? 1U << op : 0;
+        table_close(&table);
+    }
+    return found & families;
+}
+
+static void verify_ops(const Comparison *comparison, uint32_t families, uint64_t seed, Results *results) {
+    for (int op = 0; op < SGB_OP_COUNT; op++) {
+        if (!(families >> op & 1))
+            continue;
+        Table table = comparison_table(comparison, op, seed);
+        results->reached += verify_op(comparison, &table, results->digests[op], &results->total);
+        results->kernels += table.kernel_count;
+        table_close(&table);
+    }
+}
+
+// Their results equal the CPU's too, so they add no digests.
+static void verify_specialized(Comparison comparison, SgbEngineOptions options, uint64_t seed,
+                               Results *results) {
+    options.families = specialized_ops(comparison.engine, options.families);
+    options.flags |= SGB_ENGINE_SPECIALIZED;
+    if (!options.families)
+        return;
+    SgbEngine *engine = open_engine(&options);
+    Results own = {.total = results->total};
+    comparison.engine = engine;
+    printf("The specialised kernels, which Python uses:\n");
+    verify_ops(&comparison, options.families, seed, &own);
+    results->total = own.total;
+    results->kernels += own.kernels;
+    results->reached += own.reached;
+    sgb_engine_destroy(engine);
+}
+
 int run_verify(const Arguments *arguments) {
     const double start = sgb_seconds();
     SgbEngineOptions options = arguments->engine;
@@ -60,31 +109,25 @@ int run_verify(const Arguments *arguments) {
     printf("%s, %s, %s arithmetic, seed %" PRIu64 "\n", info.name, info.architecture, arithmetic,
            arguments->seed);
 
-    Digest digests[SGB_OP_COUNT][2] = {{{0}}};
-    Score total = {0};
-    int kernels = 0, reached = 0;
-    for (int op = 0; op < SGB_OP_COUNT; op++) {
-        if (!(options.families >> op & 1))
-            continue;
-        Table table = comparison_table(&comparison, op, arguments->seed);
-        reached += verify_op(&comparison, &table, digests[op], &total);
-        kernels += table.kernel_count;
-        table_close(&table);
-    }
+    Results results = {0};
+    const Score *total = &results.total;
+    verify_ops(&comparison, options.families, arguments->seed, &results);
     if (on_gpu)
-        printf("%d of %d kernels ran\n", reached, kernels);
+        verify_specialized(comparison, options, arguments->seed, &results);
+    if (on_gpu)
+        printf("%d of %d kernels ran\n", results.reached, results.kernels);
     for (int i = 0; i < SKIPS; i++)
-        if (total.skipped[i])
-            printf("%d skipped because %s\n", total.skipped[i], SKIP_REASONS[i]);
-    printf("%s in %.1f s\n", total.differ ? "FAILED" : "passed", sgb_seconds() - start);
+        if (total->skipped[i])
+            printf("%d skipped because %s\n", total->skipped[i], SKIP_REASONS[i]);
+    printf("%s in %.1f s\n", total->differ ? "FAILED" : "passed", sgb_seconds() - start);
     for (int op = 0; op < SGB_OP_COUNT; op++)
         for (int tier = SGB_TIER_SCALAR; tier <= SGB_TIER_TENSOR; tier++) {
-            const SgbDigest digest = sgb_hash_finish(digests[op][tier].hash);
-            if (digests[op][tier].exists)
+            const SgbDigest digest = sgb_hash_finish(results.digests[op][tier].hash);
+            if (results.digests[op][tier].exists)
                 printf("digest %s %s%-6s %s\n", sgb_ops[op]->name, tier ? "tensor-" : "scalar ",
                        tier ? arithmetic : "", digest.text);
         }
     sgb_engine_destroy(reference);
     sgb_engine_destroy(engine);
-    return total.differ ? EXIT_FAILURE : EXIT_SUCCESS;
+    return total->differ ? EXIT_FAILURE : EXIT_SUCCESS;
 }

@@ -28,14 +28,13 @@ static const Variant VARIANTS[] = {{"attention_fma_64", SGB_TIER_SCALAR, 64, {4,
                                    {"attention_mma_256", SGB_TIER_TENSOR, 256, {4, 32, 1}, {4, 16, 1}}};
 
 typedef struct {
-    int slot, warps, step, stages, shared_bytes;
+    int warps, step, stages, shared_bytes;
 } Kernel;
 
 // The sizes are those of kernels_src/attention/tiles.cuh, and each kernel checks its own.
 static Kernel kernel_of(const Variant *v, Pass pass) {
     const bool forward = pass == FORWARD;
-    Kernel kernel = {FIRST_TILED_SLOT + (int)(v - VARIANTS) * PASSES + (int)pass,
-                     forward ? v->forward.warps : v->backward.warps,
+    Kernel kernel = {forward ? v->forward.warps : v->backward.warps,
                      forward ? v->forward.step : v->backward.step,
                      forward ? v->forward.stages : v->backward.stages};
     const int pitch = v->head_dim * (v->tier == SGB_TIER_SCALAR ? 4 : 2) + 16;
@@ -49,30 +48,45 @@ static const char *backend_of(const Variant *v) {
     return v->tier == SGB_TIER_SCALAR ? "fma" : "mma";
 }
 
+// The second slot of each pair is for f16 alone, in a specialised kernel on tensor cores.
+static int slot_of(const SgbDevice *device, const Variant *v, Pass pass, int type) {
+    return FIRST_TILED_SLOT + 2 * ((int)(v - VARIANTS) * PASSES + (int)pass) +
+           (device->specialized && v->tier == SGB_TIER_TENSOR && type == SGB_TYPE_F16);
+}
+
 static int count_slots(void) {
-    return FIRST_TILED_SLOT + SGB_COUNT(VARIANTS) * PASSES;
+    return FIRST_TILED_SLOT + 2 * SGB_COUNT(VARIANTS) * PASSES;
 }
 
 static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     static const char *const NAMES[][2] = {
         {"forward", "attention/forward.cu"}, {"dq", "attention/dq.cu"}, {"dkv", "attention/dkv.cu"}};
-    (void)device;
     sgb_start_spec(spec, SGB_FAMILY_ATTENTION, slot, "attention_rows", "attention/rows.cu");
     spec->info.threads = 32 * ROW_WARPS;
     sgb_define(spec, "PLAIN_POINTERS", 1);
     if (slot == SLOT_ROWS)
         return true;
-    const Variant *v = &VARIANTS[(slot - FIRST_TILED_SLOT) / PASSES];
-    const Pass pass = (Pass)((slot - FIRST_TILED_SLOT) % PASSES);
+    const int index = slot - FIRST_TILED_SLOT, type = index % 2 ? SGB_TYPE_F16 : SGB_TYPE_BF16;
+    const Variant *v = &VARIANTS[index / 2 / PASSES];
+    const Pass pass = (Pass)(index / 2 % PASSES);
+    const bool specialized = device->specialized && v->tier == SGB_TIER_TENSOR;
+    if (slot_of(device, v, pass, type) != slot)
+        return false;
     const Kernel kernel = kernel_of(v, pass);
     snprintf(spec->info.name, sizeof spec->info.name, "attention_%s_%s_%d", NAMES[pass][0], backend_of(v),
              v->head_dim);
+    if (specialized)
+        sgb_specialize(spec, type == SGB_TYPE_F16 ? "f16" : "bf16");
     sgb_name_variant(spec, v->name, backend_of(v));
     spec->file = NAMES[pass][1];
     spec->info.tier = v->tier;
     spec->info.threads = 32 * kernel.warps;
     spec->info.shared_bytes = kernel.shared_bytes;
     sgb_define(spec, "SCALAR", v->tier == SGB_TIER_SCALAR);
+    sgb_define(spec, "TILE_TYPE",
+               v->tier == SGB_TIER_SCALAR ? SGB_TYPE_F32
+               : specialized              ? type
+                                          : SGB_TYPE_16);
     sgb_define(spec, "HEAD_DIM", v->head_dim);
     sgb_define(spec, "WARPS", kernel.warps);
     sgb_define(spec, "STEP", kernel.step);
@@ -126,7 +140,7 @@ static void emit_tiles(SgbSink *sink, const Variant *v, Pass pass, SgbAttentionA
                                                      : sgb_max(args.head_dim, args.v_head_dim);
     SgbStep step;
     args.phase = phase;
-    sgb_start_step(&step, kernel.slot, &args, sizeof args);
+    sgb_start_step(&step, slot_of(sink->device, v, pass, args.type), &args, sizeof args);
     step.grid[0] = (uint32_t)tiles_of(&args, kernel, pass);
     step.grid[1] = phase == SGB_ALL_SEGMENTS ? 1 : (uint32_t)args.segments;
     step.grid[2] = phase == SGB_SEGMENT_MAXIMA ? 1 : (uint32_t)sgb_ceil_div(columns, SLICE);

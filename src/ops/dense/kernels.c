@@ -6,7 +6,13 @@
 #include "ops/dense/tiled.h"
 #include "sgemm_bi/dense.h"
 
-enum { TYPES = 2, SLOTS_PER_VARIANT = TYPES * SGB_LAYOUTS };
+// What a kernel may be compiled for.
+static const struct {
+    int type;
+    const char *name;
+} TYPES[] = {{SGB_TYPE_F32, "f32"}, {SGB_TYPE_BF16, "bf16"}, {SGB_TYPE_F16, "f16"}, {SGB_TYPE_16, "16bit"}};
+
+enum { EITHER_16 = 3, SLOTS_PER_VARIANT = SGB_COUNT(TYPES) * SGB_LAYOUTS };
 
 static const char *const FILES[] = {"dense/gemm_fma.cu", "dense/gemm_mma.cu", "dense/gemm_wgmma.cu"};
 
@@ -19,11 +25,22 @@ static const struct {
     uint32_t flags;
 } LAYOUTS[] = {{"nn", 0}, {"nt", SGB_TRANSPOSE_B}, {"tn", SGB_TRANSPOSE_A}, {"ones", 0}};
 
-// A wgmma variant is one kernel, in the slot of its first layout: its main loop is small beside its epilogue.
-int sgb_dense_slot(const SgbVariant *variant, int type, SgbLayouts layouts) {
-    const int within = variant->backend == SGB_WGMMA ? __builtin_ctz(variant->narrow_layouts) : (int)layouts;
+static int type_index(int type) {
+    return type == SGB_TYPE_16 ? EITHER_16 : type;
+}
+
+static int slot_of(const SgbVariant *variant, int type, SgbLayouts layouts) {
     return SGB_SUPPORT_SLOTS + (int)(variant - sgb_variants) * SLOTS_PER_VARIANT +
-           (type != SGB_TYPE_F32) * SGB_LAYOUTS + within;
+           type_index(type) * SGB_LAYOUTS + (int)layouts;
+}
+
+// Unless it is specialised, a wgmma variant is one kernel, in the slot of its first layout.
+int sgb_dense_slot(const SgbDevice *device, const SgbVariant *variant, int type, SgbLayouts layouts) {
+    if (variant->backend != SGB_WGMMA)
+        return slot_of(variant, type == SGB_TYPE_F32 ? type : SGB_TYPE_16, layouts);
+    return device->specialized
+               ? slot_of(variant, type, layouts)
+               : slot_of(variant, SGB_TYPE_16, (SgbLayouts)__builtin_ctz(variant->narrow_layouts));
 }
 
 static int count_slots(void) {
@@ -32,12 +49,14 @@ static int count_slots(void) {
 
 void sgb_describe_dense(SgbKernelSpec *spec, const SgbVariant *v, int type, SgbLayouts layouts,
                         int shared_bytes) {
-    sgb_start_spec(spec, SGB_FAMILY_DENSE, sgb_dense_slot(v, type, layouts), v->name, FILES[v->backend]);
+    sgb_start_spec(spec, SGB_FAMILY_DENSE, slot_of(v, type, layouts), v->name, FILES[v->backend]);
     SgbKernelInfo *info = &spec->info;
-    const unsigned served = v->backend == SGB_WGMMA ? v->narrow_layouts : 1U << layouts;
-    if (v->backend != SGB_WGMMA)
-        snprintf(info->name, sizeof info->name, "%s_%s_%s", v->name, type == SGB_TYPE_F32 ? "f32" : "16bit",
+    const bool any_layout = v->backend == SGB_WGMMA && type == SGB_TYPE_16;
+    const unsigned served = any_layout ? v->narrow_layouts : 1U << layouts;
+    if (!any_layout)
+        snprintf(info->name, sizeof info->name, "%s_%s_%s", v->name, TYPES[type_index(type)].name,
                  LAYOUTS[layouts].name);
+    info->specialized = type == SGB_TYPE_BF16 || type == SGB_TYPE_F16;
     sgb_describe_tile(spec, v, shared_bytes);
     if (layouts == SGB_ONES_N)
         info->role = SGB_KERNEL_BIAS_GRADIENT;
@@ -55,12 +74,11 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
         sgb_start_spec(spec, SGB_FAMILY_DENSE, slot, SUPPORT[slot].name, SUPPORT[slot].file);
         return true;
     }
-    const int index = slot - SGB_SUPPORT_SLOTS,
-              type = index / SGB_LAYOUTS % TYPES ? SGB_TYPE_16 : SGB_TYPE_F32;
+    const int index = slot - SGB_SUPPORT_SLOTS, type = TYPES[index % SLOTS_PER_VARIANT / SGB_LAYOUTS].type;
     const SgbLayouts layouts = (SgbLayouts)(index % SGB_LAYOUTS);
     const SgbVariant *variant = &sgb_variants[index / SLOTS_PER_VARIANT];
     if (!sgb_variant_fits(variant, device) || !sgb_variant_takes(variant, type, layouts) ||
-        sgb_dense_slot(variant, type, layouts) != slot)
+        sgb_dense_slot(device, variant, type == SGB_TYPE_16 ? SGB_TYPE_BF16 : type, layouts) != slot)
         return false;
     sgb_describe_dense(spec, variant, type, layouts, sgb_kernel_shared_bytes(variant, type, layouts));
     return true;

@@ -8,7 +8,7 @@ enum { SGB_SLOT_SUM_SEGMENTS, SGB_SLOT_ALIGN_ROWS, SGB_SUPPORT_SLOTS };
 
 extern const SgbKernelTable sgb_dense_kernels;
 
-int sgb_dense_slot(const SgbVariant *variant, int type, SgbLayouts layouts);
+int sgb_dense_slot(const SgbDevice *device, const SgbVariant *variant, int type, SgbLayouts layouts);
 
 // `type` is SGB_TYPE_F32 or SGB_TYPE_16.
 void sgb_describe_dense(SgbKernelSpec *spec, const SgbVariant *variant, int type, SgbLayouts layouts,

@@ -33,7 +33,7 @@ static void emit_gemm(SgbSink *sink, const SgbGemmProblem *p, const SgbGemmChoic
                      sgb_stored_a(p),
                      sgb_stored_b(p),
                      sgb_tiling(p, v, choice->split_k),
-                     sgb_dense_slot(v, p->b.type, sgb_dense_layouts(p)),
+                     sgb_dense_slot(sink->device, v, p->b.type, sgb_dense_layouts(p)),
                      sgb_kernel_shared_bytes(v, p->b.type, sgb_dense_layouts(p))};
     if (choice->copies_a)
         emit_copy(sink, &gemm.a, &workspace);

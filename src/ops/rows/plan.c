@@ -4,8 +4,9 @@
 
 #include "base/sizes.h"
 
-// A row kernel's slot is 4 type + 2 backward + by_block.
-enum { SLOT_COLUMNS = 3 * 4 };
+// A row kernel's slot is 2 (3 operation + type) + by_block. Unless it is specialised, it takes all forward or
+// all backward operations, and has the slot of the first.
+enum { SLOT_COLUMNS = 2 * 3 * SGB_WEIGHT_GRADIENT };
 enum {
     MOST_BLOCKS = 1 << 24,
     COLUMN_THREADS = 512,
@@ -23,20 +24,28 @@ static int count_slots(void) {
 
 static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     static const char *const TYPES[] = {"f32", "bf16", "f16"};
-    (void)device;
+    static const char *const OPERATIONS[] = {"sum",        "mean",    "rms_norm",
+                                             "layer_norm", "softmax", "log_softmax"};
+    const int type = slot / 2 % 3, operation = slot / 6;
+    const bool backward = operation >= SGB_SUM_BACK;
     if (slot == SLOT_COLUMNS) {
         sgb_start_spec(spec, SGB_FAMILY_ROWS, slot, "column_sums", "rows/column_sums.cu");
         sgb_name_variant(spec, NAMES[BY_COLUMN], "");
         spec->info.threads = COLUMN_THREADS;
         return true;
     }
+    if (!device->specialized && operation % SGB_SUM_BACK)
+        return false;
     sgb_start_spec(spec, SGB_FAMILY_ROWS, slot, "", "rows/rows.cu");
-    snprintf(spec->info.name, sizeof spec->info.name, "rows_%s_%s_%s", slot & 2 ? "backward" : "forward",
-             slot & 1 ? "block" : "warp", TYPES[slot / 4]);
+    snprintf(spec->info.name, sizeof spec->info.name, "rows_%s_%s_%s", backward ? "backward" : "forward",
+             slot & 1 ? "block" : "warp", TYPES[type]);
+    if (device->specialized)
+        sgb_specialize(spec, OPERATIONS[operation % SGB_SUM_BACK]);
     sgb_name_variant(spec, NAMES[slot & 1], "");
-    spec->info.dtypes = 1U << slot / 4;
-    sgb_define(spec, "TYPE", slot / 4);
-    sgb_define(spec, "BACKWARD", slot / 2 % 2);
+    spec->info.dtypes = 1U << type;
+    sgb_define(spec, "TYPE", type);
+    sgb_define(spec, "FIRST_OPERATION", operation);
+    sgb_define(spec, "LAST_OPERATION", device->specialized ? operation : operation + SGB_LOG_SOFTMAX);
     sgb_define(spec, "TEAM", slot & 1 ? SGB_ROW_LANES : 32);
     return true;
 }
@@ -56,9 +65,9 @@ static void start_columns(SgbStep *step, const SgbRowArgs *args) {
     step->shared_bytes = step->block[0] * step->block[1] * sizeof(float);
 }
 
-static void start_rows(SgbStep *step, const SgbRowArgs *args, bool by_block) {
-    sgb_start_step(step, 4 * args->type + 2 * (args->operation >= SGB_SUM_BACK) + by_block, args,
-                   sizeof *args);
+static void start_rows(SgbStep *step, const SgbDevice *device, const SgbRowArgs *args, bool by_block) {
+    const int first = args->operation - (device->specialized ? 0 : args->operation % SGB_SUM_BACK);
+    sgb_start_step(step, 2 * (3 * first + args->type) + by_block, args, sizeof *args);
     step->block[0] = SGB_ROW_LANES;
     step->grid[0] =
         (uint32_t)sgb_min(sgb_ceil_div(args->rows, by_block ? 1 : SGB_ROW_LANES / 32), MOST_BLOCKS);
@@ -94,7 +103,7 @@ void sgb_emit_rows(SgbSink *sink, const void *problem, const void *choice) {
         if (variant == BY_COLUMN)
             start_columns(&step, &p->parts[i]);
         else
-            start_rows(&step, &p->parts[i], variant == BY_BLOCK);
+            start_rows(&step, sink->device, &p->parts[i], variant == BY_BLOCK);
         sgb_emit(sink, SGB_FAMILY_ROWS, &step);
     }
 }
