@@ -1,11 +1,12 @@
 #!/usr/bin/env python3
-"""Turns the output of `sgb bench --json` into the manual's chart (SVG) or tables (Markdown)."""
+"""Turns the output of `sgb bench --json` into the manual's chart (SVG) or table (Markdown)."""
 
 import argparse
 import json
 import math
 import statistics
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
@@ -14,59 +15,31 @@ WIDTH, LEFT, RIGHT, TOP, ROW = 760, 110, 130, 56, 34
 SLOWEST, FASTEST = 0.35, 10.0
 TICKS = (0.5, 0.7, 1, 1.4, 2, 3, 5, 8)
 UNCAPPED = ("binary", "qr")  # their instructions' ceilings are not measured
-EXTRAS = ("quantize", "quantize_tensor", "with_packing", "packing")
+UNCHARTED = ("host", "qr")
 
 
 @dataclass(frozen=True)
 class Case:
-    """One line of the benchmark's output."""
+    """One line of the benchmark's output. What was not measured is None."""
 
     suite: str
-    label: str
-    shape: str
     device: str
-    us: float
-    speed: float
+    speed: float | None
     unsplit_speed: float | None
-    rate: str
     share: float | None
-    extras: str
 
 
-def parse(line: str) -> Case | None:
-    """Returns None for a case that has no baseline."""
+def parse(line: str) -> Case:
     row = json.loads(line)
-    if not row["baseline_us"]:
-        return None
-    rate = ""
-    if "ceiling" in row:
-        by_memory = row["ceiling"] == "memory" and row["suite"] not in UNCAPPED
-        rate = (
-            f"{row['gb_per_s']:.0f} GB/s"
-            if by_memory
-            else f"{row['tflops']:.{1 if row['tflops'] < 10 else 0}f} TFLOP/s"
-        )
-        rate = rate.replace("FLOP", "OP") if row["suite"] == "binary" else rate
     suite = row["suite"]
     if suite in ("fp8", "fp4"):
         suite += ", M ≤ 16" if row["m"] <= 16 else f", M = {row['m']}"
-    extras = [
-        f"{name.replace('_', ' ')}: {row[f'{name}_us']:.1f} µs"
-        + (f" ({row[f'{name}_copy_share']:.0%} of a copy)" if f"{name}_copy_share" in row else "")
-        for name in EXTRAS
-        if f"{name}_us" in row
-    ]
     return Case(
         suite=suite,
-        label=f"{row['op']} {row['dtype']}" + (" nk" if row["layout"] == "nk" else ""),
-        shape=f"{row['m']}, {row['k']}, {row['n']}",
         device=row["device"],
-        us=row["us"],
-        speed=row["baseline_us"] / row["us"],
-        unsplit_speed=row["unsplit_us"] / row["us"] if row["unsplit_us"] else None,
-        rate=rate,
+        speed=row["baseline_us"] and row["baseline_us"] / row["us"],
+        unsplit_speed=row["unsplit_us"] and row["unsplit_us"] / row["us"],
         share=None if suite in UNCAPPED else row.get("ceiling_share"),
-        extras="; ".join(extras),
     )
 
 
@@ -78,7 +51,11 @@ def position(speed: float) -> float:
 
 def chart(suites: dict[str, list[Case]]) -> str:
     """Draws a dot for every case and a bar at each suite's geometric mean."""
-    suites = {name: cases for name, cases in suites.items() if name not in ("host", "qr")}
+    suites = {
+        name: cases for name, cases in suites.items() if name not in UNCHARTED and cases[0].speed
+    }
+    if not suites:
+        sys.exit("there is no kernel time with a cuBLAS baseline to draw")
     bottom = TOP + ROW * len(suites)
     device = escape(next(iter(suites.values()))[0].device)
     parts = [
@@ -94,7 +71,7 @@ def chart(suites: dict[str, list[Case]]) -> str:
         parts.append(f'<path d="M{x} {TOP}V{bottom}" stroke="{colour}"/>')
         parts.append(f'<text x="{x}" y="{bottom + 20}" text-anchor="middle">{tick}</text>')
     for i, (name, cases) in enumerate(suites.items()):
-        y, speeds = TOP + ROW * i + ROW // 2, [case.speed for case in cases]
+        y, speeds = TOP + ROW * i + ROW // 2, [case.speed for case in cases if case.speed]
         mean = statistics.geometric_mean(speeds)
         parts.append(f'<text x="12" y="{y + 4}">{escape(name)}</text>')
         for j, speed in enumerate(speeds):
@@ -110,35 +87,33 @@ def chart(suites: dict[str, list[Case]]) -> str:
     return "\n".join([*parts, "</svg>"])
 
 
-def tables(suites: dict[str, list[Case]]) -> str:
-    """Lists each suite's summary, and then every case."""
-    lines = ["| Suite | Cases | Speed | Worst | Against unsplit |", "|---|--:|--:|--:|--:|"]
+def cell(
+    values: list[float | None],
+    style: str = ".2f",
+    summary: Callable[[list[float]], float] = statistics.geometric_mean,
+) -> str:
+    known = [value for value in values if value]
+    return format(summary(known), style) if known else ""
+
+
+def table(suites: dict[str, list[Case]]) -> str:
+    """Sums up each suite."""
+    lines = [
+        "| Suite | Cases | Speed | Worst | Against unsplit | Of ceiling |",
+        "|---|--:|--:|--:|--:|--:|",
+    ]
     for name, cases in suites.items():
         speeds = [case.speed for case in cases]
-        unsplit = [case.unsplit_speed for case in cases if case.unsplit_speed]
-        against = f"{statistics.geometric_mean(unsplit):.2f}" if unsplit else ""
-        mean = statistics.geometric_mean(speeds)
-        lines.append(f"| {name} | {len(cases)} | {mean:.2f} | {min(speeds):.2f} | {against} |")
-    for name, cases in suites.items():
-        lines += ["", f"<details><summary>{name}</summary>", ""]
-        # A suite has either related timings or an unsplit baseline.
-        extended = any(case.extras for case in cases)
-        further = "Also" if extended else "Against unsplit"
-        lines.append(f"| Product | M, K, N | µs | Speed | {further} | Rate | Of ceiling |")
-        lines.append("|---|---|--:|--:|--:|--:|--:|")
-        for case in cases:
-            against = f"{case.unsplit_speed:.2f}" if case.unsplit_speed else case.extras
-            share = f"{case.share:.0%}" if case.share else ""
-            lines.append(
-                f"| {case.label} | {case.shape} | {case.us:.1f} | {case.speed:.2f} | {against}"
-                f" | {case.rate} | {share} |"
-            )
-        lines += ["", "</details>"]
+        lines.append(
+            f"| {name} | {len(cases)} | {cell(speeds)} | {cell(speeds, summary=min)}"
+            f" | {cell([case.unsplit_speed for case in cases])}"
+            f" | {cell([case.share for case in cases], '.0%')} |"
+        )
     return "\n".join(lines)
 
 
 def main() -> None:
-    """Prints the chart or the tables."""
+    """Prints the chart or the table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, help="the output of sgb bench --json")
     parser.add_argument("--tables", action="store_true", help="print Markdown instead of SVG")
@@ -146,13 +121,10 @@ def main() -> None:
     suites: dict[str, list[Case]] = {}
     try:
         for case in map(parse, arguments.results.read_text().splitlines()):
-            if case:
-                suites.setdefault(case.suite, []).append(case)
+            suites.setdefault(case.suite, []).append(case)
     except (OSError, ValueError, KeyError) as error:
         sys.exit(f"{arguments.results} is not the output of sgb bench --json: {error!r}")
-    if not suites.keys() - {"host", "qr"}:
-        sys.exit(f"{arguments.results} has no kernel time with a cuBLAS baseline")
-    print(tables(suites) if arguments.tables else chart(suites))
+    print(table(suites) if arguments.tables else chart(suites))
 
 
 if __name__ == "__main__":
