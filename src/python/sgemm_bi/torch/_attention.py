@@ -110,7 +110,7 @@ def _launch(
         tier=tier(dtype, tensor_cores),
         scale=scale,
     )
-    launch(q, call, None if gradients else partial(_backward_call, q, k, v, tensor_cores))
+    launch(q, call, None if gradients else partial(_backward_call, *inputs[1:], tensor_cores))
 
 
 def _check_mask(mask: Tensor, q: Tensor, shape: tuple[int, ...]) -> None:

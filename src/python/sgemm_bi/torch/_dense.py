@@ -110,6 +110,7 @@ def product_into(
         return round_into(
             out, product_into(total, a, b, addend, alpha, beta, tensor_cores, segment)
         )
+    later = partial(_backward_gemms, a, b, tensor_cores)  # copies do not require gradients
     a, lda, transposes_a = operand(a, m, k)
     b, ldb, transposes_b = operand(b, k, n)
     if transposes_a and transposes_b:
@@ -148,7 +149,7 @@ def product_into(
         alpha=alpha,
         beta=beta,
     )
-    launch(out, call, partial(_backward_gemms, a, b, tensor_cores))
+    launch(out, call, later)
     return out
 
 

@@ -37,7 +37,10 @@ def _launch(
     dbias: Tensor | None = None,
     epsilon: float = 0.0,
 ) -> None:
-    """For dense tensors. A `grad` makes it the backward pass."""
+    """The outputs must be dense. A `grad` makes it the backward pass."""
+    needs_dx, needs_dweight = x.requires_grad, weight is not None and weight.requires_grad
+    x = dense(x)  # a copy does not require a gradient
+    weight, bias, grad = (None if item is None else dense(item) for item in (weight, bias, grad))
     parameters = [item for item in (weight, bias, dweight, dbias) if item is not None]
     out_dtype = DTYPES[(x if out is None else out).dtype]
     sizes = {
@@ -54,14 +57,18 @@ def _launch(
             out=dx,
             x=y,
             grad=dy,
-            dweight=dw * (weight is not None and weight.requires_grad),
+            dweight=dw * needs_dweight,
             mean=statistics[0] * (mean is not None),
             rstd=statistics[1] * (rstd is not None),
             dtype=out_dtype,
             out_dtype=out_dtype,
             **sizes,
         )
-        return [call] if x.requires_grad and grad is None and operation > _c.ROW_MEAN else []
+        return (
+            [call]
+            if (needs_dx or needs_dweight) and grad is None and operation > _c.ROW_MEAN
+            else []
+        )
 
     call = (_c.rows if grad is None else _c.rows_backward)(
         out=address(out),
@@ -92,7 +99,7 @@ def reduce_middle(x: Tensor, operation: int, dtype: torch.dtype) -> Tensor:
     """The sums or means of x[rows, length, inner] along its length."""
     out = _empty_reduced(x, operation, dtype)
     if out.numel():
-        _launch(operation, x.shape[0], x.shape[1], dense(x), out, inner=x.shape[2])
+        _launch(operation, x.shape[0], x.shape[1], x, out, inner=x.shape[2])
     return out
 
 
@@ -130,8 +137,7 @@ def softmax_last(x: Tensor, grad: Tensor | None, operation: int, dtype: torch.dt
     """Along the last dimension. With a `grad`, x is the result, and this gives the gradient."""
     out = _empty_softmax(x, grad, operation, dtype)
     if out.numel():
-        length, grad = x.shape[-1], None if grad is None else dense(grad)
-        _launch(operation, x.numel() // length, length, dense(x), out, grad=grad)
+        _launch(operation, x.numel() // x.shape[-1], x.shape[-1], x, out, grad=grad)
     return out
 
 
@@ -155,13 +161,12 @@ def _normalise(
 ) -> tuple[Tensor, Tensor]:
     """Along the last dimension. It also gives each row's mean and reciprocal deviation."""
     out, statistics = _empty_normalised(x, weight, bias, centred, epsilon)
-    weight, bias = (None if item is None else dense(item) for item in (weight, bias))
     mean, rstd = (statistics if centred else statistics.zero_()).unbind()
     _launch(
         _c.ROW_LAYER_NORM if centred else _c.ROW_RMS_NORM,
         len(rstd),
         x.shape[-1],
-        dense(x),
+        x,
         out,
         weight=weight,
         bias=bias,
@@ -201,12 +206,12 @@ def _norm_gradients(
         _c.ROW_LAYER_NORM if centred else _c.ROW_RMS_NORM,
         len(rstd),
         x.shape[-1],
-        dense(x),
+        x,
         dx,
-        weight=None if weight is None else dense(weight),
+        weight=weight,
         mean=mean if centred else None,
         rstd=rstd,
-        grad=dense(grad),
+        grad=grad,
         dweight=dweight,
         dbias=dbias,
     )
