@@ -44,6 +44,7 @@ struct WideTile {
 // along the reduction. A thread has DOWN x ACROSS groups.
 template <int SIZE, bool K_MAJOR, int EXTENT, int TILE_K, int GROUP, int THREADS>
 struct Walk {
+    // NOLINTNEXTLINE(bugprone-branch-clone): the two sizes are equal in some variants
     static constexpr int ROWS = K_MAJOR ? EXTENT : TILE_K, PER_ROW = (K_MAJOR ? TILE_K : EXTENT) / GROUP;
     static constexpr int LANES = power_of_two_in(PER_ROW, sgb_max(8, power_of_two_in(THREADS / ROWS, 32)));
     static constexpr int STEP = THREADS / LANES, DOWN = ceil_div(ROWS, STEP), ACROSS = PER_ROW / LANES;

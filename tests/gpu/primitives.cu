@@ -60,6 +60,7 @@ SGB_INLINE void consume(const Args &args, Ring<2> ring) {
     float sums[SGB_N / 2] = {};
     for (int step = 0; step < args.steps; step++, ring.advance()) {
         const uint32_t stage = shared_start() + TILES + ring.stage * STAGE;
+        // NOLINTNEXTLINE(clang-analyzer-deadcode.DeadStores): A comes from registers in some builds
         const uint64_t a = matrix_descriptor<128>(stage, 16),
                        b = matrix_descriptor<128>(stage + ATOM, K_MAJOR ? 16 : ATOM);
         uint32_t held[16];

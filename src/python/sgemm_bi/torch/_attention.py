@@ -69,7 +69,7 @@ def _backward_call(q: Tensor, k: Tensor, v: Tensor, tensor_cores: bool) -> list[
 
 
 def _launch(
-    inputs: tuple[Tensor, ...],
+    inputs: tuple[Tensor, Tensor, Tensor, Tensor],
     mask: Tensor | None,
     statistics: Tensor,
     gradients: tuple[Tensor, ...],
