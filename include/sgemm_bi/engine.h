@@ -49,7 +49,7 @@ typedef struct SgbEngineOptions {
  * needs, also during a graph capture. */
 #define SGB_ENGINE_ON_DEMAND 0x4U
 /* In place of some kernels that take several types, layouts or operations, use one for each. The bits are the
- * same. Each compiles in a half or a third of the time, which suits SGB_ENGINE_ON_DEMAND. */
+ * same. Each compiles sooner, which suits SGB_ENGINE_ON_DEMAND. */
 #define SGB_ENGINE_SPECIALIZED 0x8U
 
 typedef struct SgbEngineInfo {
