@@ -72,8 +72,9 @@ SGB_INLINE void await_stores_written() {
     asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
-// Makes this warp's writes to shared memory visible to TMA.
-SGB_INLINE void publish_to_tma() {
+// Orders this warp's ordinary loads and stores of shared memory before what TMA does there next. So it comes
+// before a store by TMA, and before the release of a stage that threads have read.
+SGB_INLINE void fence_for_tma() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncwarp();
 }

@@ -50,9 +50,10 @@ struct CountingConsumer : Block {
             commit_wgmma();
             await_wgmma<1>();
             release(previous, step > 0);
-            if (binary.form.signs)
+            if (binary.form.signs) {
                 count_stage(popcounts);
-            __syncwarp();
+                fence_for_tma();
+            }
             previous = ring.stage;
             ring.advance();
         } while (++step < steps);

@@ -208,7 +208,7 @@ SGB_INLINE void set_up(const SgbTmaGemmArgs &args) {
     }
     __syncthreads();
     if (block.paired())
-        sync_cluster();
+        sync_cluster_relaxed();
 }
 
 // The warps that multiply call consume(warp).

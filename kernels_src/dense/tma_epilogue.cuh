@@ -115,7 +115,7 @@ struct TmaEpilogue {
             for (int column = 0; column < COLUMNS; column += Part::COLUMNS) {
                 const Part piece{free_buffer()};
                 put(piece, chains[slab], column);
-                publish_to_tma();
+                fence_for_tma();
                 if (elected()) {
                     if (adds)
                         box(to, slab, column).add(piece.start);
@@ -134,7 +134,7 @@ struct TmaEpilogue {
                 with_format<SGB_TYPE_16>(to.args.out.type, [&](auto format) {
                     put_narrow<format.value>(buffer, chains[slab] + column / 2);
                 });
-                publish_to_tma();
+                fence_for_tma();
                 if (elected())
                     box(to, slab, column).store(buffer);
             }

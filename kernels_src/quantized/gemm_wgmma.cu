@@ -103,8 +103,11 @@ struct Consumer {
                     next.await_full();
                 codes.fetch(raw[(slice + 1) % 2], offset_of(last ? next : stage), last ? 0 : 64 * slice + 64);
                 multiply_slice<FORMAT>(activations, slice);
-                if (slice == 0 && term > 0 && elected())
-                    previous.empty().arrive();
+                if (slice == 0 && term > 0) {
+                    fence_for_tma();
+                    if (elected())
+                        previous.empty().arrive();
+                }
             }
             previous = stage;
             stage = next;
