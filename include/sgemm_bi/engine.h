@@ -51,6 +51,9 @@ typedef struct SgbEngineOptions {
 /* In place of some kernels that take several types, layouts or operations, use one for each. The bits are the
  * same. Each compiles sooner, which suits SGB_ENGINE_ON_DEMAND. */
 #define SGB_ENGINE_SPECIALIZED 0x8U
+/* Launch without PDL, so that no kernel starts before the one in front of it has ended. The bits are the
+ * same. SGB_NO_PDL=1 in the environment sets it for every engine. */
+#define SGB_ENGINE_NO_PDL 0x10U
 
 typedef struct SgbEngineInfo {
     uint64_t size;

@@ -58,7 +58,7 @@ int32_t sgb_choose_target(const SgbCompiler *compiler, const SgbEngineOptions *o
     device->specialized = options->flags & SGB_ENGINE_SPECIALIZED;
     device->ptx = device->ptx || (options->flags & SGB_ENGINE_PTX) || device->target != device->arch;
     // A kernel compiled for an older GPU would not wait for the one before it.
-    device->pdl = device->pdl && device->target >= 90;
+    device->pdl = device->pdl && device->target >= 90 && !(options->flags & SGB_ENGINE_NO_PDL);
     return SGB_OK;
 }
 

@@ -22,8 +22,8 @@ int32_t sgb_read_options(const SgbEngineOptions *given, SgbEngineOptions *option
                         options->scratch_bytes);
     if (options->threads < 0)
         return sgb_fail(SGB_ERR_INVALID_ARG, "threads is %" PRId32 ", below 0", options->threads);
-    if (options->flags &
-        ~(SGB_ENGINE_PTX | SGB_ENGINE_EVERY_VARIANT | SGB_ENGINE_ON_DEMAND | SGB_ENGINE_SPECIALIZED))
+    if (options->flags & ~(SGB_ENGINE_PTX | SGB_ENGINE_EVERY_VARIANT | SGB_ENGINE_ON_DEMAND |
+                           SGB_ENGINE_SPECIALIZED | SGB_ENGINE_NO_PDL))
         return sgb_fail(SGB_ERR_INVALID_ARG, "flags is 0x%" PRIx32 ", which has an unknown bit",
                         options->flags);
     SGB_TRY(sgb_check_families(options->families));
@@ -31,6 +31,8 @@ int32_t sgb_read_options(const SgbEngineOptions *given, SgbEngineOptions *option
         options->families = SGB_FAMILY_DENSE;
     options->scratch_bytes = options->scratch_bytes ? options->scratch_bytes : DEFAULT_SCRATCH_BYTES;
     options->flags |= options->force && *options->force ? SGB_ENGINE_EVERY_VARIANT : 0;
+    const char *no_pdl = secure_getenv("SGB_NO_PDL");
+    options->flags |= no_pdl && *no_pdl && strcmp(no_pdl, "0") != 0 ? SGB_ENGINE_NO_PDL : 0;
     options->threads = sgb_thread_count(options->threads);
     return SGB_OK;
 }

@@ -1,5 +1,6 @@
 // The engine against a recording driver.
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "support/fake_cuda.h"
 
@@ -101,6 +102,22 @@ TEST(older_drivers_and_nvrtcs_get_only_what_they_know) {
     workspace_used(NULL);
     assert_false(last_launch()->pdl);
     stop();
+}
+
+TEST(pdl_is_turned_off_by_a_flag_or_the_environment) {
+    static const struct {
+        uint32_t flags;
+        const char *variable;
+        bool pdl;
+    } CASES[] = {{0, "", true}, {0, "0", true}, {0, "1", false}, {SGB_ENGINE_NO_PDL, "0", false}};
+    for (size_t i = 0; i < SGB_COUNT(CASES); i++) {
+        setenv("SGB_NO_PDL", CASES[i].variable, 1);
+        start(90, (SgbEngineOptions){.flags = CASES[i].flags});
+        workspace_used(NULL);
+        assert_true(fake.launches[0].pdl == CASES[i].pdl && last_launch()->pdl == CASES[i].pdl);
+        stop();
+    }
+    unsetenv("SGB_NO_PDL");
 }
 
 TEST(a_call_never_compiles_allocates_or_waits) {
@@ -324,6 +341,7 @@ int main(void) {
         cmocka_unit_test(each_architecture_gets_its_own_code_and_guarantee),
         cmocka_unit_test(old_and_absent_gpus_are_refused),
         cmocka_unit_test(older_drivers_and_nvrtcs_get_only_what_they_know),
+        cmocka_unit_test(pdl_is_turned_off_by_a_flag_or_the_environment),
         cmocka_unit_test(a_call_never_compiles_allocates_or_waits),
         cmocka_unit_test(the_scratch_serves_only_the_engines_stream_outside_capture),
         cmocka_unit_test(the_callers_context_and_stream_stay_the_callers),
