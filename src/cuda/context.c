@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "base/error.h"
+#include "sgemm_bi/engine.h"
 
 // From this version, graphs can capture a launch with PDL.
 enum { PDL_DRIVER = 12030 };
@@ -90,13 +91,33 @@ void sgb_context_close(SgbContext *context) {
     context->retained = false;
 }
 
+// A context must be current.
+static int32_t find_green(const SgbContext *context, CuHandle stream, bool *is_ours) {
+    const SgbDriver *driver = &context->driver;
+    CuHandle green = 0;
+    int ordinal = -1;
+    if (context->retained && driver->cuStreamGetGreenCtx &&
+        (stream == SGB_STREAM_LEGACY || stream == SGB_STREAM_PER_THREAD))
+        SGB_TRY(SGB_CU(driver, cuStreamGetGreenCtx, stream, &green));
+    if (green)
+        SGB_TRY(SGB_CU(driver, cuCtxGetDevice, &ordinal));
+    *is_ours = ordinal == context->ordinal;
+    return SGB_OK;
+}
+
 int32_t sgb_context_enter(const SgbContext *context, bool allocates, SgbVisit *visit) {
+    return sgb_context_enter_for(context, 0, allocates, visit);
+}
+
+int32_t sgb_context_enter_for(const SgbContext *context, CuHandle stream, bool allocates, SgbVisit *visit) {
     const SgbDriver *driver = &context->driver;
     CuHandle current = 0;
     *visit = (SgbVisit){.capture_mode = CU_CAPTURE_MODE_RELAXED};
     SGB_TRY(refuse_after_fork());
     SGB_TRY(SGB_CU(driver, cuCtxGetCurrent, &current));
-    if (current != context->handle) {
+    if (current && current != context->handle)
+        SGB_TRY(find_green(context, stream, &visit->green));
+    if (current != context->handle && !visit->green) {
         SGB_TRY(SGB_CU(driver, cuCtxPushCurrent, context->handle));
         visit->pushed = true;
     }

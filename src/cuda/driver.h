@@ -81,12 +81,15 @@ typedef struct {
 
 typedef struct {
     SGB_DRIVER_FUNCTIONS(SGB_FUNCTION_FIELD)
+    int (*cuStreamGetGreenCtx)(CuHandle stream, CuHandle *green); // NULL before CUDA 12.4, which has none
 } SgbDriver;
 
 int32_t sgb_driver_open(SgbDriver *driver);
 
 // Finds one more function of the driver, for tools and tests. `to` is the address of a function pointer.
 int32_t sgb_driver_find(const char *name, void *to);
+// The same, as it was in a later CUDA than 12.0.
+int32_t sgb_driver_find_at(int version, const char *name, void *to);
 
 // Turns a driver's result into a status, recording which call failed.
 int32_t sgb_driver_status(const SgbDriver *driver, const char *call, int result);

@@ -21,13 +21,13 @@ int32_t sgb_call_prepare(SgbCall *call, const SgbEngine *engine, const SgbLaunch
 }
 
 int32_t sgb_call_begin(SgbCall *call, bool waits) {
-    return sgb_context_enter(&call->engine->context, waits, &call->visit);
+    return sgb_context_enter_for(&call->engine->context, call->stream, waits, &call->visit);
 }
 
 int32_t sgb_call_borrow_scratch(SgbCall *call) {
     const SgbEngine *engine = call->engine;
     int capturing = 0;
-    if (engine->scratch.bytes <= call->workspace.bytes || call->stream != engine->stream)
+    if (engine->scratch.bytes <= call->workspace.bytes || call->stream != engine->stream || call->visit.green)
         return SGB_OK;
     SGB_TRY(SGB_CU(&engine->context.driver, cuStreamIsCapturing, call->stream, &capturing));
     if (!capturing) {

@@ -12,7 +12,7 @@ static int32_t synchronize(const SgbEngine *engine, bool every_stream) {
     if (engine->cpu)
         return SGB_OK;
     const SgbDriver *driver = &engine->context.driver;
-    SGB_TRY(sgb_context_enter(&engine->context, true, &visit));
+    SGB_TRY(sgb_context_enter_for(&engine->context, every_stream ? 0 : engine->stream, true, &visit));
     return sgb_context_leave(&engine->context, &visit,
                              every_stream
                                  ? sgb_driver_status(driver, "cuCtxSynchronize", driver->cuCtxSynchronize())
@@ -79,7 +79,7 @@ static int32_t copy(const SgbEngine *engine, uint64_t to, uint64_t from, uint64_
         return SGB_OK;
     }
     const SgbDriver *driver = &engine->context.driver;
-    SGB_TRY(sgb_context_enter(&engine->context, true, &visit));
+    SGB_TRY(sgb_context_enter_for(&engine->context, engine->stream, true, &visit));
     int32_t status = uploads
                          ? SGB_CU(driver, cuMemcpyHtoDAsync, to, sgb_pointer(from), bytes, engine->stream)
                          : SGB_CU(driver, cuMemcpyDtoHAsync, sgb_pointer(to), from, bytes, engine->stream);

@@ -170,6 +170,12 @@ static int cuStreamIsCapturing(CuHandle stream, int *status) {
     return RESULT;
 }
 
+static int cuStreamGetGreenCtx(CuHandle stream, CuHandle *green) {
+    require(fake_context && stream, __func__);
+    *green = fake_context == FAKE_GREEN_CONTEXT;
+    return RESULT;
+}
+
 static int cuThreadExchangeStreamCaptureMode(int *mode) {
     const int result = RESULT, before = fake_capture_mode;
     if (result == 0 || *mode != CU_CAPTURE_MODE_RELAXED) {
@@ -217,7 +223,7 @@ static int cuLaunchKernelEx(const CuLaunchConfig *config, CuHandle function, voi
     fake.interrupted_pairs += fake.launch_count % 2 && !pthread_equal(previous, pthread_self());
     previous = pthread_self();
     FakeLaunch *launch = &fake.launches[fake.launch_count++ % FAKE_LAUNCHES_KEPT];
-    *launch = (FakeLaunch){.config = *config, .cluster = 1};
+    *launch = (FakeLaunch){.config = *config, .context = fake_context, .cluster = 1};
     snprintf(launch->kernel, sizeof launch->kernel, "%s", names[(function - 1) % NAMES]);
     memcpy(launch->args, arguments[0], sizeof launch->args);
     for (unsigned i = 0; i < config->attribute_count; i++) {
@@ -365,7 +371,8 @@ SgbNvrtc fake_nvrtc(void) {
 }
 
 int32_t fake_engine(SgbEngineOptions options, SgbEngine **engine) {
-    const SgbDriver driver = {SGB_DRIVER_FUNCTIONS(FAKE)};
+    const SgbDriver driver = {SGB_DRIVER_FUNCTIONS(FAKE) fake.driver_version >= 12040 ? cuStreamGetGreenCtx
+                                                                                      : NULL};
     const SgbNvrtc nvrtc = fake_nvrtc();
     options.size = sizeof options;
     options.cache_dir = options.cache_dir ? options.cache_dir : "";

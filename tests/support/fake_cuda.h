@@ -8,11 +8,12 @@
 #include "runtime/steps.h"
 #include "support/test.h"
 
-enum { FAKE_PRIMARY_CONTEXT = 0xC0, FAKE_LAUNCHES_KEPT = 16 };
+enum { FAKE_PRIMARY_CONTEXT = 0xC0, FAKE_GREEN_CONTEXT = 0xE0, /* of GPU 1 */ FAKE_LAUNCHES_KEPT = 16 };
 
 typedef struct {
     char kernel[96];
     CuLaunchConfig config;
+    CuHandle context;
     bool pdl;
     unsigned cluster;
     _Alignas(64) unsigned char args[SGB_MAX_ARGS_BYTES];

@@ -120,6 +120,27 @@ TEST(pdl_is_turned_off_by_a_flag_or_the_environment) {
     unsetenv("SGB_NO_PDL");
 }
 
+TEST(a_default_stream_is_that_of_the_threads_green_context) {
+    static const struct {
+        int device;
+        CuHandle current, stream, expected;
+    } CASES[] = {{1, FAKE_GREEN_CONTEXT, SGB_STREAM_LEGACY, FAKE_GREEN_CONTEXT},
+                 {1, FAKE_GREEN_CONTEXT, SGB_STREAM_PER_THREAD, FAKE_GREEN_CONTEXT},
+                 {1, FAKE_GREEN_CONTEXT, 0x77, FAKE_PRIMARY_CONTEXT + 1},
+                 {0, FAKE_GREEN_CONTEXT, SGB_STREAM_LEGACY, FAKE_PRIMARY_CONTEXT},
+                 {1, 0xD0, SGB_STREAM_LEGACY, FAKE_PRIMARY_CONTEXT + 1}};
+    for (size_t i = 0; i < SGB_COUNT(CASES); i++) {
+        start(90, (SgbEngineOptions){.device = CASES[i].device, .stream = CASES[i].stream});
+        fake_context = CASES[i].current;
+        // The scratch serves one stream, which is the primary context's.
+        assert_int_equal(workspace_used(NULL) == 0, CASES[i].expected == FAKE_GREEN_CONTEXT);
+        assert_int_equal(last_launch()->context, CASES[i].expected);
+        assert_int_equal(fake_context, CASES[i].current);
+        fake_context = 0;
+        stop();
+    }
+}
+
 TEST(a_call_never_compiles_allocates_or_waits) {
     start(90, (SgbEngineOptions){0});
     const int slow_calls = fake.slow_calls, compilations = fake.compilations;
@@ -342,6 +363,7 @@ int main(void) {
         cmocka_unit_test(old_and_absent_gpus_are_refused),
         cmocka_unit_test(older_drivers_and_nvrtcs_get_only_what_they_know),
         cmocka_unit_test(pdl_is_turned_off_by_a_flag_or_the_environment),
+        cmocka_unit_test(a_default_stream_is_that_of_the_threads_green_context),
         cmocka_unit_test(a_call_never_compiles_allocates_or_waits),
         cmocka_unit_test(the_scratch_serves_only_the_engines_stream_outside_capture),
         cmocka_unit_test(the_callers_context_and_stream_stay_the_callers),
