@@ -29,7 +29,7 @@
 #define SGB_ERR_PANIC 6      /* a fault in the library */
 #define SGB_ERR_NO_MEMORY 7  /* on the host or the device */
 #define SGB_ERR_NOT_LOADED 8 /* the op is not loaded: see sgb_engine_load() */
-#define SGB_ERR_IO 9         /* the cache could not be listed or cleared */
+#define SGB_ERR_IO 9         /* the cache could not be listed, cleared or filled */
 
 #define SGB_F32 0
 #define SGB_BF16 1

@@ -53,7 +53,7 @@ static bool trusted(const struct stat *status) {
 }
 
 // Leaves the path empty if the cache is off.
-static void choose_path(SgbCache *cache, const char *option, const SgbLog *log) {
+static void choose_path(SgbCache *cache, const char *option) {
     const char *root = option ? option : secure_getenv("SGB_CACHE_DIR"), *below = "";
     if (!root) {
         root = secure_getenv("XDG_CACHE_HOME");
@@ -63,39 +63,51 @@ static void choose_path(SgbCache *cache, const char *option, const SgbLog *log) 
             below = "/.cache/sgemm-bi";
         }
         if (!root || !*root) {
-            sgb_note(log, "kernels are not cached: none of SGB_CACHE_DIR, XDG_CACHE_HOME and HOME is set");
+            strcpy(cache->fault, "none of SGB_CACHE_DIR, XDG_CACHE_HOME and HOME is set");
             root = below = "";
         }
     }
     if (snprintf(cache->path, sizeof cache->path, "%s%s", root, below) >= (int)sizeof cache->path) {
-        sgb_note(log, "kernels are not cached: the folder's name is too long");
+        strcpy(cache->fault, "the folder's name is too long");
         *cache->path = '\0';
     }
 }
 
-static void make_folders(char *path) {
-    for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = '\0';
-        mkdir(path, 0755);
-        *slash = '/';
+// Gives the errno of the first folder that is missing and cannot be made, or 0.
+static int make_folders(char *path) {
+    int error = 0;
+    for (char *end = path; *end;) {
+        end = strchrnul(end + 1, '/');
+        const char kept = *end;
+        *end = '\0';
+        if (mkdir(path, 0755) != 0 && errno != EEXIST && !error)
+            error = errno;
+        *end = kept;
     }
-    mkdir(path, 0755);
+    return error;
+}
+
+static void open_folder(SgbCache *cache) {
+    struct stat status;
+    const int unmade = make_folders(cache->path);
+    cache->folder = open(cache->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (cache->folder < 0) {
+        snprintf(cache->fault, sizeof cache->fault, "%.512s: %s", cache->path,
+                 strerror(unmade ? unmade : errno));
+    } else if (fstat(cache->folder, &status) != 0 || !trusted(&status)) {
+        snprintf(cache->fault, sizeof cache->fault, "other users can write to %.512s", cache->path);
+        sgb_cache_close(cache);
+    }
 }
 
 void sgb_cache_open(SgbCache *cache, const char *option, const SgbLog *log) {
-    struct stat status;
     cache->folder = -1;
-    choose_path(cache, option, log);
-    if (!*cache->path)
-        return;
-    make_folders(cache->path);
-    cache->folder = open(cache->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (cache->folder < 0) {
-        sgb_note(log, "kernels are not cached: %s: %s", cache->path, strerror(errno));
-    } else if (fstat(cache->folder, &status) != 0 || !trusted(&status)) {
-        sgb_note(log, "kernels are not cached: other users can write to %s", cache->path);
-        sgb_cache_close(cache);
-    }
+    *cache->fault = '\0';
+    choose_path(cache, option);
+    if (*cache->path)
+        open_folder(cache);
+    if (*cache->fault)
+        sgb_note(log, "kernels are not cached: %s", cache->fault);
 }
 
 void sgb_cache_close(SgbCache *cache) {
@@ -149,11 +161,14 @@ bool sgb_cache_write(const SgbCache *cache, const SgbDigest *key, const SgbImage
     if (file < 0)
         return false;
     const Header header = make_header(key, image);
+    errno = ENOSPC; // for a short write
     const bool written = write(file, &header, sizeof header) == (ssize_t)sizeof header &&
                          write(file, image->code, image->size) == (ssize_t)image->size;
     if (close(file) == 0 && written && renameat(cache->folder, draft.text, cache->folder, name.text) == 0)
         return true;
+    const int error = errno;
     unlinkat(cache->folder, draft.text, 0);
+    errno = error;
     return false;
 }
 

@@ -4,6 +4,7 @@
 
 #include <limits.h>
 
+#include "base/error.h"
 #include "base/log.h"
 #include "base/sha256.h"
 #include "jit/image.h"
@@ -13,6 +14,7 @@ enum { SGB_CACHE_LIMIT_BYTES = 256 << 20 };
 typedef struct {
     int folder; // a descriptor, or -1 if the cache is off
     char path[PATH_MAX];
+    char fault[SGB_MESSAGE_BYTES]; // why it is off, unless the user turned it off
 } SgbCache;
 
 // `option` is the engine option cache_dir. The log is told why a folder is not used.
@@ -22,7 +24,7 @@ void sgb_cache_close(SgbCache *cache);
 // False unless a whole, undamaged entry for exactly this key is there.
 bool sgb_cache_read(const SgbCache *cache, const SgbDigest *key, SgbImage *image);
 
-// Other processes see the whole entry or none of it.
+// Other processes see the whole entry or none of it. After a failure in an open cache, errno says why.
 bool sgb_cache_write(const SgbCache *cache, const SgbDigest *key, const SgbImage *image);
 
 typedef struct {

@@ -1,5 +1,6 @@
 #include "jit/compiler.h"
 
+#include <errno.h>
 #include <locale.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -160,8 +161,11 @@ static void compile_one(void *context, int64_t index, int worker) {
     if (build->status != SGB_OK || image->cached)
         return;
     const Source source = source_of(build, spec);
-    const int32_t status = compile(build, spec, source.text, image);
+    int32_t status = compile(build, spec, source.text, image);
     const bool stored = status == SGB_OK && sgb_cache_write(&build->cache, &source.key, image);
+    if (status == SGB_OK && !stored && build->compiler->must_cache && build->cache.folder >= 0)
+        status =
+            sgb_fail(SGB_ERR_IO, "kernels cannot be written to %s: %s", build->cache.path, strerror(errno));
     pthread_mutex_lock(&build->lock);
     build->stored += stored;
     build->unstored += status == SGB_OK && !stored;
@@ -223,7 +227,9 @@ int32_t sgb_compile_kernels(const SgbCompiler *compiler, const SgbDevice *device
                    .total = compiler->on_demand ? 0 : count,
                    .lock = PTHREAD_MUTEX_INITIALIZER};
     prepare(&build, device);
-    sgb_cache_open(&build.cache, compiler->cache_dir, &compiler->log);
+    sgb_cache_open(&build.cache, compiler->cache_dir, compiler->must_cache ? &(SgbLog){0} : &compiler->log);
+    if (compiler->must_cache && *build.cache.fault)
+        return sgb_fail(SGB_ERR_IO, "kernels cannot be cached: %s", build.cache.fault);
     sgb_parallel_for(count, compiler->threads, read_one, &build);
     const int missing = announce(&build, count);
     sgb_parallel_for(count, (int)sgb_min(compiler->threads, missing), compile_one, &build);

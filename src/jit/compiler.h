@@ -14,6 +14,7 @@ typedef struct {
     int threads;
     SgbLog log;
     bool on_demand; // the log hears only of kernels that the cache lacks, and before they are compiled too
+    bool must_cache;
 } SgbCompiler;
 
 // Sets the device's target: its own architecture, or PTX for an older one if NVRTC lacks that or

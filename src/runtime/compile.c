@@ -33,8 +33,10 @@ int32_t sgb_compile(const char *architecture, const SgbEngineOptions *given, Sgb
     SGB_TRY(read_optional(given, &options));
     SGB_TRY(sgb_parse_architecture(architecture, &arch));
     SgbDevice device = sgb_typical_device(arch);
-    SgbCompiler compiler = {
-        .cache_dir = options.cache_dir, .threads = options.threads, .log = {options.log, options.log_user}};
+    SgbCompiler compiler = {.cache_dir = options.cache_dir,
+                            .threads = options.threads,
+                            .log = {options.log, options.log_user},
+                            .must_cache = options.flags & SGB_ENGINE_MUST_CACHE};
     SGB_TRY(sgb_nvrtc_open(&compiler.nvrtc, options.nvrtc_path, 0));
     SGB_TRY(sgb_choose_target(&compiler, &options, &device));
     if (device.target != device.arch && !options.architecture)

@@ -23,7 +23,7 @@ int32_t sgb_read_options(const SgbEngineOptions *given, SgbEngineOptions *option
     if (options->threads < 0)
         return sgb_fail(SGB_ERR_INVALID_ARG, "threads is %" PRId32 ", below 0", options->threads);
     if (options->flags & ~(SGB_ENGINE_PTX | SGB_ENGINE_EVERY_VARIANT | SGB_ENGINE_ON_DEMAND |
-                           SGB_ENGINE_SPECIALIZED | SGB_ENGINE_NO_PDL))
+                           SGB_ENGINE_SPECIALIZED | SGB_ENGINE_NO_PDL | SGB_ENGINE_MUST_CACHE))
         return sgb_fail(SGB_ERR_INVALID_ARG, "flags is 0x%" PRIx32 ", which has an unknown bit",
                         options->flags);
     SGB_TRY(sgb_check_families(options->families));
@@ -60,7 +60,8 @@ static int32_t start_compiler(SgbEngine *engine, const SgbNvrtc *stand_in, const
     engine->compiler = (SgbCompiler){.cache_dir = engine->cache_dir,
                                      .threads = options->threads,
                                      .log = {options->log, options->log_user},
-                                     .on_demand = engine->on_demand};
+                                     .on_demand = engine->on_demand,
+                                     .must_cache = options->flags & SGB_ENGINE_MUST_CACHE};
     const double start = sgb_seconds();
     if (stand_in)
         engine->compiler.nvrtc = *stand_in;

@@ -164,6 +164,31 @@ TEST(a_read_only_cache_works) {
     assert_int_equal(count_files(), kernels);
 }
 
+static int insist_on_caching(void *argument) {
+    (void)argument;
+    SgbEngine *engine = NULL;
+    SgbEngineOptions insisting = options;
+    char below[PATH_MAX];
+    insisting.flags = SGB_ENGINE_MUST_CACHE;
+    if ((geteuid() == 0 && setuid(NOBODY) != 0) || fake_engine(insisting, &engine) != SGB_OK)
+        return 1;
+    sgb_engine_destroy(engine);
+    fake.arch = 80;
+    if (fake_engine(insisting, &engine) != SGB_ERR_IO || !strstr(sgb_last_error(), "Permission denied"))
+        return 2;
+    snprintf(below, sizeof below, "%s/a/b", folder.text);
+    insisting.cache_dir = below;
+    return fake_engine(insisting, &engine) != SGB_ERR_IO || !strstr(sgb_last_error(), "Permission denied");
+}
+
+TEST(a_cache_that_must_be_filled_says_why_it_cannot_be) {
+    const mode_t mask = umask(022);
+    compiled();
+    umask(mask);
+    assert_int_equal(chmod(folder.text, 0555), 0);
+    assert_int_equal(child_status(start_child(insist_on_caching, NULL)), 0);
+}
+
 static int fill_the_disk(void *argument) {
     (void)argument;
     signal(SIGXFSZ, SIG_IGN);
@@ -265,6 +290,7 @@ int main(void) {
         CACHED(a_damaged_misplaced_or_foreign_entry_is_compiled_again),
         CACHED(a_folder_that_others_can_write_to_is_not_trusted),
         CACHED(a_read_only_cache_works),
+        CACHED(a_cache_that_must_be_filled_says_why_it_cannot_be),
         CACHED(a_full_disk_leaves_no_partial_entry),
         CACHED(the_environment_moves_the_cache_or_turns_it_off),
         CACHED(trimming_keeps_what_was_used_last_and_what_is_not_ours),

@@ -23,7 +23,7 @@ static void print_kernel(void *user, const SgbKernelInfo *info) {
 int run_compile(const Arguments *arguments) {
     Totals totals = {0};
     SgbEngineOptions options = arguments->engine;
-    options.flags |= SGB_ENGINE_EVERY_VARIANT;
+    options.flags |= SGB_ENGINE_EVERY_VARIANT | SGB_ENGINE_MUST_CACHE;
     if (!arguments->arch)
         usage_error("compile needs --arch, such as --arch sm_90a");
     int32_t status = sgb_compile(arguments->arch, &options, print_kernel, &totals);
