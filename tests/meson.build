@@ -19,8 +19,8 @@ foreach function : ['calloc', 'malloc', 'posix_memalign', 'pthread_create']
   wrapped += '-Wl,--wrap=' + function
 endforeach
 
-foreach name : ['abi', 'cache', 'cpu', 'engine', 'faults', 'functions', 'numbers', 'operations', 'planner', 'tables',
-                'threads']
+foreach name : ['abi', 'cache', 'cpu', 'engine', 'faults', 'functions', 'interrupt', 'numbers', 'operations',
+                'planner', 'tables', 'threads']
   program = executable('test_' + name, 'unit/test_@0@.c'.format(name),
     dependencies: [support_dep, small_internals_dep], link_args: name == 'faults' ? wrapped : [])
   test(name, program, suite: 'host', env: test_env, timeout: 300)

@@ -6,6 +6,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/interrupt.h"
 #include "base/sizes.h"
 
 // NVRTC recurses deeply, and some C libraries give a thread little stack.
@@ -15,33 +16,60 @@ typedef struct {
     SgbTask *run;
     void *context;
     int64_t tasks;
+    SgbWatch *watch;
     _Atomic int64_t next_task;
     atomic_int next_worker;
 } Queue;
 
-static void *work(void *argument) {
-    Queue *queue = argument;
+static void work(Queue *queue) {
     const int worker = queue->next_worker++;
-    for (int64_t task = queue->next_task++; task < queue->tasks; task = queue->next_task++)
+    for (int64_t task = queue->next_task++; task < queue->tasks && !sgb_interrupted();
+         task = queue->next_task++)
         queue->run(queue->context, task, worker);
+}
+
+static void *help(void *argument) {
+    Queue *queue = argument;
+    sgb_watcher.watch = queue->watch;
+    work(queue);
     return NULL;
 }
 
-void sgb_parallel_for(int64_t tasks, int threads, SgbTask *run, void *context) {
-    Queue queue = {.run = run, .context = context, .tasks = tasks};
-    const int64_t wanted = sgb_min(tasks, sgb_min(threads, SGB_MAX_THREADS)) - 1;
+static void join(pthread_t helper) {
+    while (sgb_watcher.asks && !sgb_interrupted()) {
+        struct timespec until;
+        clock_gettime(CLOCK_REALTIME, &until);
+        const long nanoseconds = until.tv_nsec + SGB_WATCH_MILLISECONDS * 1000000L;
+        until = (struct timespec){until.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+        if (pthread_timedjoin_np(helper, NULL, &until) == 0)
+            return;
+    }
+    pthread_join(helper, NULL);
+}
+
+static void spread(Queue *queue, int threads, bool works) {
+    const int64_t wanted = sgb_min(queue->tasks, sgb_min(threads, SGB_MAX_THREADS)) - works;
     pthread_t helpers[SGB_MAX_THREADS];
     pthread_attr_t attributes;
     int started = 0;
     if (wanted > 0 && pthread_attr_init(&attributes) == 0) {
         pthread_attr_setstacksize(&attributes, STACK_BYTES);
-        while (started < wanted && pthread_create(&helpers[started], &attributes, work, &queue) == 0)
+        while (started < wanted && pthread_create(&helpers[started], &attributes, help, queue) == 0)
             started++;
         pthread_attr_destroy(&attributes);
     }
-    work(&queue);
+    if (works || started == 0)
+        work(queue);
     while (started > 0)
-        pthread_join(helpers[--started], NULL);
+        join(helpers[--started]);
+}
+
+void sgb_parallel_for(int64_t tasks, int threads, SgbTask *run, void *context) {
+    spread(&(Queue){run, context, tasks, sgb_watcher.watch}, threads, true);
+}
+
+void sgb_watched_for(int64_t tasks, int threads, SgbTask *run, void *context) {
+    spread(&(Queue){run, context, tasks, sgb_watcher.watch}, threads, !sgb_watcher.asks);
 }
 
 int sgb_thread_count(int wanted) {

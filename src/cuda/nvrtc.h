@@ -25,10 +25,15 @@ typedef struct NvrtcProgram NvrtcProgram;
     X(nvrtcGetPTX, (NvrtcProgram *program, char *ptx))
 // clang-format on
 
+// The callback is called now and then during a compilation, and gives 1 to cancel it.
+typedef int NvrtcSetFlowCallback(NvrtcProgram *program, int (*callback)(void *user, void *unused),
+                                 void *user);
+
 typedef struct {
     SGB_NVRTC_FUNCTIONS(SGB_FUNCTION_FIELD)
     int version; // 13000 for 13.0
     char path[512];
+    NvrtcSetFlowCallback *nvrtcSetFlowCallback; // NULL before 12.8
 } SgbNvrtc;
 
 // Finds an NVRTC whose cubins a driver of `driver_version` loads (0 for any). `path`, if not NULL,

@@ -5,10 +5,11 @@
 
 #define DECLARE(name, parameters) int name parameters;
 SGB_NVRTC_FUNCTIONS(DECLARE)
+__attribute__((weak)) NvrtcSetFlowCallback nvrtcSetFlowCallback;
 
 bool sgb_nvrtc_linked(SgbNvrtc *nvrtc) {
 #define ADDRESS(name, parameters) name,
-    *nvrtc = (SgbNvrtc){SGB_NVRTC_FUNCTIONS(ADDRESS) 0, "built in"};
+    *nvrtc = (SgbNvrtc){SGB_NVRTC_FUNCTIONS(ADDRESS) 0, "built in", nvrtcSetFlowCallback};
     return true;
 }
 

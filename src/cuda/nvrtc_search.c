@@ -65,6 +65,8 @@ static int32_t adopt(const Search *search, void *library) {
 #undef FIND
     SGB_TRY(status);
     SGB_TRY(sgb_nvrtc_check_version(nvrtc, search->driver_version));
+    void *optional = dlsym(library, "nvrtcSetFlowCallback");
+    memcpy(&nvrtc->nvrtcSetFlowCallback, &optional, sizeof optional);
     Dl_info where;
     if (dladdr(dlsym(library, "nvrtcVersion"), &where) && where.dli_fname)
         snprintf(nvrtc->path, sizeof nvrtc->path, "%s", where.dli_fname);

@@ -9,6 +9,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/interrupt.h"
 #include "base/parallel.h"
 #include "base/sizes.h"
 #include "jit/cache.h"
@@ -83,6 +84,11 @@ static int32_t fetch(NvrtcProgram *program, const char *what, GetSize *get_size,
     return *bytes ? sgb_nvrtc_status(what, get(program, *bytes)) : SGB_ERR_NO_MEMORY;
 }
 
+static int cancels(void *watch, void *unused) {
+    (void)unused;
+    return ((SgbWatch *)watch)->stopped;
+}
+
 static int32_t compile(Build *build, const SgbKernelSpec *spec, const char *source, SgbImage *image) {
     const SgbNvrtc *nvrtc = &build->compiler->nvrtc;
     NvrtcProgram *program = NULL;
@@ -90,6 +96,8 @@ static int32_t compile(Build *build, const SgbKernelSpec *spec, const char *sour
     size_t log_size = 0;
     SGB_TRY(SGB_NVRTC(nvrtc, nvrtcCreateProgram, &program, source, spec->info.name, sgb_source_count,
                       sgb_source_texts, sgb_source_names));
+    if (sgb_watcher.watch && nvrtc->nvrtcSetFlowCallback)
+        nvrtc->nvrtcSetFlowCallback(program, cancels, sgb_watcher.watch);
     const locale_t locale = uselocale((locale_t)0); // NVRTC before 12.6.2 leaves the thread in another one
     const int result = nvrtc->nvrtcCompileProgram(program, build->option_count, build->options);
     uselocale(locale);
@@ -232,7 +240,7 @@ int32_t sgb_compile_kernels(const SgbCompiler *compiler, const SgbDevice *device
         return sgb_fail(SGB_ERR_IO, "kernels cannot be cached: %s", build.cache.fault);
     sgb_parallel_for(count, compiler->threads, read_one, &build);
     const int missing = announce(&build, count);
-    sgb_parallel_for(count, (int)sgb_min(compiler->threads, missing), compile_one, &build);
+    sgb_watched_for(count, (int)sgb_min(compiler->threads, missing), compile_one, &build);
     for (int i = 0; i < count; i++) {
         specs[i].info.registers = images[i].registers;
         specs[i].info.spill_bytes = images[i].spill_bytes;
@@ -242,6 +250,7 @@ int32_t sgb_compile_kernels(const SgbCompiler *compiler, const SgbDevice *device
     if (build.unstored > 0 && build.cache.folder >= 0)
         sgb_note(&compiler->log, "%d kernels could not be written to %s", build.unstored, build.cache.path);
     sgb_cache_close(&build.cache);
+    SGB_TRY(sgb_interrupt_status());
     return build.status == SGB_OK ? SGB_OK : sgb_fail(build.status, "%s", build.message);
 }
 

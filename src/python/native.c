@@ -5,21 +5,49 @@
 
 #include <errno.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
+#include "base/interrupt.h"
 #include "runtime/plan.h"
 #include "sgb/cli.h"
 
 static const char *const CAPSULE = "sgemm_bi.engine";
 
-// Runs a call of the library while other Python threads go on.
+typedef struct {
+    SgbWatch watch;
+    SgbWatcher outer;
+    PyThreadState *thread;
+    PyObject *type, *value, *traceback; // what a signal handler raised
+} Absence;
+
+// Python runs signal handlers on the main thread alone.
+static bool handler_raised(SgbWatch *watch) {
+    Absence *absence = (Absence *)watch;
+    if (syscall(SYS_gettid) != getpid())
+        return false;
+    PyEval_RestoreThread(absence->thread);
+    if (PyErr_CheckSignals() != 0)
+        PyErr_Fetch(&absence->type, &absence->value, &absence->traceback);
+    PyEval_SaveThread();
+    return absence->type != NULL;
+}
+
+// Runs a call of the library while other Python threads go on, until a signal handler raises an exception.
 #define UNLOCKED(status, call)                                                                               \
     do {                                                                                                     \
-        PyThreadState *thread = PyEval_SaveThread();                                                         \
+        Absence absence = {{handler_raised}, sgb_watcher, PyEval_SaveThread()};                              \
+        sgb_watcher = (SgbWatcher){&absence.watch, true};                                                    \
         (status) = (call);                                                                                   \
-        PyEval_RestoreThread(thread);                                                                        \
+        sgb_watcher = absence.outer;                                                                         \
+        PyEval_RestoreThread(absence.thread);                                                                \
+        if (absence.type)                                                                                    \
+            PyErr_Restore(absence.type, absence.value, absence.traceback);                                   \
     } while (0)
 
 static PyObject *fail(int32_t status) {
+    if (PyErr_Occurred())
+        return NULL;
     PyObject *kind = status == SGB_ERR_INVALID_ARG || status == SGB_ERR_DTYPE ? PyExc_ValueError
                      : status == SGB_ERR_NO_MEMORY                            ? PyExc_MemoryError
                                                                               : PyExc_RuntimeError;
@@ -68,7 +96,7 @@ static void destroy(PyObject *capsule) {
     Py_XDECREF(PyCapsule_GetContext(capsule));
 }
 
-// No exception can pass through the library, so an interrupt is raised again once the call is over.
+// No exception can pass through the library, so an interrupt is left for the watch to find.
 static void call_log(void *log, const char *message, int32_t done, int32_t total) {
     const PyGILState_STATE state = PyGILState_Ensure();
     PyObject *result = PyObject_CallFunction(log, "Nii", PyUnicode_DecodeFSDefault(message), done, total);
@@ -217,7 +245,7 @@ static PyObject *sgb(PyObject *Py_UNUSED(module), PyObject *arguments) {
     for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++)
         argv[i + 1] = PyBytes_AsString(PyTuple_GetItem(arguments, i));
     if (!PyErr_Occurred())
-        UNLOCKED(status, sgb_main((int)count + 1, argv));
+        status = sgb_main((int)count + 1, argv);
     PyMem_Free(argv);
     return PyErr_Occurred() ? NULL : PyLong_FromLong(status);
 }

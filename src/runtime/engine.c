@@ -126,7 +126,8 @@ int32_t sgb_engine_create_on(const SgbPlatform *platform, const SgbEngineOptions
     SgbEngine *engine = sgb_allocate(1, sizeof *engine);
     if (!engine || !(engine->state = sgb_allocate(1, sizeof *engine->state)))
         goto failed;
-    pthread_mutex_init(&engine->state->loading, NULL);
+    // A watch may run a Python signal handler, which may use the engine.
+    engine->state->loading = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
     pthread_mutex_init(&engine->state->scratch, NULL);
     engine->device = options.device;
     engine->threads = options.threads;

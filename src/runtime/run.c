@@ -1,6 +1,7 @@
 // Runs a plan on the CPU, or finds it workspace and kernels and enqueues it.
 #include <fenv.h>
 
+#include "base/interrupt.h"
 #include "runtime/launch.h"
 #include "runtime/loading.h"
 #include "runtime/plan.h"
@@ -93,7 +94,7 @@ static int32_t run_on_cpu(const SgbPlan *plan) {
     const int32_t status =
         plan->operation->on_cpu(&(SgbCpu){engine->arithmetic, plan->cpu, engine->threads}, plan->problem);
     fesetenv(&callers);
-    return status;
+    return status == SGB_OK ? sgb_interrupt_status() : status;
 }
 
 int32_t sgb_plan_run(const SgbPlan *plan, const SgbLaunch *launch) {

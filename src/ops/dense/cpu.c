@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "base/interrupt.h"
 #include "base/parallel.h"
 #include "ops/dense/cpu_panels.h"
 
@@ -52,7 +53,7 @@ static void run_chains(const Job *job, Room *room, const Block *block, int64_t f
         }
     memset(room->a.seen, 0, sizeof room->a.seen);
     memset(room->b.seen, 0, sizeof room->b.seen);
-    for (int64_t term = first; term < end; term += SGB_PANEL_TERMS) {
+    for (int64_t term = first; term < end && !sgb_interrupted(); term += SGB_PANEL_TERMS) {
         const int terms = (int)sgb_min(SGB_PANEL_TERMS, end - term);
         const SgbPanelSource a = {p->a_layout == SGB_ONES ? 0 : sgb_address(&p->a, at.matrix, at.row, term),
                                   p->a.row,
@@ -102,6 +103,8 @@ static void run_vectorised(const Job *job, Room *room, const Block *block) {
             room->totals[row][column] = sgb_start_value(p, element(block, row, column));
     for (int64_t first = 0; first < p->k; first += p->segment) {
         run_chains(job, room, block, first);
+        if (sgb_interrupted())
+            return;
         for (int row = 0; row < block->rows; row++)
             for (int column = 0; column < block->columns; column++)
                 room->totals[row][column] =
@@ -155,5 +158,5 @@ int32_t sgb_cpu_gemm(const SgbCpu *cpu, const void *gemm) {
         return sgb_fail(SGB_ERR_NO_MEMORY, "out of host memory for %zu bytes of panels", bytes);
     sgb_parallel_for(count_blocks(&job), threads, run_block, &job);
     free(job.rooms);
-    return SGB_OK;
+    return sgb_interrupt_status();
 }
