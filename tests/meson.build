@@ -61,7 +61,7 @@ foreach folder, names : {'unit': ['bad_input', 'cases', 'invariance', 'known_ans
   endforeach
 endforeach
 
-foreach name : ['process', 'stress']
+foreach name : ['each_kernel', 'process', 'stress']
   program = executable('test_' + name, 'gpu/test_@0@.c'.format(name), dependencies: [support_dep, internals_dep])
   test(name, program, args: 'gpu', suite: 'gpu', env: test_env, timeout: 600, is_parallel: false)
 endforeach

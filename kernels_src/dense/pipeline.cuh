@@ -101,7 +101,10 @@ struct Pipeline {
                 math.template multiply<format.value>(fragments[1]);
             } while (unloaded > 1 - STAGES);
         });
-        __syncthreads(); // the epilogue reuses the stages
+        // The epilogue reuses the stages, into which a loader may still be copying zeros for tiles past the
+        // end.
+        await_copies<0>();
+        __syncthreads();
     }
 };
 

@@ -16,6 +16,8 @@ constexpr uint32_t STAGE_BYTES = ceil_div(A_BYTES + Weights::BYTES, 1024) * 1024
 static_assert(ACROSS <= 2 && SGB_TMA_BARRIER_BYTES + SGB_STAGES * STAGE_BYTES <= SGB_SHARED_BYTES);
 
 using Stage = Ring<SGB_STAGES>;
+// Where cp.async refills the scales, each lane releases its own reads, which racecheck can then follow.
+constexpr int RELEASING_LANES = SGB_GROUP ? 32 : 1;
 
 SGB_INLINE uint32_t offset_of(const Stage &place) {
     return SGB_TMA_BARRIER_BYTES + place.stage * STAGE_BYTES;
@@ -105,7 +107,7 @@ struct Consumer {
                 multiply_slice<FORMAT>(activations, slice);
                 if (slice == 0 && term > 0) {
                     fence_for_tma();
-                    if (elected())
+                    if (RELEASING_LANES == 32 || elected())
                         previous.empty().arrive();
                 }
             }
@@ -142,7 +144,7 @@ extern "C" __global__ void __launch_bounds__(THREADS + 32, SGB_BLOCKS)
     const SgbGemmArgs &gemm = args.quantized.gemm;
     const SgbUnit unit = sgb_locate(&gemm.order, blockIdx.x);
     const int row = (int)unit.row * SGB_TILE_M, column = (int)unit.column * SGB_TILE_N;
-    Stage{shared_start()}.init(SGB_GROUP ? 33 : 1, SGB_WARPS_N);
+    Stage{shared_start()}.init(SGB_GROUP ? 33 : 1, RELEASING_LANES * SGB_WARPS_N);
     if (threadIdx.x == THREADS) {
         request_map(args.codes_map);
         request_map(args.a_map);
