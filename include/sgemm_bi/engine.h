@@ -54,7 +54,7 @@ typedef struct SgbEngineOptions {
 /* Launch without PDL, so that no kernel starts before the one in front of it has ended. The bits are the
  * same. SGB_NO_PDL=1 in the environment sets it for every engine. */
 #define SGB_ENGINE_NO_PDL 0x10U
-/* Fail with SGB_ERR_IO if a kernel that was compiled cannot be cached, unless the cache was turned off. */
+/* Fail with SGB_ERR_IO if a kernel that was compiled cannot be written to the cache's folder. */
 #define SGB_ENGINE_MUST_CACHE 0x20U
 
 typedef struct SgbEngineInfo {

@@ -53,7 +53,7 @@ static bool trusted(const struct stat *status) {
 }
 
 // Leaves the path empty if the cache is off.
-static void choose_path(SgbCache *cache, const char *option) {
+static void choose_path(SgbCache *cache, const char *option, const SgbLog *log) {
     const char *root = option ? option : secure_getenv("SGB_CACHE_DIR"), *below = "";
     if (!root) {
         root = secure_getenv("XDG_CACHE_HOME");
@@ -63,12 +63,12 @@ static void choose_path(SgbCache *cache, const char *option) {
             below = "/.cache/sgemm-bi";
         }
         if (!root || !*root) {
-            strcpy(cache->fault, "none of SGB_CACHE_DIR, XDG_CACHE_HOME and HOME is set");
+            sgb_note(log, "kernels are not cached: none of SGB_CACHE_DIR, XDG_CACHE_HOME and HOME is set");
             root = below = "";
         }
     }
     if (snprintf(cache->path, sizeof cache->path, "%s%s", root, below) >= (int)sizeof cache->path) {
-        strcpy(cache->fault, "the folder's name is too long");
+        snprintf(cache->fault, sizeof cache->fault, "the folder's name is too long");
         *cache->path = '\0';
     }
 }
@@ -103,7 +103,7 @@ static void open_folder(SgbCache *cache) {
 void sgb_cache_open(SgbCache *cache, const char *option, const SgbLog *log) {
     cache->folder = -1;
     *cache->fault = '\0';
-    choose_path(cache, option);
+    choose_path(cache, option, log);
     if (*cache->path)
         open_folder(cache);
     if (*cache->fault)

@@ -14,7 +14,7 @@ enum { SGB_CACHE_LIMIT_BYTES = 256 << 20 };
 typedef struct {
     int folder; // a descriptor, or -1 if the cache is off
     char path[PATH_MAX];
-    char fault[SGB_MESSAGE_BYTES]; // why it is off, unless the user turned it off
+    char fault[SGB_MESSAGE_BYTES]; // why the folder that was named is not used
 } SgbCache;
 
 // `option` is the engine option cache_dir. The log is told why a folder is not used.

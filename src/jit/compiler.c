@@ -235,7 +235,7 @@ int32_t sgb_compile_kernels(const SgbCompiler *compiler, const SgbDevice *device
                    .total = compiler->on_demand ? 0 : count,
                    .lock = PTHREAD_MUTEX_INITIALIZER};
     prepare(&build, device);
-    sgb_cache_open(&build.cache, compiler->cache_dir, compiler->must_cache ? &(SgbLog){0} : &compiler->log);
+    sgb_cache_open(&build.cache, compiler->cache_dir, &compiler->log);
     if (compiler->must_cache && *build.cache.fault)
         return sgb_fail(SGB_ERR_IO, "kernels cannot be cached: %s", build.cache.fault);
     sgb_parallel_for(count, compiler->threads, read_one, &build);
