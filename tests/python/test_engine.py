@@ -26,6 +26,16 @@ def test_raw_pointers_give_the_bits_of_tensors(device, dtype, cores):
 
 
 @pytest.mark.parametrize(
+    ("name", "dtype"), list(zip(("f32", "bf16", "f16", "half"), (*DTYPES, torch.half), strict=True))
+)
+def test_short_names_of_types(name, dtype):
+    x, w, y = (randn(4, 4, dtype=dtype) for _ in range(3))
+    addresses = y.data_ptr(), x.data_ptr(), w.data_ptr(), None
+    sgemm_bi.Engine("cpu").forward(addresses, (4, 4, 4), name, 0, True)
+    assert_all_same([y], [sgemm_bi.deterministic_linear(x, w, None, True)])
+
+
+@pytest.mark.parametrize(
     ("ptrs", "dims", "dtype", "message"),
     [
         ((8, 16, 24), (1, 1, 1), "float32", "3 items"),

@@ -12,7 +12,11 @@ from sgemm_bi import _c, _native
 from sgemm_bi._progress import Progress
 
 CPU_DEVICES = {"hopper": _c.DEVICE_CPU, "ampere": _c.DEVICE_CPU_AMPERE}
-_DTYPES = {"float32": _c.F32, "bfloat16": _c.BF16, "float16": _c.F16}
+_DTYPES = {
+    **dict.fromkeys(("float32", "f32"), _c.F32),
+    **dict.fromkeys(("bfloat16", "bf16"), _c.BF16),
+    **dict.fromkeys(("float16", "f16", "half"), _c.F16),
+}
 
 _cpu_arithmetic = "hopper"
 
@@ -45,8 +49,8 @@ def create_engine(device: int, threads: int = 0) -> _native.Handle:
             except RuntimeError as error:
                 missing = error
     raise RuntimeError(
-        "sgemm-bi needs NVRTC to use a GPU. Install a CUDA build of PyTorch or the extra "
-        "(pip install 'sgemm-bi[nvrtc]'), or make the bundled build "
+        "sgemm-bi needs NVRTC to use a GPU. Install a CUDA build of PyTorch, or the extra "
+        "sgemm-bi[nvrtc] (pip install nvidia-cuda-nvrtc-cu12), or make the bundled build "
         f"(pip install . -Csetup-args=-Dnvrtc=static). The search said: {missing}"
     )
 
@@ -61,9 +65,10 @@ class Engine:
     """A linear layer's three GEMMs on contiguous row-major memory that you own.
 
     `device` is a GPU's number, or "cpu" for host pointers. `dims` is always the layer's (M, K, N),
-    and `dtype` is "float32", "bfloat16" or "float16". float32 ignores `tensor_cores`. `stream` is
-    a CUDA stream's handle, where 0 is the default stream. `workspace` is the address and size of
-    spare memory, which makes some shapes faster and changes no bits.
+    and `dtype` is "float32", "bfloat16" or "float16", or for short "f32", "bf16", "f16" or "half".
+    float32 ignores `tensor_cores`. `stream` is a CUDA stream's handle, where 0 is the default
+    stream. `workspace` is the address and size of spare memory, which makes some shapes faster and
+    changes no bits.
     """
 
     def __init__(self, device: int | str = 0) -> None:
@@ -137,10 +142,10 @@ class Engine:
                 f"ptrs has {len(ptrs)} items and dims {len(dims)}, but they need {count} and 3"
             )
         if dtype not in _DTYPES:
-            raise ValueError(f"dtype is {dtype!r}, not 'float32', 'bfloat16' or 'float16'")
+            raise ValueError(f"dtype is {dtype!r}, not one of {list(_DTYPES)}")
         out, a, b, bias = (_unsigned("a pointer", address or 0) for address in (*ptrs, 0)[:4])
         m, k, n = dims
-        tier = int(tensor_cores and dtype != "float32")
+        tier = int(tensor_cores and _DTYPES[dtype] != _c.F32)
         product = _native.layer(operation, tier, (out, a, b, bias), (m, k, n), _DTYPES[dtype])
         allocate = None if workspace is None else lambda _: (None, *workspace)
         _native.run(self._handle, ("product", product), _unsigned("stream", stream), allocate)

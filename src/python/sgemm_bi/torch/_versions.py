@@ -4,7 +4,7 @@ try:
     import torch
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "this part of sgemm-bi needs PyTorch 2.4 or later: pip install 'sgemm-bi[torch]'",
+        "this needs PyTorch 2.4 or later, which is the extra sgemm-bi[torch]: pip install torch",
         name=error.name,
     ) from error
 
