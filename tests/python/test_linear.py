@@ -149,6 +149,16 @@ def test_the_cpu_has_both_families():
         sgemm_bi.set_cpu_arithmetic("volta")
 
 
+def test_digests_of_tensors_without_memory():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    x = torch.ones(3, requires_grad=True)
+    (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert sgemm_bi.digest(zeros) == sgemm_bi.digest(torch.zeros(3))
+    with pytest.raises(ValueError, match="holds no values"):
+        sgemm_bi.digest(TwoTensor(x, x))
+
+
 def test_digests_see_values_and_not_storage(device):
     w = torch.arange(6.0).view(2, 3)
     state = {"w": w, "step": 3, "more": [w.bfloat16(), None, torch.empty(0)]}

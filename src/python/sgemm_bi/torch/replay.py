@@ -39,13 +39,31 @@ def fingerprint(device: torch.device | str | int | None = None) -> dict[str, Any
     }
 
 
+def _quantizer(tensor: torch.Tensor) -> list[object]:
+    if tensor.qscheme() == torch.per_tensor_affine:
+        return [tensor.q_scale(), tensor.q_zero_point()]
+    return [
+        tensor.q_per_channel_scales(),
+        tensor.q_per_channel_zero_points(),
+        tensor.q_per_channel_axis(),
+    ]
+
+
 def _pieces(value: object, path: str) -> Iterator[Any]:
     """A form of `value` that no other value has. Users pin its hash, so it must never change."""
     if isinstance(value, torch.Tensor):
         whole = value.full_tensor() if hasattr(value, "full_tensor") else value  # a DTensor
-        if whole.layout != torch.strided or whole.is_meta:
-            raise BadInputError(f"{path} is {whole.layout} on {whole.device}, not dense values")
+        if whole.layout != torch.strided or whole.is_meta or whole.is_nested:
+            layout = "nested" if whole.is_nested else whole.layout
+            raise BadInputError(f"{path} is {layout} on {whole.device}, not dense values")
+        if whole.is_quantized:
+            yield f"{whole.dtype}{list(whole.shape)} quantised\n".encode()
+            yield from _pieces([whole.int_repr(), *_quantizer(whole)], path)
+            return
         data = whole.detach().resolve_conj().resolve_neg().cpu().contiguous()
+        data = data if data.data_ptr() else data.clone()  # autograd's zeros have no memory
+        if data.numel() and not data.data_ptr():
+            raise BadInputError(f"{path} is a {type(data).__name__}, which holds no values itself")
         yield f"{data.dtype}{list(data.shape)}\n".encode()
         yield (ctypes.c_char * data.nbytes).from_address(data.data_ptr())
     elif isinstance(value, Mapping):
