@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/interrupt.h"
+#include "named_tensors.h"
 #include "runtime/plan.h"
 #include "sgb/cli.h"
 
@@ -250,14 +251,27 @@ static PyObject *sgb(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return PyErr_Occurred() ? NULL : PyLong_FromLong(status);
 }
 
+static PyObject *named_tensor_kernel(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    uint64_t python = 0, has_names = 0, find_stock = 0;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&", to_unsigned, &python, to_unsigned, &has_names, to_unsigned,
+                          &find_stock))
+        return NULL;
+    return PyLong_FromUnsignedLongLong(sgb_named_tensor_kernel(python, has_names, find_stock));
+}
+
 static PyObject *version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
     return PyUnicode_FromString(sgb_version());
 }
 
-static PyMethodDef methods[] = {{"create", create, METH_VARARGS},  {"info", info, METH_O},
-                                {"layer", layer, METH_VARARGS},    {"run", run, METH_VARARGS},
-                                {"sgb", sgb, METH_VARARGS},        {"synchronize", synchronize, METH_O},
-                                {"version", version, METH_NOARGS}, {NULL}};
+static PyMethodDef methods[] = {{"create", create, METH_VARARGS},
+                                {"info", info, METH_O},
+                                {"layer", layer, METH_VARARGS},
+                                {"named_tensor_kernel", named_tensor_kernel, METH_VARARGS},
+                                {"run", run, METH_VARARGS},
+                                {"sgb", sgb, METH_VARARGS},
+                                {"synchronize", synchronize, METH_O},
+                                {"version", version, METH_NOARGS},
+                                {NULL}};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "sgemm_bi._native", .m_methods = methods};
 

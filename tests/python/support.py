@@ -75,3 +75,9 @@ def small_llama(device, dtype=torch.bfloat16, **settings):
         **settings,
     )
     return transformers.LlamaForCausalLM(config).to(device, dtype)
+
+
+def runs_here():
+    """Only one ascending chain loses every one of the ones."""
+    row = torch.tensor([2.0**24] + [1.0] * 255)
+    return torch.dot(row, torch.ones(256)).item() == 2**24

@@ -86,6 +86,28 @@ def test_calls_follow_the_current_stream_and_do_not_wait():
         assert_all_same(results, expected)
 
 
+GREEN = """
+import sys, sgemm_bi, torch
+x, w = (torch.randn(2048, 2048, device="cuda").bfloat16() for _ in range(2))
+late, green = torch.zeros_like(x), torch.cuda.GreenContext.create(num_sms=16, device_id=0)
+sgemm_bi.enable_batch_invariant_mode(strict=True)
+expected = (x @ w).softmax(-1)
+torch.cuda.synchronize()
+green.set_context() if sys.argv[1] == "context" else torch.cuda.set_stream(green.Stream())
+for _ in range(2):  # the first fills the allocator's pool
+    late.zero_()
+    torch.cuda._sleep(500_000_000)
+    late.copy_(x)
+    equal = torch.equal((late @ w).softmax(-1), expected)
+print(equal)
+"""
+
+
+@pytest.mark.parametrize("way", ["context", "stream"])
+def test_calls_follow_a_green_contexts_stream(way):
+    assert run_python(GREEN, way) == "True"
+
+
 def test_graphs_replay_a_step_and_the_mode(mode):
     x, step = narrow_layer()
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()

@@ -12,6 +12,7 @@ from support import (
     at_odd_address,
     gradients,
     randn,
+    runs_here,
     small_llama,
 )
 from torch import nn
@@ -132,12 +133,6 @@ def test_f32_ignores_the_tf32_switch(device, mode):
         assert_same(torch.eye(64, device=device) @ w, w)
     finally:
         torch.set_float32_matmul_precision("highest")
-
-
-def runs_here():
-    """Only one ascending chain loses every one of the ones."""
-    row = torch.tensor([2.0**24] + [1.0] * 255)
-    return torch.dot(row, torch.ones(256)).item() == 2**24
 
 
 def test_modes_nest_and_survive_exceptions():

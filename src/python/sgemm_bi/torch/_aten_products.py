@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,6 +31,7 @@ _RANKS = {
     "addbmm": (3, 3),
     "addmv": (2, 1),
 }
+_LARGEST_SCALE = 2.0**128 - 2.0**103  # from here on, rounding to float32 gives infinity
 # These multiply matrices in kernels of their own.
 _UNCOVERED = ("convolution", "mkldnn_rnn_layer", *_private.OTHER_GEMMS)
 
@@ -56,6 +58,14 @@ def _as_matrices(
     return a, b, addend
 
 
+def _scale(name: str, value: complex) -> float:
+    if not isinstance(value, int | float | complex):  # a symbol
+        return float(value)
+    if value.imag or _LARGEST_SCALE <= abs(value.real) < math.inf:
+        raise BadInputError(f"{name} is {value}, which float32 cannot hold")
+    return float(value.real)
+
+
 def _multiply(
     name: str,
     settings: Settings,
@@ -75,6 +85,8 @@ def _multiply(
             f"{name} got {list(first.shape)} and {list(second.shape)}, but takes "
             f"{_RANKS[name][0]} and {_RANKS[name][1]} dimensions"
         )
+    if name == "addmv" and addend is not None and not in_place:  # only this one casts
+        addend = addend.to(first.dtype)
     a, b, c = _as_matrices(name, first, second, addend)
     matrix_shape = check_product(a, b, c)
     shape = first.shape[:-1] if second.dim() == 1 else matrix_shape
@@ -83,7 +95,7 @@ def _multiply(
         raise BadInputError(f"out_dtype is {dtype}, neither torch.float32 nor {a.dtype}")
     if c is not None and c.dtype != a.dtype:
         check_beside("the addend", c, dtype, "the first matrix", a)
-    alpha, beta, cores = float(alpha), float(beta), settings.tensor_cores
+    alpha, beta, cores = _scale("alpha", alpha), _scale("beta", beta), settings.tensor_cores
     if settings.tracing:
         result: Tensor = product(a, b, c, alpha, beta, dtype, cores, 0)
         return result.view(shape)
@@ -94,6 +106,8 @@ def _multiply(
         if out is c and out.shape != shape:
             c = c.clone()
         fit_out(out, shape)
+        if out is c and beta == 1 and (alpha == 0 or a.shape[-1] == 0):
+            return out  # untouched as the contract says, whatever its strides
         if _can_write(out, a, b, c):
             matrix = out.view(matrix_shape)
             product_into(matrix, a, b, matrix if c is out else c, alpha, beta, cores)
@@ -133,7 +147,7 @@ def _linear(settings: Settings, x: Tensor, weight: Tensor, bias: Tensor | None =
     ):
         raise NotCovered  # it comes back as mm, bmm, mv or dot
     if bias.dim() >= weight.dim():
-        shape = (*x.shape[:-1], *weight.shape[:-1])
+        shape = (*(x.shape[:-1] or (1,)), *weight.shape[:-1])
         bias = bias.expand(shape).reshape(as_matrix(x).shape[0], *weight.shape[:-1])
     if weight.dim() == 1:
         return torch.addmv(bias, as_matrix(x), weight).view(x.shape[:-1])

@@ -1,4 +1,4 @@
-"""The mode's overrides of PyTorch's sums, means, softmaxes and norms."""
+"""The mode's overrides of PyTorch's sums, means and softmaxes, and of its SiLU on a CPU."""
 
 from __future__ import annotations
 
@@ -13,17 +13,11 @@ from torch import Tensor
 from sgemm_bi import _c
 from sgemm_bi.torch import _private, _rows
 from sgemm_bi.torch._launch import DTYPES, BadInputError, check_beside
-from sgemm_bi.torch._overrides import (
-    Override,
-    Settings,
-    fit_out,
-    require_covered_type,
-    require_ordinary,
-)
+from sgemm_bi.torch._overrides import Override, Settings, fit_out, require_covered_type
 from sgemm_bi.torch._uncovered import NotCovered
 
 
-def _reduce(
+def reduce(
     operation: int,
     settings: Settings,
     x: Tensor,
@@ -72,7 +66,7 @@ def _along(
     return result.clone(memory_format=torch.contiguous_format)
 
 
-def _softmax(operation: int, settings: Settings, x: Tensor, dim: int, to_float: bool) -> Tensor:
+def softmax(operation: int, settings: Settings, x: Tensor, dim: int, to_float: bool) -> Tensor:
     if not x.is_floating_point():
         raise NotCovered  # for PyTorch to refuse
     return _along(operation, settings, x, None, dim, torch.float32 if to_float else x.dtype)
@@ -97,55 +91,6 @@ def _with_out(run: Callable[..., Tensor], name: str, takes_its_type: bool) -> Ca
     return into
 
 
-def _norm(
-    x: Tensor,
-    shape: Sequence[int],
-    weight: Tensor | None,
-    bias: Tensor | None,
-    centred: bool,
-    epsilon: float,
-) -> Tensor:
-    require_ordinary(x, weight, bias)
-    shapes = [x.shape[-len(shape) :], *(item.shape for item in (weight, bias) if item is not None)]
-    if not shape or any(list(each) != list(shape) for each in shapes):
-        raise BadInputError(
-            f"normalized_shape is {list(shape)}, but x is {list(x.shape)} and the parameters are "
-            f"{[list(each) for each in shapes[1:]]}"
-        )
-    weight, bias = (None if item is None else item.flatten() for item in (weight, bias))
-    y: Tensor = _rows.norm_op(x.flatten(-len(shape)), weight, bias, centred, epsilon)[0]
-    return y if len(shape) == 1 else y.view(x.shape)
-
-
-def _layer_norm(
-    settings: Settings,
-    x: Tensor,
-    shape: Sequence[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-    cudnn_enable: bool = True,
-) -> Tensor:
-    return _norm(x, shape, weight, bias, True, eps)
-
-
-def _rms_norm(
-    settings: Settings,
-    x: Tensor,
-    shape: Sequence[int],
-    weight: Tensor | None = None,
-    eps: float | None = None,
-) -> Tensor:
-    return _norm(
-        x, shape, weight, None, False, torch.finfo(torch.float32).eps if eps is None else eps
-    )
-
-
-def _direct_norm(settings: Settings, x: Tensor, *args: Any) -> None:
-    """layer_norm and rms_norm come here only with what they have reported."""
-    raise NotCovered("use layer_norm or rms_norm") if x.dtype in DTYPES else NotCovered()
-
-
 def _silu(settings: Settings, x: Tensor) -> Tensor:
     """On a CPU, PyTorch's own computes a tensor's last few elements another way."""
     if x.dtype not in DTYPES:
@@ -159,21 +104,20 @@ def _overrides() -> Iterator[Override]:
         ("sum.dim_IntList", "sum.IntList_out", _c.ROW_SUM),
         ("mean.dim", "mean.out", _c.ROW_MEAN),
     ):
-        yield Override(name, partial(_reduce, operation))
-        yield Override(out, _with_out(partial(_reduce, operation), "out", True))
+        yield Override(name, partial(reduce, operation))
+        yield Override(out, _with_out(partial(reduce, operation), "out", True))
     for name, out, operation in (
         (_private.SOFTMAX, "grad_input", _c.ROW_SOFTMAX),
         (_private.LOG_SOFTMAX, "out", _c.ROW_LOG_SOFTMAX),
     ):
-        forward, backward = partial(_softmax, operation), partial(_softmax_backward, operation)
+        forward, backward = partial(softmax, operation), partial(_softmax_backward, operation)
         yield Override(name, forward)
         yield Override(f"{name}.out", _with_out(forward, "out", False))
         yield Override(f"{name}_backward_data", backward)
         yield Override(f"{name}_backward_data.out", _with_out(backward, out, False))
-    yield Override("layer_norm", _layer_norm, composite=True)
-    yield Override("rms_norm", _rms_norm, composite=True)
-    yield Override("native_layer_norm", _direct_norm)
     yield Override("silu", _silu, keys=("CPU",))
+    yield Override("silu_", lambda settings, x: x.copy_(_silu(settings, x)), keys=("CPU",))
+    yield Override("silu.out", _with_out(_silu, "out", False), keys=("CPU",))
 
 
 OVERRIDES = tuple(_overrides())

@@ -1,6 +1,6 @@
-"""Attention on tensors, its custom ops, and the mode's override of PyTorch's."""
+"""Attention on tensors, and its custom ops."""
 
-import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -18,16 +18,18 @@ from sgemm_bi.torch._launch import (
     launch,
     tier,
 )
-from sgemm_bi.torch._overrides import Override, Settings, require_ordinary
-from sgemm_bi.torch._uncovered import NotCovered
+
+# The order in memory of [batch, heads, positions, head_dim] that a projection gives and takes.
+BY_POSITION = [0, 2, 1, 3]
 
 
-def _like_a_projection(q: Tensor, heads: int, positions: int, head_dim: int) -> Tensor:
-    """[batch, heads, positions, head_dim] with each position's heads adjacent, as models want."""
-    return q.new_empty_strided(
-        (q.shape[0], heads, positions, head_dim),
-        (positions * heads * head_dim, head_dim, heads * head_dim, 1),
-    )
+def _empty_heads(q: Tensor, shape: Sequence[int], order: list[int]) -> Tensor:
+    if sorted(order) != [0, 1, 2, 3] or order[3] != 3:
+        raise BadInputError(f"order is {order}, not 0, 1 and 2 in some order and then 3")
+    strides, step = [0] * 4, 1
+    for dim in reversed(order):
+        strides[dim], step = step, step * shape[dim]
+    return q.new_empty_strided(shape, strides)
 
 
 def _rows_of(tensor: Tensor) -> Tensor:
@@ -113,7 +115,7 @@ def _launch(
     launch(q, call, None if gradients else partial(_backward_call, *inputs[1:], tensor_cores))
 
 
-def _check_mask(mask: Tensor, q: Tensor, shape: tuple[int, ...]) -> None:
+def check_mask(mask: Tensor, q: Tensor, shape: tuple[int, ...]) -> None:
     check_beside(
         "the mask",
         mask,
@@ -136,6 +138,7 @@ def _empty_results(
     causal: bool,
     scale: float,
     tensor_cores: bool,
+    order: list[int] | None = None,
 ) -> tuple[Tensor, Tensor]:
     check_floating("q", q)
     check_beside("k", k, q.dtype, "q", q)
@@ -151,8 +154,8 @@ def _empty_results(
             "which do not fit together"
         )
     if mask is not None:
-        _check_mask(mask, q, (*q.shape[:3], k.shape[2]))
-    out = _like_a_projection(q, q.shape[1], q.shape[2], v.shape[3])
+        check_mask(mask, q, (*q.shape[:3], k.shape[2]))
+    out = _empty_heads(q, (*q.shape[:3], v.shape[3]), order or BY_POSITION)
     return out, q.new_empty((*q.shape[:3], 2), dtype=torch.float32)
 
 
@@ -164,10 +167,12 @@ def _attend(
     causal: bool,
     scale: float,
     tensor_cores: bool,
+    order: list[int] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """For [batch, heads, positions, head_dim]. It also gives each query's largest score, and
-    the reciprocal of its weights' sum, which the backward pass needs."""
-    out, statistics = _empty_results(q, k, v, mask, causal, scale, tensor_cores)
+    the reciprocal of its weights' sum, which the backward pass needs. `order` is the result's
+    in memory."""
+    out, statistics = _empty_results(q, k, v, mask, causal, scale, tensor_cores, order)
     if out.numel():
         _launch((out, q, k, v), mask, statistics, (), causal, scale, tensor_cores)
     return out, statistics
@@ -185,7 +190,7 @@ def _empty_gradients(
     scale: float,
     tensor_cores: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dq, dk, dv = (_like_a_projection(q, *item.shape[1:]) for item in (q, k, v))
+    dq, dk, dv = (_empty_heads(q, item.shape, BY_POSITION) for item in (q, k, v))
     return dq, dk, dv
 
 
@@ -210,7 +215,7 @@ def _gradients(
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.settings = inputs[4:]
+    ctx.settings = inputs[4:7]
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*output, *inputs[:4])
@@ -218,7 +223,14 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     results = [None] * 3 if grad is None else _gradients_op(grad, *ctx.saved_tensors, *ctx.settings)
-    return *results, None, None, None, None
+    return *results, *[None] * (len(ctx.needs_input_grad) - 3)
+
+
+def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
+    raise NotImplementedError(
+        "sgemm-bi's attention has no second derivative. Write attention as matmul and softmax, "
+        'which have one in the mode: in transformers, attn_implementation="eager"'
+    )
 
 
 attention_op = torch.library.custom_op("sgemm_bi::attention", _attend, mutates_args=())
@@ -226,68 +238,4 @@ attention_op.register_fake(_empty_results)
 attention_op.register_autograd(_backward, setup_context=_keep)
 _gradients_op = torch.library.custom_op("sgemm_bi::attention_backward", _gradients, mutates_args=())
 _gradients_op.register_fake(_empty_gradients)
-
-
-def _require_covered(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> None:
-    require_ordinary(q, k, v, mask)
-    if min(q.dim(), k.dim(), v.dim()) < 2:
-        raise NotCovered  # for PyTorch to refuse
-    if dropout:
-        raise NotCovered("dropout")
-    if mask is not None and mask.requires_grad and torch.is_grad_enabled():
-        raise NotCovered("a mask that needs a gradient")
-    if q.shape[-1] == 0 or max(q.shape[-1], v.shape[-1]) > _c.ATTENTION_MAX_DEPTH:
-        raise NotCovered(f"a depth outside 1 to {_c.ATTENTION_MAX_DEPTH}")
-
-
-def _sdpa(
-    settings: Settings,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None = None,
-    dropout: float = 0.0,
-    causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    _require_covered(q, k, v, mask, dropout)
-    rest = causal, 1 / math.sqrt(q.shape[-1]) if scale is None else scale, settings.tensor_cores
-    if (
-        q.dim() == k.dim() == v.dim() == 4
-        and q.shape[0] == k.shape[0]
-        and k.shape[:2] == v.shape[:2]
-        and (enable_gqa or q.shape[1] == k.shape[1])
-    ):
-        out: Tensor = attention_op(q, k, v, mask, *rest)[0]
-        return out
-
-    # Any other rank, and dimensions that broadcast.
-    rank, given = max(q.dim(), k.dim(), v.dim()), [list(item.shape) for item in (q, k, v)]
-    q, k, v = (item[(None,) * (max(rank, 3) - item.dim())] for item in (q, k, v))
-    try:
-        batch = torch.broadcast_shapes(*(item.shape[:-3] for item in (q, k, v)))
-        (num_kv_heads,) = torch.broadcast_shapes(k.shape[-3:-2], v.shape[-3:-2])
-        (heads,) = (
-            q.shape[-3:-2] if enable_gqa else torch.broadcast_shapes(q.shape[-3:-2], [num_kv_heads])
-        )
-    except RuntimeError:
-        raise BadInputError(
-            f"q, k and v are {given}, whose batches or heads do not match "
-            f"with enable_gqa={enable_gqa}"
-        ) from None
-
-    def flat(item: Tensor, *shape: int) -> Tensor:
-        return item.expand(*batch, *shape).reshape(math.prod(batch), *shape)
-
-    if mask is not None:
-        scores = heads, q.shape[-2], k.shape[-2]
-        _check_mask(mask, q, (*batch, *scores))
-        mask = flat(mask, *(1, 1, 1, *mask.shape)[-3:])
-    keys, values = (flat(item, num_kv_heads, *item.shape[-2:]) for item in (k, v))
-    out = attention_op(flat(q, heads, *q.shape[-2:]), keys, values, mask, *rest)[0]
-    return out.reshape((*batch, *out.shape[1:])[-rank:])
-
-
-OVERRIDES = (Override("scaled_dot_product_attention", _sdpa, composite=True),)
+_gradients_op.register_autograd(_refuse_second_derivative)

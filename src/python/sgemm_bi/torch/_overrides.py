@@ -1,28 +1,25 @@
-"""Puts functions in the place of PyTorch's kernels, in eager code and in compiled graphs."""
+"""What stands in the place of a kernel of PyTorch's, in eager code and in compiled graphs."""
 
 from __future__ import annotations
 
-import contextlib
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-import sgemm_bi
 from sgemm_bi.torch import _private
+from sgemm_bi.torch._interception import Registration
 from sgemm_bi.torch._launch import DTYPES, has_tangent
-from sgemm_bi.torch._uncovered import NotCovered, report
-
-COMPOSITE = "CompositeImplicitAutograd"
+from sgemm_bi.torch._uncovered import NotCovered, UncoveredError, inside_report, report
 
 
 @dataclass(frozen=True)
 class Settings:
     strict: bool
     tensor_cores: bool
-    tracing: bool = False  # the tensors have no memory, so only custom ops can take them
+    tracing: bool = False  # only custom ops will do, as when the tensors have no memory
 
 
 @dataclass(frozen=True)
@@ -32,10 +29,24 @@ class Override:
     A composite override runs above autograd, so it must be made of differentiable operators.
     """
 
-    name: str  # in aten, with its overload
+    name: str  # with its overload, and its namespace unless that is aten
     run: Callable[..., Any]
     composite: bool = False
     keys: tuple[str, ...] = ("CPU", "CUDA")  # of one that is not composite
+
+    @property
+    def qualified_name(self) -> str:
+        return self.name if "::" in self.name else f"aten::{self.name}"
+
+    @functools.cached_property
+    def operator(self) -> Any:
+        namespace, _, name = self.qualified_name.partition("::")
+        packet, _, overload = name.partition(".")
+        found = getattr(getattr(torch.ops, namespace), packet, None)
+        return getattr(found, overload or "default", None)
+
+    def is_traced(self) -> bool:
+        return not self.composite and "CUDA" in self.keys and not _private.is_mutable(self.operator)
 
 
 def require_covered_type(dtype: torch.dtype) -> None:
@@ -70,36 +81,50 @@ def fit_out(out: torch.Tensor, shape: tuple[int, ...]) -> None:
         _private.resize_out(out, shape)
 
 
-def _operator(name: str) -> Any:
-    packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
-
-
 def _declined(override: Override, settings: Settings, why: NotCovered) -> None:
     if why.args:
-        report(f"aten::{override.name}", str(why), settings.strict)
+        report(override.qualified_name, why, settings.strict)
 
 
-def _kernel(override: Override, settings: Settings, stock: Callable[..., Any]) -> Any:
-    run = override.run
+def make_kernel(override: Override, registration: Registration) -> Callable[..., Any]:
+    run, stock = override.run, registration.stock
+    # PyTorch's own checks the arguments of these, and may accept more.
+    doubts = (ValueError, OverflowError) if override.composite else ()
 
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        settings = registration.settings
+        if settings is None:
+            registration.step_aside()
+            return stock(keys, *args, **kwargs)
         try:
             return run(settings, *args, **kwargs)
         except NotCovered as why:
             declined = why.with_traceback(None)
+        except doubts as error:
+            try:
+                with inside_report():
+                    result = stock(keys, *args, **kwargs)
+            except UncoveredError:
+                raise
+            except RuntimeError as refusal:
+                raise error if isinstance(error, RuntimeError) else refusal from None
+            reason = "a number beyond float32" if isinstance(error, OverflowError) else str(error)
+            _declined(override, settings, NotCovered(reason))
+            return result
+        if not declined.args:
+            return stock(keys, *args, **kwargs)
         _declined(override, settings, declined)
-        return stock(keys, *args, **kwargs)
+        with inside_report():
+            return stock(keys, *args, **kwargs)
 
     # Eager stretches of a compiled function get here with Dynamo still watching for frames.
     _private.hide_from_dynamo(kernel.__code__)
     return kernel
 
 
-def _tracing_rule(override: Override, settings: Settings) -> Callable[..., Any]:
+def make_tracing_rule(override: Override, settings: Settings) -> Callable[..., Any]:
     """Records a custom op where the graph would have one that Inductor may split, pad or fuse."""
     plain = _private.traced_tensor_types()
-    settings = Settings(settings.strict, settings.tensor_cores, tracing=True)
 
     def rule(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
         tensors = [item for item in (*args, *kwargs.values()) if isinstance(item, torch.Tensor)]
@@ -117,65 +142,3 @@ def _tracing_rule(override: Override, settings: Settings) -> Callable[..., Any]:
         return mode.__torch_dispatch__(operator, types, args, kwargs)
 
     return rule
-
-
-def _stock_kernel(operator: Any, key: str) -> Callable[..., Any]:
-    def missing(*args: Any, **kwargs: Any) -> None:  # as for `out_dtype` on a CPU
-        raise NotImplementedError(f"PyTorch has no {operator.name()} for {key}")
-
-    key = "CPU" if key == COMPOSITE else key  # a composite kernel is the same for every device
-    if _private.has_kernel(operator, key):
-        return torch.library.get_kernel(operator, key).call_boxed
-    return missing
-
-
-def _register(library: torch.library.Library, override: Override, settings: Settings) -> None:
-    from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
-
-    operator = _operator(override.name)
-    if operator is None:  # this PyTorch is older than the operator
-        return
-    for key in (COMPOSITE,) if override.composite else override.keys:
-        kernel = _kernel(override, settings, _stock_kernel(operator, key))
-        library.impl(operator, kernel, key, with_keyset=True, allow_override=True)
-    if not override.composite and "CUDA" in override.keys and not _private.is_mutable(operator):
-        rule = _tracing_rule(override, settings)
-        torch.library.register_torch_dispatch(operator, ProxyTorchDispatchMode, rule, lib=library)
-
-
-@contextlib.contextmanager
-def _separate_compiled_code(settings: Settings) -> Iterator[None]:
-    """Keeps code that was compiled with other settings, or outside the mode, from being reused.
-
-    Dynamo cannot be given a global guard, but it guards two of cuBLAS's switches, which the mode
-    has no use for. So these are inverted. The tag does the same for the caches on disk.
-    """
-    cublas, config = torch.backends.cuda.matmul, torch.compiler.config
-    switches = ["allow_fp16_reduced_precision_reduction"]
-    switches += [] if settings.tensor_cores else ["allow_bf16_reduced_precision_reduction"]
-    before = {
-        name: (getattr(cublas, name), getattr(cublas, f"{name}_split_k", None)) for name in switches
-    }
-    tag = config.cache_key_tag
-    try:
-        for name, (allowed, _) in before.items():
-            setattr(cublas, name, not allowed)
-        config.cache_key_tag = f"{tag} sgemm-bi {sgemm_bi.__version__} {settings}"
-        yield
-    finally:
-        config.cache_key_tag = tag
-        for name, (allowed, split) in before.items():
-            setattr(cublas, name, allowed if split is None else (allowed, split))
-
-
-@contextlib.contextmanager
-def installed(overrides: Iterable[Override], settings: Settings) -> Iterator[None]:
-    with (
-        _private.aten_library() as library,
-        _separate_compiled_code(settings),
-    ):
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for override in overrides:
-                _register(library, override, settings)
-        yield

@@ -5,7 +5,10 @@ What only the mode needs is looked up when it is called, since the layers work o
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import ctypes
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from types import CodeType
 from typing import Any
@@ -17,9 +20,16 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
+Place = tuple[str, str]  # an operator's whole name, and a dispatch key
+
 # Operators of aten that the mode overrides.
 ADDMM_ACTIVATION, GROUPED_MM = "_addmm_activation", "_grouped_mm"
 SOFTMAX, LOG_SOFTMAX = "_softmax", "_log_softmax"
+MULTI_HEAD_ATTENTION, ENCODER_LAYER = (
+    "_native_multi_head_attention",
+    "_transformer_encoder_layer_fwd",
+)
+MAY_NEST = "_nested_tensor_from_mask_left_aligned"
 # These multiply matrices in kernels of their own.
 OTHER_GEMMS = (
     "_cudnn_rnn",
@@ -70,21 +80,120 @@ def traced_tensor_types() -> tuple[type, ...]:
     return Tensor, nn.Parameter, FakeTensor
 
 
-def has_kernel(operator: Any, key: str) -> bool:
-    return torch._C._dispatch_has_computed_kernel_for_dispatch_key(operator.name(), key)
+def computed_kernel(operator: Any, key: str) -> Any:
+    """`torch.library.get_kernel` for any key, or None."""
+    if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(operator.name(), key):
+        return None
+    return torch.library.get_kernel(operator, torch._C._dispatch_key_parse(key))
 
 
 def is_mutable(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 
 
+def operator_names() -> list[str]:
+    """Of the whole dispatcher, with namespaces and overloads."""
+    return sorted(torch._C._dispatch_get_all_op_names())
+
+
+def has_own_kernel(name: str, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def has_shared_kernel(name: str) -> bool:
+    """One for every device, other than a generated form that calls another overload."""
+    handle = torch._C._dispatch_find_schema_or_throw(*f"{name}.".split(".")[:2])
+    keys = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+    return any(has_own_kernel(name, key) for key in keys) and not handle.schema().is_mutable
+
+
+def operator_handle(operator: Any) -> object:
+    schema = operator._schema
+    return torch._C._dispatch_find_schema_or_throw(schema.name, schema.overload_name)
+
+
+def register_kernel(operator: Any, key: str, kernel: Callable[..., Any]) -> Callable[[], None]:
+    """Gives what removes it. The kernel takes the dispatch keys first, and claims no place."""
+    library = torch._C._dispatch_library("IMPL", operator.namespace, "")
+    library.impl(operator.name(), torch._C._dispatch_key_parse(key), kernel, True)  # type: ignore[call-arg]
+    return library.reset
+
+
+def address_of_has_names() -> int:
+    """Of at::impl::has_names, or 0 if this PyTorch has no named tensors."""
+    library = ctypes.CDLL(torch._C.__file__)
+    function = getattr(library, "_ZN2at4impl9has_namesEPKN3c1010TensorImplE", None)
+    return ctypes.cast(function or 0, ctypes.c_void_p).value or 0
+
+
+def _entry_of(place: Place) -> str:
+    return f"{place[0].replace('::', '/')}/{place[1]}"
+
+
+def claim_places(places: set[Place]) -> set[Place]:
+    """Enters them in `torch.library`'s list of Python kernels. Gives those that were free."""
+    free = {place for place in places if _entry_of(place) not in torch.library._impls}
+    torch.library._impls.update(map(_entry_of, free))
+    return free
+
+
+def release_places(places: set[Place]) -> None:
+    torch.library._impls.difference_update(map(_entry_of, places))
+
+
+def places_of_other_libraries(places: set[Place]) -> set[Place]:
+    """A newer PyTorch has Python kernels of its own, which are left out."""
+    own = getattr(sys.modules.get("torch._native.registry"), "_graphs", ())
+    others = places - {(f"{namespace}::{name}", key) for namespace, name, key in own}
+    return {place for place in others if _entry_of(place) in torch.library._impls}
+
+
+@contextlib.contextmanager
+def cache_key_tag_on_every_thread(tag: str) -> Iterator[None]:
+    """A newer PyTorch keeps what is assigned to the setting for that thread alone."""
+    entry = torch.compiler.config._config["cache_key_tag"]  # type: ignore[attr-defined]
+    before, entry.env_value_force = entry.env_value_force, tag
+    try:
+        yield
+    finally:
+        entry.env_value_force = before
+
+
 def aten_library() -> AbstractContextManager[torch.library.Library]:
-    """Its kernels are removed when the block ends."""
+    """Its registrations are removed when the block ends."""
     return torch.library._scoped_library("aten", "IMPL")
+
+
+def attention_backend(*args: Any, **kwargs: Any) -> int:
+    """The `SDPBackend` that PyTorch would pick, for the arguments of its own attention."""
+    with torch._C._DisableTorchDispatch():  # traced tensors are judged as PyTorch judges them
+        return torch._fused_sdp_choice(*args, **kwargs)
+
+
+def hollow_tensor(
+    kind: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Any:
+    """An instance of a subclass with `__torch_dispatch__`, which has no memory."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def no_subclass_functions() -> AbstractContextManager[object]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+    parameters = operator._schema.arguments
+    given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
+    written = (each for each in parameters if each.alias_info and each.alias_info.is_write)
+    return tree_leaves([given.get(each.name) for each in written])
 
 
 class HookedModule(nn.Module):
     """Gives subclasses a say in casts and in state_dicts, which PyTorch's hooks do not."""
+
+    def _add_parameter(self, name: str, value: nn.Parameter | None) -> None:
+        """Even if there is an attribute of that name."""
+        self._parameters[name] = value
 
     def _converter(self, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         """What `to` and its like apply to each tensor, in the place of `convert`."""

@@ -247,10 +247,32 @@ def _norm_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ..
     return *(item if each else None for item, each in zip(results, wanted, strict=True)), None, None
 
 
+def _keep_for_reduction(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.shape, ctx.operation = inputs[0].shape, inputs[1]
+
+
+def _reduction_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    spread = grad[:, None].expand(ctx.shape)
+    return spread / ctx.shape[1] if ctx.operation == _c.ROW_MEAN else spread, None, None
+
+
+def _keep_for_softmax(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.dtype, ctx.is_backward, ctx.operation = inputs[0].dtype, inputs[1] is not None, inputs[2]
+    ctx.save_for_backward(output)
+
+
+def _softmax_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    if ctx.is_backward:
+        raise NotImplementedError("a second derivative of softmax needs PyTorch's, under the mode")
+    return softmax_op(*ctx.saved_tensors, grad, ctx.operation, ctx.dtype), None, None, None
+
+
 reduce_op = torch.library.custom_op("sgemm_bi::reduce", reduce_middle, mutates_args=())
 reduce_op.register_fake(_empty_reduced)
+reduce_op.register_autograd(_reduction_backward, setup_context=_keep_for_reduction)
 softmax_op = torch.library.custom_op("sgemm_bi::softmax", softmax_last, mutates_args=())
 softmax_op.register_fake(_empty_softmax)
+softmax_op.register_autograd(_softmax_backward, setup_context=_keep_for_softmax)
 norm_op = torch.library.custom_op("sgemm_bi::norm", _normalise, mutates_args=())
 norm_op.register_fake(_empty_normalised)
 norm_op.register_autograd(_norm_backward, setup_context=_keep_for_norm)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import warnings
 from collections import Counter
+from collections.abc import Collection, Iterator
+from contextvars import ContextVar
 
 _counts: Counter[str] = Counter()
 _counting = threading.Lock()
+_reported = ContextVar("reported", default=False)
 
 
 class UncoveredError(RuntimeError):
@@ -22,18 +26,50 @@ class NotCovered(Exception):
     """An override declines a call. The message says why; with none, PyTorch's result is exact."""
 
 
-def report(operation: str, reason: str, strict: bool) -> None:
-    what = f"{operation} ({reason})"
-    if strict:
-        raise UncoveredError(f"sgemm-bi does not cover {what}, and the mode is strict")
+class Escape(NotCovered):
+    """Declines a call that is warned of and counted even when strict, as contract 1 promises."""
+
+
+@contextlib.contextmanager
+def inside_report() -> Iterator[None]:
+    """While PyTorch runs a call that has been reported, its parts are no further escapes."""
+    token = _reported.set(True)
+    try:
+        yield
+    finally:
+        _reported.reset(token)
+
+
+def is_inside_report() -> bool:
+    return _reported.get()
+
+
+def _count(what: str, message: str) -> None:
     with _counting:
         _counts[what] += 1
         first = _counts[what] == 1
     if first:
-        warnings.warn(
-            f"sgemm-bi does not cover {what}: PyTorch runs it, and it may depend on the batch",
-            UncoveredWarning,
-            stacklevel=5,
+        warnings.warn(message, UncoveredWarning, stacklevel=5)
+
+
+def report(operation: str, why: NotCovered, strict: bool) -> None:
+    what = f"{operation} ({why})"
+    if isinstance(why, Escape):
+        if is_inside_report():
+            return
+    elif strict:
+        raise UncoveredError(f"sgemm-bi does not cover {what}, and the mode is strict")
+    _count(what, f"sgemm-bi does not cover {what}: PyTorch runs it, and it may depend on the batch")
+
+
+def report_rivals(operators: Collection[str]) -> None:
+    if operators:
+        names = ", ".join(sorted(operators))
+        _count(
+            f"another library's kernels ({names})",
+            f"sgemm-bi's mode conflicts with another library that overrides {names}, as vLLM does "
+            "with VLLM_BATCH_INVARIANT=1. Calls that reach its kernels do not have the mode's "
+            "bits, so use one of the two. Outside the mode its kernels are as it left them.",
         )
 
 

@@ -3,53 +3,84 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from sgemm_bi.torch import _aten_products, _aten_rows, _attention
-from sgemm_bi.torch._overrides import Settings, installed
+from sgemm_bi.torch import (
+    _aten_norms,
+    _aten_products,
+    _aten_rows,
+    _aten_transformer,
+    _escapes,
+    _sdpa,
+)
+from sgemm_bi.torch._installation import Installation
+from sgemm_bi.torch._interception import switching
+from sgemm_bi.torch._overrides import Settings
+from sgemm_bi.torch._uncovered import report_rivals
 from sgemm_bi.torch._versions import require_torch
 
-_OVERRIDES = (*_aten_products.OVERRIDES, *_aten_rows.OVERRIDES, *_attention.OVERRIDES)
 
-# One state for the process, because backward passes run on threads of their own.
-_settings: Settings | None = None
-_installed = contextlib.ExitStack()
-_switching = threading.Lock()
+@dataclass(eq=False)
+class _Block:
+    settings: Settings | None
+    thread: threading.Thread | None = None
+
+
+# One state for the process, because backward passes run on threads of their own. The first block
+# stands for what lies outside all blocks, and the last one's settings hold.
+_blocks = [_Block(None)]
+_applied: Settings | None = None
 
 
 def current_settings() -> Settings | None:
-    return _settings
+    return _applied
 
 
-def _switch(settings: Settings | None) -> Settings | None:
-    """Gives the settings from before."""
-    global _settings
-    if settings is not None:
-        require_torch(2, 9, "the batch-invariant mode")
-    with _switching:
-        before = _settings
-        if settings != before:
-            _settings = None
-            _installed.close()
-            if settings is not None:
-                _installed.enter_context(installed(_OVERRIDES, settings))
-            _settings = settings
-    return before
+@functools.cache
+def _installation() -> Installation:
+    covered = [
+        override
+        for module in (_aten_norms, _aten_products, _aten_rows, _aten_transformer, _sdpa)
+        for override in module.OVERRIDES
+    ]
+    return Installation([*covered, *_escapes.overrides(covered)])
+
+
+def _settings(strict: bool, tensor_cores: bool) -> Settings:
+    require_torch(2, 9, "the batch-invariant mode")
+    return Settings(strict, tensor_cores)
+
+
+def _follow_newest_block() -> None:
+    global _applied
+    settings = _blocks[-1].settings
+    if settings != _applied:
+        _applied = settings  # first, so that leaving the block undoes what an error cut short
+        report_rivals(_installation().apply(settings))
+
+
+def _change_own_block(settings: Settings | None) -> None:
+    with switching:
+        threads = (None, threading.current_thread())
+        next(block for block in reversed(_blocks) if block.thread in threads).settings = settings
+        _follow_newest_block()
 
 
 def enable_batch_invariant_mode(*, strict: bool = False, tensor_cores: bool = True) -> None:
     """Turns the mode on until it is turned off. See `set_batch_invariant_mode`."""
-    _switch(Settings(strict, tensor_cores))
+    _change_own_block(_settings(strict, tensor_cores))
 
 
 def disable_batch_invariant_mode() -> None:
-    """Gives PyTorch its own kernels back."""
-    _switch(None)
+    """Gives PyTorch its own kernels back, once no other thread has a block open."""
+    _change_own_block(None)
 
 
 def is_batch_invariant_mode_enabled() -> bool:
-    return _settings is not None
+    return _applied is not None
 
 
 @contextlib.contextmanager
@@ -60,10 +91,16 @@ def set_batch_invariant_mode(
 
     What is not covered raises `UncoveredError` if `strict`. Otherwise PyTorch runs it, it warns
     once, and `uncovered_operations` counts it. Without `tensor_cores`, 16-bit products use the
-    scalar tier, which gives the same bits on every GPU. float32 always does.
+    scalar tier, which gives the same bits on every GPU. float32 always does. Of the blocks that are
+    open on any thread, the newest one's settings hold.
     """
-    before = _switch(Settings(strict, tensor_cores) if enabled else None)
+    block = _Block(_settings(strict, tensor_cores) if enabled else None, threading.current_thread())
     try:
+        with switching:
+            _blocks.append(block)
+            _follow_newest_block()
         yield
     finally:
-        _switch(before)
+        with switching:
+            _blocks.remove(block)
+            _follow_newest_block()

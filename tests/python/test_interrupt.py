@@ -1,0 +1,74 @@
+"""Ctrl-C, and other signals, during long calls."""
+
+import signal
+import time
+
+import pytest
+import sgemm_bi
+import torch
+from support import assert_same, randn, run_python
+from torch.nn import functional as F
+
+
+@pytest.fixture
+def alarm():
+    def set_alarm(seconds, handler):
+        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+
+    before = signal.getsignal(signal.SIGALRM)
+    yield set_alarm
+    set_alarm(0, before)
+
+
+def zeros(*shape):
+    return torch.zeros(shape, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: zeros(8192, 8192) @ zeros(8192, 8192),
+        lambda: F.scaled_dot_product_attention(*[zeros(1, 16, 8192, 128)] * 3),
+        lambda: sgemm_bi.linalg.qr(torch.zeros(8192, 8192)),
+    ],
+)
+def test_a_long_cpu_call_stops_at_once(mode, alarm, call):
+    alarm(0.5, signal.default_int_handler)
+    start = time.monotonic()
+    with pytest.raises(KeyboardInterrupt):
+        call()
+    assert time.monotonic() - start < 2.5
+    assert (torch.ones(2, 2) @ torch.ones(2, 2)).sum() == 8
+
+
+def test_a_handler_that_returns_does_not_disturb_the_call(mode, alarm):
+    a, seen = randn(768, 768), []
+    expected = a @ a
+    alarm(0.02, lambda *_: seen.append((a[:1] @ a).clone()))
+    assert_same(a @ a, expected)
+    time.sleep(0.05)
+    assert_same(seen[0], expected[:1])
+
+
+COMPILING = """
+import signal, time, sgemm_bi, torch
+q = torch.ones(1, 2, 300, 256, device="cuda", requires_grad=True)
+attend = lambda: torch.nn.functional.scaled_dot_product_attention(q, q, q)
+sgemm_bi.fingerprint("cuda")
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+with sgemm_bi.set_batch_invariant_mode(strict=True):
+    torch.nn.functional.scaled_dot_product_attention(*[torch.ones(1, 1, 2, 2)] * 3)
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+    start = time.monotonic()
+    try:
+        attend()
+    except KeyboardInterrupt:
+        print(time.monotonic() - start - 0.3, attend().round().unique().item())
+"""
+
+
+@pytest.mark.gpu
+def test_a_compilation_stops_soon_and_can_be_repeated():
+    delay, result = map(float, run_python(COMPILING, SGB_CACHE_DIR="").split())
+    assert delay < 2 and result == 1
