@@ -77,6 +77,10 @@ class QuantizedWeight:
                 )
         check_beside("scales", self.scales, torch.float32, "codes", self.codes)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
+
     @property
     def shape(self) -> tuple[int, int]:
         return self.codes.shape[0], self.in_features
@@ -88,6 +92,9 @@ class QuantizedWeight:
         """Each code times its scale, in float32, rounded to `dtype`."""
         values: Tensor = _dequantize_op(*_parts(self), dtype)
         return values
+
+
+torch.serialization.add_safe_globals([QuantizedWeight])
 
 
 def _parts(q: QuantizedWeight) -> tuple[Tensor, Tensor, int, int, int]:

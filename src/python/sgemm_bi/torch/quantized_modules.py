@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import warnings
+from collections.abc import Callable, Collection
+from difflib import get_close_matches
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sgemm_bi.torch._launch import BadInputError, check_floating
-from sgemm_bi.torch.linear import KeepsTypes, Linear, copied
+from sgemm_bi.torch._launch import DTYPES, BadInputError, check_floating
+from sgemm_bi.torch._weight_view import WeightView
+from sgemm_bi.torch.linear import KeepsTypes, Linear, copied, deterministic_linear
 from sgemm_bi.torch.quantized import (
     FORMAT_VERSION,
     FORMATS,
@@ -20,6 +23,13 @@ from sgemm_bi.torch.quantized import (
 )
 
 Device = torch.device | str | int | None
+
+
+def _plain(header: Any) -> Any:
+    """A header is saved as a tensor, but may come back as a NumPy array or as plain numbers."""
+    if hasattr(header, "tolist"):
+        return header.tolist()
+    return list(header) if isinstance(header, tuple) else header
 
 
 class PackedLayer(KeepsTypes):
@@ -43,7 +53,7 @@ class PackedLayer(KeepsTypes):
         format: str = "fp8",
         group_size: int = 128,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # and not that of nn.Linear, which would make a weight
         if in_features < 0 or out_features < 0:
             raise BadInputError(f"the features are {in_features} and {out_features}, below 0")
         dtype, codes, scales = stored_form(format, out_features, in_features, group_size)
@@ -80,19 +90,21 @@ class PackedLayer(KeepsTypes):
         }
 
     def _misfit(self, state: dict[str, Tensor]) -> str | None:
-        version = state["format_version"].tolist() if "format_version" in state else FORMAT_VERSION
+        version = _plain(state.get("format_version", FORMAT_VERSION))
         if version != FORMAT_VERSION:
-            return f"format_version is {version}, but this release reads {FORMAT_VERSION}"
+            return f"format_version is {version!r}, but this release reads {FORMAT_VERSION}"
         needed = {"format_version", "layout", "codes", "scales"}
         if state.keys() & needed and not state.keys() >= needed:
             return f"{sorted(needed - state.keys())} should be there beside {sorted(state)}"
-        if "layout" in state and state["layout"].tolist() != self._layout():
+        if "layout" in state and _plain(state["layout"]) != self._layout():
             return (
-                f"layout (format, group size, columns, inputs) is {state['layout'].tolist()}, "
+                f"layout (format, group size, columns, inputs) is {_plain(state['layout'])}, "
                 f"but this layer's is {self._layout()}"
             )
         for name in state.keys() & {"codes", "scales", "bias"}:
             given, own = state[name], getattr(self, name)
+            if own is not None and not isinstance(given, Tensor):
+                return f"{name} is a {type(given).__name__}, not a tensor"
             if own is not None and (given.dtype, given.shape) != (own.dtype, own.shape):
                 return (
                     f"{name} is {given.dtype} {list(given.shape)}, "
@@ -116,8 +128,33 @@ def _weight_of(layer: nn.Module) -> Tensor | None:
     return weight if type(layer) is nn.Linear else None
 
 
-class QuantizedLinear(PackedLayer):
-    """`quantized_linear` as a module. Casts leave its scales and its bias in float32."""
+class QuantizedLinear(PackedLayer, nn.Linear):  # type: ignore[misc]
+    """`quantized_linear` as a module. Casts leave its scales and its bias in float32.
+
+    For code that expects an `nn.Linear`, `weight` is a read-only view of the dequantised values, in
+    the type that the layer came from or was cast to. A float32 input is multiplied by those values
+    in float32, which is slow.
+    """
+
+    _weight_dtype = torch.bfloat16
+    _is_hf_initialized = True  # or transformers would draw new weights for it
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name != "weight":
+                raise
+        return WeightView(self.quantized, self._weight_dtype)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Tying embeddings assigns a `weight`, which is kept and never used."""
+        (self._add_parameter if name == "weight" else super().register_parameter)(name, param)
+
+    def _converter(self, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        cast = convert(self.scales.new_empty(0, dtype=self._weight_dtype)).dtype
+        self._weight_dtype = cast if cast in DTYPES else self._weight_dtype
+        return super()._converter(convert)
 
     @classmethod
     def from_quantized(cls, q: QuantizedWeight, bias: Tensor | None = None) -> QuantizedLinear:
@@ -132,13 +169,31 @@ class QuantizedLinear(PackedLayer):
     ) -> QuantizedLinear:
         """Quantises an `nn.Linear`, a `sgemm_bi.Linear` or Hugging Face's `Conv1D`."""
         weight = linear.weight if isinstance(linear, nn.Linear) else _weight_of(linear)
-        if weight is None:
-            raise BadInputError(f"the layer is a {type(linear).__name__}, not a linear layer")
+        if weight is None or isinstance(linear, PackedLayer):
+            raise BadInputError(
+                f"the layer is a {type(linear).__name__}, not a linear layer of floats"
+            )
         q = quantize(weight, format, group_size, device=device)
-        return cls.from_quantized(q, getattr(linear, "bias", None)).train(linear.training)
+        layer = cls.from_quantized(q, getattr(linear, "bias", None))
+        layer._weight_dtype = weight.dtype
+        return layer.train(linear.training)
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.dtype == torch.float32 and (x.is_meta or not torch.is_autocast_enabled(x.device.type)):
+            return deterministic_linear(x, self.quantized.dequantize(x.dtype).T, self.bias)
         return quantized_linear(x, self.quantized, self.bias)
+
+
+def _warn_of_unknown(skipped: set[str], model: nn.Module) -> None:
+    names = {
+        spelling
+        for name, layer in model.named_modules(remove_duplicate=False)
+        if isinstance(layer, nn.Linear) or _weight_of(layer) is not None
+        for spelling in (name, name.rpartition(".")[2])
+    }
+    for name in sorted(skipped - names):
+        hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(name, names, 1))
+        warnings.warn(f"skip has {name!r}, which names no linear layer.{hint}", stacklevel=3)
 
 
 def quantize_model(
@@ -151,10 +206,11 @@ def quantize_model(
 ) -> nn.Module:
     """Replaces the model's linear layers by `QuantizedLinear`, and gives the model.
 
-    `skip` names layers to leave, in full or by the last part of their names. A layer that cannot be
-    quantised raises before any is replaced.
+    `skip` names layers to leave, in full or by the last part of their names. A name that
+    matches none gives a warning. A layer that cannot be quantised raises before any is replaced.
     """
     skipped = {skip} if isinstance(skip, str) else set(skip)
+    _warn_of_unknown(skipped, model)
     places = []
     for name, layer in model.named_modules(remove_duplicate=False):
         weight = _weight_of(layer)
