@@ -22,7 +22,8 @@ NAMES = {
 }
 NAMES |= {"sum", "mean", "softmax", "log_softmax"}
 NAMES |= {f"nn.functional.{name}" for name in ("linear", "layer_norm", "rms_norm", "silu")}
-OPERATIONS = [op for op in op_db if op.name in NAMES and op.variant_test_name != "with_dtype"]
+OTHER_VARIANTS = ("with_dtype", "triton_optimized")  # the second has no gradients to compare
+OPERATIONS = [op for op in op_db if op.name in NAMES and op.variant_test_name not in OTHER_VARIANTS]
 
 
 def arguments(sample, convert):
