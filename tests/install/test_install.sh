@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Uses the library from outside the checkout: installed, as a subproject, and from the release archive.
+# Uses the library from outside the checkout: installed, as a subproject, and from the release's files.
 # The subproject is cloned from the last commit.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
@@ -72,6 +72,8 @@ expect 0 'sm_86, 0 with spills' env -i PYTHONPATH="$root/build/nvrtc" "$loader" 
     compile --arch sm_86 --cache-dir cache
 expect 0 'cache: [1-9][0-9]+ kernels' prefix/bin/sgb cache --cache-dir cache
 expect 0 'cache: 0 kernels' prefix/bin/sgb cache --cache-dir cache --clear
+expect 1 'cannot be cached: .*Not a directory' env PYTHONPATH="$root/build/nvrtc" prefix/bin/sgb compile --arch sm_86 \
+    --cache-dir prefix/bin/sgb/cache
 
 echo "The release archive"
 if command -v micromamba mamba conda >/dev/null; then
@@ -82,6 +84,16 @@ if command -v micromamba mamba conda >/dev/null; then
     expect 0 'NVIDIA' cat release/NOTICE release/NVIDIA-LICENSE
     expect 1 '' grep -rF "$root" release/lib/pkgconfig release/lib/cmake
     expect 0 'sm_90a, 0 with spills' env -i release/bin/sgb compile --arch sm_90a
+
+    echo "The release wheel, on the oldest Python and on this machine's"
+    wheel=$(grep '/dist/.*[.]whl$' release.log)
+    expect 0 'cp310-abi3-.*manylinux_2_17' echo "$wheel"
+    "$root/build-wheel/bin/python" -m pip install --quiet --root-user-action ignore --target site "$wheel"
+    expect 1 '' grep -E 'R(UN)?PATH' <(readelf -d site/sgemm_bi/*.so)
+    for python in "$root/build-wheel/bin/python" python3; do
+        expect 0 "$(grep '^digest rows' "$root/tests/data/digests.txt")" \
+            env PYTHONPATH=site "$python" site/bin/sgb verify --device cpu --family rows
+    done
 else
     echo "skipped: it needs micromamba, mamba or conda"
 fi
