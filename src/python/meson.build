@@ -20,7 +20,8 @@ if meson.version().version_compare('>= 1.3')
     subdir: 'sgemm_bi',
     install: true)
   install_subdir('sgemm_bi', install_dir: python.get_install_dir(),
-    exclude_directories: ['__pycache__', 'torch/__pycache__'])
+    exclude_directories: ['__pycache__', 'torch/__pycache__'],
+    exclude_files: '_c.py') # the linter keeps a copy there while it runs
 else
   error('The Python package needs Meson 1.3 or later. `pip install .` fetches it.')
 endif
