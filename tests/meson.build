@@ -47,7 +47,7 @@ test('primitives', executable('test_primitives', 'gpu/test_primitives.c', depend
   args: meson.current_source_dir() / 'gpu/primitives.cu', suite: ['jit', 'gpu'], timeout: 300)
 
 # These take the engine as an argument. The ones in unit/ also run on the CPU engine.
-foreach folder, names : {'unit': ['bad_input', 'cases', 'invariance', 'known_answers', 'large', 'refusals'],
+foreach folder, names : {'unit': ['attention', 'bad_input', 'cases', 'invariance', 'known_answers', 'large', 'refusals'],
                          'gpu': ['streams']}
   foreach name : names
     program = executable('test_' + name, '@0@/test_@1@.c'.format(folder, name),

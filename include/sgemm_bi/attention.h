@@ -8,6 +8,7 @@
 #include "plan.h"
 
 #define SGB_ATTENTION_MAX_DEPTH 256
+#define SGB_ATTENTION_2_MAX_DEPTH 512 /* under contract 2 */
 
 /* [batch, heads, positions, head_dim], with adjacent elements along head_dim. Strides count elements, and 0
  * repeats an input. */
@@ -25,7 +26,7 @@ typedef struct SgbAttention {
     SgbHeads out, q, k, v;
     SgbHeads mask; /* [batch, heads, queries, keys] */
     /* f32 [batch, heads, queries, 2], which only a backward pass needs: each query's largest score, and the
-     * reciprocal of its sum of weights. */
+     * reciprocal of its sum of weights. Under contract 2, its M and L. */
     uint64_t statistics;
     SgbHeads dout, dq, dk, dv; /* for the backward pass alone */
     int64_t batch, heads;
@@ -39,6 +40,41 @@ typedef struct SgbAttention {
     int32_t tier;
     float scale;       /* usually 1 / sqrt(depth); it has no default */
     const char *force; /* as in SgbEngineOptions, for this call alone */
+
+    int32_t contract; /* 0 or 1, or 2. Contract 2 is provisional, and the rest of the fields need it. */
+    /* A query's diagonal is key i + causal_offset. With 1 here, its sequence's keys less its queries are
+     * added. */
+    int32_t end_aligned;
+    int64_t lookahead;     /* with `causal`: it sees this many keys after the diagonal too */
+    int64_t window;        /* unless 0: it sees no key before the last `window` up to the diagonal */
+    float softcap;         /* unless 0: a scaled score s becomes softcap tanh(s / softcap), before any bias */
+    float dropout;         /* the probability of dropping a weight */
+    uint64_t dropout_seed; /* the address of a uint64_t */
+    uint64_t alibi_slopes; /* f32 [heads]: slope times the distance from the diagonal is taken from a score */
+    int64_t alibi_stride;  /* to the next sequence's slopes; by default all share them */
+    uint64_t sinks;        /* f32 [heads]: the score of a further key, which has no value */
+    uint64_t lse;    /* out, f32 [batch, heads, queries]: the log-sum-exp, or infinity if it has no terms */
+    uint64_t dsinks; /* out of the backward pass, like `lse`: each query's term of its sink's gradient */
+    SgbHeads dmask;  /* out of the backward pass: f32 [batch, heads, queries, keys] */
+
+    /* Packed sequences: int32 [batch + 1], the first row of each and the end of the last. Batch strides are
+     * then unused, `queries` and `keys` are the most in any sequence, and `statistics`, `lse` and `dsinks`
+     * are [heads, total_queries]. Rows outside every sequence are not written. */
+    uint64_t cu_seqlens_q, cu_seqlens_k;
+    int64_t total_queries, total_keys;
+
+    /* A KV cache, for the forward pass. `keys` is a sequence's capacity. Each array is int32 [batch]. */
+    uint64_t key_lengths;     /* how much of it is filled, before `new_keys` */
+    uint64_t key_starts;      /* how many of those are left padding */
+    uint64_t first_positions; /* the position of the first key after that, if earlier ones were dropped */
+    /* int32 [batch, keys / page_size, rounded up]. k and v are then [pages, heads, page_size, head_dim], and
+     * cu_seqlens_k gives only lengths. */
+    uint64_t block_table;
+    int64_t block_table_stride; /* by default its rows are adjacent */
+    int64_t pages, page_size;
+    SgbHeads new_k,
+        new_v; /* [batch, key_heads, new_keys, head_dim], which are first written at key_lengths */
+    int64_t new_keys;
 } SgbAttention;
 
 /* Writes `out`, and `statistics` if they are given. A mask needs 16 bytes of workspace a row. */

@@ -1,4 +1,4 @@
-// exp and log, from additions and multiplications alone, so that every GPU and the CPU agree on them.
+// Elementary functions, from IEEE 754's basic operations alone, so that every GPU and the CPU agree on them.
 // The host and the device both compile this file.
 #ifndef SGB_KERNELS_COMMON_FUNCTIONS_H
 #define SGB_KERNELS_COMMON_FUNCTIONS_H
@@ -16,6 +16,24 @@ SGB_INLINE float sgb_fmax(float so_far, float value) {
 #endif
 }
 
+// For f from -0.5 to 0.5.
+SGB_INLINE float sgb_exp2_of_fraction(float f) {
+    float power = fmaf(0x1.41fb66p-13F, f, 0x1.5f3ed8p-10F);
+    power = fmaf(power, f, 0x1.3b2d4ep-7F);
+    power = fmaf(power, f, 0x1.c6aee8p-5F);
+    power = fmaf(power, f, 0x1.ebfbdcp-3F);
+    power = fmaf(power, f, 0x1.62e43p-1F);
+    return fmaf(power, f, 1.0F);
+}
+
+// Below -126 it is 0, and from 127.5 infinite.
+SGB_INLINE float sgb_exp2(float x) {
+    const float carrier = 0x1.8p23F + 127;
+    x = x < -126.0F ? -127.0F : x > 128.0F ? 128.0F : x;
+    const float n = x + carrier;
+    return sgb_exp2_of_fraction(x - (n - carrier)) * sgb_from_bits(sgb_to_bits(n) << 23);
+}
+
 // For x up to 88. Below -87.68 it is 0. It is 2^n 2^f, for the nearest whole n and a polynomial in f.
 SGB_INLINE float sgb_exp(float x) {
     const float log2e = 0x1.715476p0F, log2e_rest = 0x1.4ae0cp-26F, carrier = 0x1.8p23F + 127;
@@ -25,12 +43,7 @@ SGB_INLINE float sgb_exp(float x) {
     x = x < -88.0F ? -88.0F : x;
 #endif
     const float n = fmaf(x, log2e, carrier), f = fmaf(x, log2e_rest, fmaf(x, log2e, carrier - n));
-    float power = fmaf(0x1.41fb66p-13F, f, 0x1.5f3ed8p-10F);
-    power = fmaf(power, f, 0x1.3b2d4ep-7F);
-    power = fmaf(power, f, 0x1.c6aee8p-5F);
-    power = fmaf(power, f, 0x1.ebfbdcp-3F);
-    power = fmaf(power, f, 0x1.62e43p-1F);
-    return fmaf(power, f, 1.0F) * sgb_from_bits(sgb_to_bits(n) << 23);
+    return sgb_exp2_of_fraction(f) * sgb_from_bits(sgb_to_bits(n) << 23);
 }
 
 // For a finite x from 1 up, or NaN. With x = 2^e (1 + f) and z = f / (2 + f), log(1 + f) is 2 atanh(z).
@@ -42,6 +55,15 @@ SGB_INLINE float sgb_log(float x) {
     const float logarithm =
         fmaf((float)e, 0x1.62e43p-1F, fmaf((float)e, -0x1.05c61p-29F, fmaf(z, series - f, f)));
     return x != x ? x : logarithm;
+}
+
+// Near 0 a Taylor series, since the quotient would lose its digits there.
+SGB_INLINE float sgb_tanh(float x) {
+    const float square = x * x, size = fabsf(x) > 10.0F ? 10.0F : fabsf(x);
+    float series = fmaf(-1382.0F / 155925, square, 62.0F / 2835);
+    series = fmaf(fmaf(fmaf(series, square, -17.0F / 315), square, 2.0F / 15), square, -1.0F / 3);
+    const float quotient = 1.0F - 2.0F / (sgb_exp(2.0F * size) + 1.0F);
+    return size < 0.35F ? fmaf(x * square, series, x) : copysignf(quotient, x);
 }
 
 #endif

@@ -11,6 +11,7 @@ enum { SGB_MOST_REGIONS = 16 };
 typedef struct {
     int32_t tier, math_dtype, accumulator_dtype;
     bool run_to_run, batch_invariant;
+    int32_t contract; // or 0 for 1
 } SgbGuarantee;
 
 // Of terms that are added in a written order, whatever the batch. Integers and f64 keep their type, and the

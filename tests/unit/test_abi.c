@@ -72,6 +72,7 @@ TEST(plan_info_keeps_its_layout) {
     AT(size, 0, 8); AT(kernel, 8, 96); AT(architecture, 104, 16); AT(workspace_bytes, 120, 8);
     AT(launches, 128, 4); AT(tier, 132, 4); AT(math_dtype, 136, 4); AT(accumulator_dtype, 140, 4);
     AT(run_to_run, 144, 4); AT(batch_invariant, 148, 4); AT(arithmetic, 152, 4); AT(verified, 156, 4);
+    AT(contract, 160, 4);
 }
 
 TEST(quantized_keeps_its_layout) {
@@ -152,7 +153,13 @@ TEST(attention_keeps_its_layout) {
     AT(batch, 304, 8); AT(heads, 312, 8); AT(key_heads, 320, 8); AT(queries, 328, 8); AT(keys, 336, 8);
     AT(depth, 344, 8); AT(value_depth, 352, 8); AT(causal_offset, 360, 8); AT(causal, 368, 4);
     AT(mask_kind, 372, 4); AT(mask_dtype, 376, 4); AT(dtype, 380, 4); AT(tier, 384, 4); AT(scale, 388, 4);
-    AT(force, 392, 8);
+    AT(force, 392, 8); AT(contract, 400, 4); AT(end_aligned, 404, 4); AT(lookahead, 408, 8); AT(window, 416, 8);
+    AT(softcap, 424, 4); AT(dropout, 428, 4); AT(dropout_seed, 432, 8); AT(alibi_slopes, 440, 8);
+    AT(alibi_stride, 448, 8); AT(sinks, 456, 8); AT(lse, 464, 8); AT(dsinks, 472, 8); AT(dmask, 480, 32);
+    AT(cu_seqlens_q, 512, 8); AT(cu_seqlens_k, 520, 8); AT(total_queries, 528, 8); AT(total_keys, 536, 8);
+    AT(key_lengths, 544, 8); AT(key_starts, 552, 8); AT(first_positions, 560, 8); AT(block_table, 568, 8);
+    AT(block_table_stride, 576, 8); AT(pages, 584, 8); AT(page_size, 592, 8); AT(new_k, 600, 32);
+    AT(new_v, 632, 32); AT(new_keys, 664, 8);
 }
 
 TEST(grouped_product_keeps_its_layout) {

@@ -100,6 +100,13 @@ TEST(rows_attention_and_groups) {
         GIVES(i, d->attention.depth = 257, SGB_ERR_UNCOVERED, "257");
         GIVES(i, d->attention.dtype = SGB_F32, SGB_ERR_DTYPE, "tensor cores");
     }
+    INVALID(ATTENTION, d->attention.contract = 3, "contract is 3");
+    INVALID(ATTENTION, d->attention.window = 3, "needs contract 2");
+    INVALID(ATTENTION, d->attention.contract = 2; d->attention.window = -3, "window is -3");
+    INVALID(ATTENTION, d->attention.contract = 2; d->attention.dropout = 0.5F, "needs dropout_seed");
+    INVALID(ATTENTION, d->attention.contract = 2; d->attention.softcap = -1, "softcap is -1");
+    INVALID(ATTENTION, d->attention.contract = 2; d->attention.new_keys = 1, "needs key_lengths");
+    INVALID(ATTENTION, d->attention.contract = 2; d->attention.lse = d->attention.q.base, "overlaps q");
     INVALID(ATTENTION, d->attention.out.head_stride = 0, "overlaps itself");
     INVALID(ATTENTION_BACKWARD, d->attention.dv = d->attention.dk, "overlaps dk");
     INVALID(ATTENTION_BACKWARD, d->attention.statistics = 0, "statistics is NULL");

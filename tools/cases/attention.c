@@ -1,5 +1,5 @@
 // The cases of attention.
-#include "harness/table.h"
+#include "cases/attention.h"
 
 typedef enum { UNMASKED, CAUSAL, PADDED, WINDOW, HOLES, BIASED, MASKINGS } Masking;
 
@@ -195,4 +195,7 @@ const Row attention_rows[] = {
     {"digest", DIGESTED, make_digested, 2 * SCALAR_KINDS *MASKINGS, .tier = SGB_TIER_SCALAR},
     {"digest", DIGESTED, make_digested, 2 * (KINDS - SCALAR_KINDS) * MASKINGS, .tier = SGB_TIER_TENSOR},
     {"attention", TIMED, make_timed, 2, .shapes = SHAPES},
+    {"contract 2", EACH_VARIANT, make_online, ONLINE_CASES, 67},
+    {"contract 2, plain", EACH_VARIANT, make_online, 288, .option = 1},
+    {"contract 2's every weight", COMPARED, make_every_weight, 2},
     {NULL}};

@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 
+#include "ops/attention/online.h"
+
 typedef enum { FORWARD, QUERY_GRADIENT, KEY_GRADIENTS, PASSES } Pass;
 enum { SLOT_ROWS, FIRST_TILED_SLOT };
 enum {
@@ -26,6 +28,10 @@ static const Variant VARIANTS[] = {{"attention_fma_64", SGB_TIER_SCALAR, 64, {4,
                                    {"attention_mma_64", SGB_TIER_TENSOR, 64, {4, 64, 2}, {4, 32, 2}},
                                    {"attention_mma_128", SGB_TIER_TENSOR, 128, {4, 64, 2}, {4, 32, 2}},
                                    {"attention_mma_256", SGB_TIER_TENSOR, 256, {4, 32, 1}, {4, 16, 1}}};
+
+_Static_assert(SGB_COUNT(VARIANTS) == SGB_FIRST_ONLINE_VARIANT &&
+                   FIRST_TILED_SLOT + 2 * SGB_COUNT(VARIANTS) * PASSES == SGB_FIRST_ONLINE_SLOT,
+               "contract 2's follow");
 
 typedef struct {
     int warps, step, stages, shared_bytes;

@@ -42,6 +42,21 @@ static SgbElement element(const Block *block, int row, int column) {
     return (SgbElement){block->corner.matrix, block->corner.row + row, block->corner.column + column};
 }
 
+// On tensor cores, one that is not finite is left to the plain loops.
+static void resume_chains(const SgbGemmProblem *p, SgbNumbers *chains, const Block *block) {
+    for (int row = 0; row < block->rows; row++)
+        for (int column = 0; column < block->columns; column++) {
+            const float start = sgb_chain_start(p, element(block, row, column));
+            const int exponent = (int)sgb_max(sgb_to_bits(start) >> 23 & 0xFF, 1) - 127;
+            if (p->tier == SGB_TIER_SCALAR) {
+                chains->values[row][column] = start;
+            } else if (start != 0 && isfinite(start)) {
+                chains->values[row][column] = start / sgb_from_bits((uint32_t)(exponent + 127) << 23);
+                chains->exponents[row][column] = exponent;
+            }
+        }
+}
+
 static void run_chains(const Job *job, Room *room, const Block *block, int64_t first) {
     const SgbGemmProblem *p = job->problem;
     const SgbElement at = block->corner;
@@ -51,6 +66,8 @@ static void run_chains(const Job *job, Room *room, const Block *block, int64_t f
             room->chains.values[row][column] = 0.0F;
             room->chains.exponents[row][column] = SGB_ZERO_EXPONENT;
         }
+    if (p->continues)
+        resume_chains(p, &room->chains, block);
     memset(room->a.seen, 0, sizeof room->a.seen);
     memset(room->b.seen, 0, sizeof room->b.seen);
     for (int64_t term = first; term < end && !sgb_interrupted(); term += SGB_PANEL_TERMS) {
@@ -88,7 +105,9 @@ static float finished_chain(const Job *job, const Room *room, const Block *block
     const int32_t seen = room->a.seen[row] | room->b.seen[column];
     if (seen & SGB_SAW_NAN)
         return NAN;
-    if (seen) // which infinity, or NaN, depends on the order of events
+    if (seen || !isfinite(sgb_chain_start(
+                    job->problem,
+                    element(block, row, column)))) // which infinity, or NaN, depends on the order of events
         return sgb_plain_chain(job->problem, &job->model, element(block, row, column), first);
     const int32_t exponent = room->chains.exponents[row][column];
     if (exponent == SGB_ZERO_EXPONENT)

@@ -5,7 +5,7 @@
 float sgb_plain_chain(const SgbGemmProblem *p, const SgbTensorModel *model, SgbElement at, int64_t first) {
     const bool tensor = p->tier == SGB_TIER_TENSOR;
     const int64_t end = first + sgb_min(p->segment, p->k - first);
-    float chain = 0.0F;
+    float chain = sgb_chain_start(p, at);
     for (int64_t term = first; term < end;) {
         const int count = tensor ? (int)sgb_min(model->terms, end - term) : 1;
         float a[SGB_LONGEST_TENSOR_BLOCK] = {0}, b[SGB_LONGEST_TENSOR_BLOCK] = {0};
@@ -20,7 +20,9 @@ float sgb_plain_chain(const SgbGemmProblem *p, const SgbTensorModel *model, SgbE
 }
 
 float sgb_start_value(const SgbGemmProblem *p, SgbElement at) {
-    return p->c.base ? p->beta * sgb_load(p->c.type, sgb_address(&p->c, at.matrix, at.row, at.column)) : 0.0F;
+    return p->c.base && !p->continues
+               ? p->beta * sgb_load(p->c.type, sgb_address(&p->c, at.matrix, at.row, at.column))
+               : 0.0F;
 }
 
 void sgb_plain_element(const SgbGemmProblem *p, const SgbTensorModel *model, SgbElement at) {

@@ -16,6 +16,7 @@ typedef struct {
     int64_t segment; // from 1 to k, unless k is 0
     float alpha, beta;
     int32_t tier;
+    bool continues; // on a CPU alone: the one segment's chain starts from C, and nothing is added to it
 } SgbGemmProblem;
 
 static inline int64_t sgb_segment_count(const SgbGemmProblem *p) {

@@ -1,0 +1,200 @@
+// The arguments of contract 2's attention, and where its sequences, queries and keys lie. The host and the
+// device both compile this file.
+//
+// Queries and keys are counted within their sequence. All that comes from device memory is clamped here, so
+// no length, offset or page can lead outside the caller's tensors.
+#ifndef SGB_KERNELS_ATTENTION_ONLINE_ARGS_H
+#define SGB_KERNELS_ATTENTION_ONLINE_ARGS_H
+
+#include "arch/tensor_map.h"
+#include "attention/args.h"
+
+// No length, window or position is larger, so that sums of a few stay within 32 bits.
+enum { SGB_LONGEST_SEQUENCE = 1 << 28, SGB_NO_ORIGIN = 1 << 30 };
+
+// The jobs of the support kernel.
+enum { SGB_APPEND_KEYS, SGB_SCAN_MASK, SGB_MERGE_SEGMENTS, SGB_PREPARE_BACKWARD };
+
+typedef struct {
+    SgbHeadsView out, q, k, v, dout, dq, dk, dv, mask, dmask, new_k, new_v;
+    uint64_t statistics, lse, sinks, dsinks, alibi_slopes, dropout_seed;
+    uint64_t cu_seqlens_q, cu_seqlens_k, key_lengths, key_starts, first_positions, block_table;
+    int64_t alibi_stride, block_table_stride;
+    SgbHeadsView mask_ranges; // in the workspace: an SgbVisible for each distinct row of the mask
+    uint64_t facts,
+        partials; // likewise: an SgbQueryFacts for each query, and its segments under split-K, or totals
+    int32_t batch, heads, num_kv_heads, head_dim, v_head_dim;
+    int32_t queries, keys, total_queries, total_keys, new_keys,
+        pages; // the first two are the most of any sequence
+    SgbDivisor group, page_size;
+    int32_t diagonal, end_aligned, lookahead, window; // with no limit, the last two are SGB_NO_ORIGIN / 2
+    int32_t type, mask_type, on_tensor_cores;
+    int32_t aligned; // every row that is read starts on 16 bytes, and is whole chunks of 16
+    int32_t job, splits;
+    float scale, softcap, dropout;
+    float prescale, unit; // whose product is `scale`; the second is positive and moderate
+} SgbOnlineArgs;
+
+// Boxes are up to 64 rows of 64 columns, at (column, row, head, entry of the batch).
+typedef struct {
+    SgbTensorMap q, k, v, dout;
+    SgbOnlineArgs args;
+} SgbTmaOnlineArgs;
+
+typedef struct {
+    int32_t number, first_query, queries, first_key, keys;
+    int32_t diagonal; // the key that query 0 lines up with
+    int32_t origin;   // the key at position 0, unless a mask says otherwise
+} SgbSequence;
+
+SGB_INLINE int32_t sgb_entry(uint64_t array, int64_t index, int32_t least, int32_t most) {
+    return sgb_between(((const int32_t *)sgb_pointer(array))[index], least, most);
+}
+
+SGB_INLINE SgbSequence sgb_sequence(const SgbOnlineArgs *args, int number) {
+    SgbSequence s = {number, 0, args->queries, 0, args->keys, args->diagonal, 0};
+    if (args->cu_seqlens_q) {
+        s.first_query = sgb_entry(args->cu_seqlens_q, number, 0, args->total_queries);
+        s.queries =
+            sgb_between(sgb_entry(args->cu_seqlens_q, number + 1, 0, args->total_queries) - s.first_query, 0,
+                        args->queries);
+    }
+    if (args->cu_seqlens_k) {
+        const int32_t total = args->block_table ? 0x7FFFFFFF : args->total_keys;
+        const int32_t first = sgb_entry(args->cu_seqlens_k, number, 0, total);
+        s.keys = sgb_between(sgb_entry(args->cu_seqlens_k, number + 1, 0, total) - first, 0, args->keys);
+        s.first_key = args->block_table ? 0 : first;
+    }
+    if (args->key_lengths)
+        s.keys = sgb_between(sgb_entry(args->key_lengths, number, 0, s.keys) + args->new_keys, 0, s.keys);
+    if (args->key_starts) {
+        const int32_t skipped = sgb_entry(args->key_starts, number, 0, s.keys);
+        s.first_key += skipped;
+        s.keys -= skipped;
+    }
+    if (args->first_positions)
+        s.origin = -sgb_entry(args->first_positions, number, 0, SGB_LONGEST_SEQUENCE);
+    s.diagonal += args->end_aligned ? s.keys - s.queries : 0;
+    return s;
+}
+
+typedef struct {
+    int32_t head, query;
+} SgbRow;
+
+// The queries of all heads that share a KV head are its rows: row r is query r / group of head r % group.
+SGB_INLINE SgbRow sgb_row_of(const SgbOnlineArgs *args, int kv_head, int row) {
+    const int32_t query = (int32_t)sgb_divide((uint32_t)row, &args->group),
+                  group = (int32_t)args->group.value;
+    const SgbRow found = {kv_head * group + row - query * group, query};
+    return found;
+}
+
+SGB_INLINE uint64_t sgb_element_of(const SgbHeadsView *view, int64_t entry, int head, int row) {
+    return view->base + (uint64_t)(entry * view->batch + head * view->head + row * view->row);
+}
+
+// Packed tensors have a batch stride of 0.
+SGB_INLINE uint64_t sgb_row_address(const SgbHeadsView *view, const SgbSequence *s, SgbRow row) {
+    return sgb_element_of(view, s->number, row.head, s->first_query + row.query);
+}
+
+// Its place in `statistics` and the arrays like it.
+SGB_INLINE int64_t sgb_row_number(const SgbOnlineArgs *args, const SgbSequence *s, SgbRow row) {
+    return args->cu_seqlens_q ? (int64_t)row.head * args->total_queries + s->first_query + row.query
+                              : ((int64_t)s->number * args->heads + row.head) * args->queries + row.query;
+}
+
+SGB_INLINE int32_t sgb_page_entry(const SgbOnlineArgs *args, int sequence, int *slot) {
+    const int32_t index = (int32_t)sgb_divide((uint32_t)*slot, &args->page_size);
+    *slot -= index * (int32_t)args->page_size.value;
+    return ((const int32_t *)sgb_pointer(args->block_table))[sequence * args->block_table_stride + index];
+}
+
+SGB_INLINE uint64_t sgb_key_row(const SgbOnlineArgs *args, const SgbHeadsView *view, const SgbSequence *s,
+                                int kv_head, int key) {
+    int slot = s->first_key + key, entry = s->number;
+    if (args->block_table)
+        entry = sgb_between(sgb_page_entry(args, s->number, &slot), 0, args->pages - 1);
+    return sgb_element_of(view, entry, kv_head, slot);
+}
+
+// Copies columns `first`, `first` + `step` and so on of one new key and its value, if the cache has a place
+// for it.
+SGB_INLINE void sgb_append(const SgbOnlineArgs *args, int sequence, int kv_head, int key, int first,
+                           int step) {
+    const int32_t length = ((const int32_t *)sgb_pointer(args->key_lengths))[sequence];
+    if (length < 0 || length >= args->keys - key)
+        return;
+    int slot = length + key;
+    const int32_t entry = args->block_table ? sgb_page_entry(args, sequence, &slot) : sequence;
+    if (args->block_table && (entry < 0 || entry >= args->pages))
+        return;
+    for (int values = 0; values < 2; values++) {
+        uint16_t *to =
+            (uint16_t *)sgb_pointer(sgb_element_of(values ? &args->v : &args->k, entry, kv_head, slot));
+        const uint16_t *from = (const uint16_t *)sgb_pointer(
+            sgb_element_of(values ? &args->new_v : &args->new_k, sequence, kv_head, key));
+        const int halves = (values ? args->v_head_dim : args->head_dim) * sgb_type_size(args->type) / 2;
+        for (int i = first; i < halves; i += step)
+            to[i] = from[i];
+    }
+}
+
+// A query's unmasked keys lie from `first` to before `end`. It has none unless first < end.
+typedef struct {
+    SGB_ALIGNED(16) int32_t first;
+    int32_t end, origin;
+    int32_t plain; // the mask hides none of those, and adds nothing to them
+} SgbVisible;
+
+// Older models pad with an additive -1e4 or -1e9, which must not move the origin.
+#define SGB_PADDING_LIMIT (-8192.0F)
+
+// What one row of the mask says, from some of its keys: `first`, `first` + `step` and so on. `plain` counts
+// the zeros. Take the least first and origin, the greatest end and the sum of the counts, and then finish.
+SGB_INLINE SgbVisible sgb_scan_mask(const SgbOnlineArgs *args, uint64_t row, int first, int step) {
+    SgbVisible seen = {SGB_NO_ORIGIN, 0, SGB_NO_ORIGIN, 0};
+    for (int key = first; key < args->keys; key += step) {
+        const float value = sgb_mask_value(args->mask_type, row, key);
+        if (value != -SGB_INFINITY) {
+            seen.first = key < seen.first ? key : seen.first;
+            seen.end = key + 1;
+        }
+        seen.origin = value > SGB_PADDING_LIMIT && key < seen.origin ? key : seen.origin;
+        seen.plain += value == 0.0F;
+    }
+    return seen;
+}
+
+SGB_INLINE SgbVisible sgb_finish_scan(SgbVisible seen) {
+    seen.origin = seen.origin == SGB_NO_ORIGIN ? seen.first : seen.origin;
+    seen.plain = seen.plain == seen.end - seen.first;
+    return seen;
+}
+
+SGB_INLINE SgbVisible sgb_visible(const SgbOnlineArgs *args, const SgbSequence *s, SgbRow row) {
+    const int diagonal = row.query + s->diagonal;
+    SgbVisible visible = {0, s->keys, s->origin, 1};
+    if (args->mask.base && row.query < s->queries)
+        visible = *(const SgbVisible *)sgb_pointer(sgb_row_address(&args->mask_ranges, s, row));
+    visible.first = sgb_between(diagonal - args->window + 1, visible.first, SGB_NO_ORIGIN);
+    visible.end = row.query < s->queries ? sgb_between(diagonal + args->lookahead + 1, 0, visible.end) : 0;
+    return visible;
+}
+
+// What the mask adds to a key's score: minus infinity if the query does not see it.
+SGB_INLINE float sgb_added(const SgbOnlineArgs *args, const SgbSequence *s, SgbRow row,
+                           const SgbVisible *visible, int key) {
+    float added = key < visible->first || key >= visible->end ? -SGB_INFINITY : 0.0F;
+    if (added == 0.0F && !visible->plain)
+        added = sgb_mask_value(args->mask_type, sgb_row_address(&args->mask, s, row), key);
+    return added;
+}
+
+// The first key of the block, of a power of two, that holds `key`.
+SGB_INLINE int sgb_block_start(int key, int origin, int block) {
+    return key - ((key - origin) & (block - 1));
+}
+
+#endif

@@ -1,0 +1,32 @@
+// The variants of contract 2's attention.
+#ifndef SGB_OPS_ATTENTION_ONLINE_KERNELS_H
+#define SGB_OPS_ATTENTION_ONLINE_KERNELS_H
+
+#include "ops/attention/online.h"
+
+typedef enum { SGB_ONLINE_FORWARD, SGB_ONLINE_DQ, SGB_ONLINE_DKV, SGB_ONLINE_PASSES } SgbOnlinePass;
+enum { SGB_ONLINE_ROWS_SLOT = SGB_FIRST_ONLINE_SLOT };
+enum {
+    SGB_ONLINE_SLICE = 128,  // columns of the outputs that a block owns
+    SGB_ONLINE_ROW_WARPS = 4 // in a block of the support kernel
+};
+
+typedef struct {
+    int warps, step, stages; // a warp keeps 16 rows
+} SgbOnlineTiling;
+
+typedef struct {
+    const char *name;
+    int tier, head_dim;
+    SgbOnlineTiling tilings[SGB_ONLINE_PASSES];
+    bool wgmma;
+} SgbOnlineVariant;
+
+// In the planner's order of preference, up to one with no name.
+extern const SgbOnlineVariant sgb_online_variants[];
+
+int sgb_online_slot(const SgbOnlineVariant *v, SgbOnlinePass pass, int type);
+int sgb_online_threads(const SgbOnlineVariant *v, SgbOnlinePass pass);
+int sgb_online_shared_bytes(const SgbOnlineVariant *v, SgbOnlinePass pass);
+
+#endif

@@ -1,0 +1,19 @@
+// The cases of contract 2's attention, for the op's table.
+#ifndef SGB_CASES_ATTENTION_H
+#define SGB_CASES_ATTENTION_H
+
+#include "harness/table.h"
+
+enum {
+    ONLINE_LAYOUTS = 7,
+    ONLINE_HEAD_DIMS = 8,
+    ONLINE_CASES = 2 * KINDS * ONLINE_LAYOUTS * ONLINE_HEAD_DIMS
+};
+
+// With the row's `option`, the cases suit wgmma.
+bool make_online(Case *c, Draw *draw);
+
+// Every weight that the grid can give, in the forward pass and in the backward.
+bool make_every_weight(Case *c, Draw *draw);
+
+#endif
