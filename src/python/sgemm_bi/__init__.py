@@ -13,13 +13,14 @@ from sgemm_bi.engine import set_cpu_arithmetic as set_cpu_arithmetic
 
 if TYPE_CHECKING:
     from sgemm_bi import batch_invariant_ops as batch_invariant_ops
+    from sgemm_bi import flash_attn as flash_attn
     from sgemm_bi import linalg as linalg
     from sgemm_bi import torch as torch
     from sgemm_bi.torch import *  # noqa: F403
 
 __version__ = _native.version()
 
-_SUBMODULES = ("batch_invariant_ops", "linalg", "torch")
+_SUBMODULES = ("batch_invariant_ops", "flash_attn", "linalg", "torch")
 _FROM_TORCH = (
     "BinaryLinear",
     "Difference",

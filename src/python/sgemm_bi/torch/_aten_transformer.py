@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sgemm_bi import _c
 from sgemm_bi.torch import _private
 from sgemm_bi.torch._launch import DTYPES
 from sgemm_bi.torch._overrides import Override, Settings
+from sgemm_bi.torch._sdpa import widest_head
 from sgemm_bi.torch._uncovered import Escape
 
 _PADDING_MASK = 1  # a mask_type
 
 
-def _require_covered(x: Tensor, embed_dim: int, num_heads: int) -> None:
+def _require_covered(settings: Settings, x: Tensor, embed_dim: int, num_heads: int) -> None:
     if x.dtype not in DTYPES:
         raise Escape(str(x.dtype))
-    if embed_dim > num_heads * _c.ATTENTION_MAX_DEPTH:
-        raise Escape(f"a head_dim above {_c.ATTENTION_MAX_DEPTH}")
+    if embed_dim > num_heads * widest_head(settings):
+        raise Escape(f"a head_dim above {widest_head(settings)}")
 
 
 def _multi_head_attention(
@@ -41,7 +41,7 @@ def _multi_head_attention(
     average_weights: bool = True,
     mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    _require_covered(query, embed_dim, num_heads)
+    _require_covered(settings, query, embed_dim, num_heads)
     if query.numel() == 0:
         return torch.empty_like(query), None
     if mask is not None and not mask.is_floating_point():
@@ -106,7 +106,7 @@ def _encoder_layer(
         hidden = functional.gelu(hidden) if use_gelu else hidden.relu()
         return functional.linear(hidden, down_weight, down_bias)
 
-    _require_covered(x, embed_dim, num_heads)
+    _require_covered(settings, x, embed_dim, num_heads)
     for block, weight, bias in (
         (attend, first_norm_weight, first_norm_bias),
         (feed_forward, second_norm_weight, second_norm_bias),

@@ -1,4 +1,4 @@
-"""Attention on tensors, and its custom ops."""
+"""Contract 1's attention on tensors, and its custom ops."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -23,7 +23,7 @@ from sgemm_bi.torch._launch import (
 BY_POSITION = [0, 2, 1, 3]
 
 
-def _empty_heads(q: Tensor, shape: Sequence[int], order: list[int]) -> Tensor:
+def empty_heads(q: Tensor, shape: Sequence[int], order: list[int]) -> Tensor:
     if sorted(order) != [0, 1, 2, 3] or order[3] != 3:
         raise BadInputError(f"order is {order}, not 0, 1 and 2 in some order and then 3")
     strides, step = [0] * 4, 1
@@ -32,7 +32,7 @@ def _empty_heads(q: Tensor, shape: Sequence[int], order: list[int]) -> Tensor:
     return q.new_empty_strided(shape, strides)
 
 
-def _rows_of(tensor: Tensor) -> Tensor:
+def rows_of(tensor: Tensor) -> Tensor:
     """The tensor, or a copy whose rows are contiguous. What is broadcast stays so."""
     if tensor.stride(3) == 1 or tensor.shape[3] == 1:
         return aligned(tensor)
@@ -40,7 +40,7 @@ def _rows_of(tensor: Tensor) -> Tensor:
     return distinct.contiguous().expand(tensor.shape)
 
 
-def _heads(tensor: Tensor | None) -> _c.Heads:
+def heads_of(tensor: Tensor | None) -> _c.Heads:
     return _c.Heads() if tensor is None else _c.Heads(tensor.data_ptr(), *tensor.stride()[:3])
 
 
@@ -80,24 +80,24 @@ def _launch(
     tensor_cores: bool,
 ) -> None:
     """`inputs` is out, q, k and v. `gradients` is those of the four, or empty in a forward pass."""
-    out, q, k, v = map(_rows_of, inputs)
-    dout, dq, dk, dv = map(_rows_of, gradients) if gradients else [None] * 4
+    out, q, k, v = map(rows_of, inputs)
+    dout, dq, dk, dv = map(rows_of, gradients) if gradients else [None] * 4
     mask_kind, mask_dtype, dtype = _c.MASK_NONE, _c.F32, DTYPES[q.dtype]
     if mask is not None:
         mask_kind = _c.MASK_BOOLEAN if mask.dtype == torch.bool else _c.MASK_ADDITIVE
         mask_dtype = DTYPES.get(mask.dtype, _c.F32)
-        mask = _rows_of(mask.expand(*q.shape[:3], k.shape[2]))
+        mask = rows_of(mask.expand(*q.shape[:3], k.shape[2]))
     call = (_c.attention_backward if gradients else _c.attention)(
-        out=_heads(out),
-        q=_heads(q),
-        k=_heads(k),
-        v=_heads(v),
-        mask=_heads(mask),
+        out=heads_of(out),
+        q=heads_of(q),
+        k=heads_of(k),
+        v=heads_of(v),
+        mask=heads_of(mask),
         statistics=statistics.data_ptr(),
-        dout=_heads(dout),
-        dq=_heads(dq),
-        dk=_heads(dk),
-        dv=_heads(dv),
+        dout=heads_of(dout),
+        dq=heads_of(dq),
+        dk=heads_of(dk),
+        dv=heads_of(dv),
         batch=q.shape[0],
         heads=q.shape[1],
         key_heads=k.shape[1],
@@ -155,7 +155,7 @@ def _empty_results(
         )
     if mask is not None:
         check_mask(mask, q, (*q.shape[:3], k.shape[2]))
-    out = _empty_heads(q, (*q.shape[:3], v.shape[3]), order or BY_POSITION)
+    out = empty_heads(q, (*q.shape[:3], v.shape[3]), order or BY_POSITION)
     return out, q.new_empty((*q.shape[:3], 2), dtype=torch.float32)
 
 
@@ -190,7 +190,7 @@ def _empty_gradients(
     scale: float,
     tensor_cores: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dq, dk, dv = (_empty_heads(q, item.shape, BY_POSITION) for item in (q, k, v))
+    dq, dk, dv = (empty_heads(q, item.shape, BY_POSITION) for item in (q, k, v))
     return dq, dk, dv
 
 
@@ -226,7 +226,7 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ..
     return *results, *[None] * (len(ctx.needs_input_grad) - 3)
 
 
-def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
+def refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
     raise NotImplementedError(
         "sgemm-bi's attention has no second derivative. Write attention as matmul and softmax, "
         'which have one in the mode: in transformers, attn_implementation="eager"'
@@ -238,4 +238,4 @@ attention_op.register_fake(_empty_results)
 attention_op.register_autograd(_backward, setup_context=_keep)
 _gradients_op = torch.library.custom_op("sgemm_bi::attention_backward", _gradients, mutates_args=())
 _gradients_op.register_fake(_empty_gradients)
-_gradients_op.register_autograd(_refuse_second_derivative)
+_gradients_op.register_autograd(refuse_second_derivative)

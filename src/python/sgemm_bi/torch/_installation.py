@@ -60,6 +60,7 @@ class Installation:
         names |= {f"aten::{name}" for name in _ABOVE_OURS}
         self._places = {(name, key) for name in names for key in ("CPU", "CUDA", COMPOSITE)}
         self._undo = contextlib.ExitStack()
+        self._contract: int | None = None  # of the last settings
 
     def apply(self, settings: Settings | None) -> set[str]:
         """Gives the operators for which another library has kernels too."""
@@ -81,6 +82,9 @@ class Installation:
         )
         self._undo.callback(_private.release_places, claimed)
         self._undo.enter_context(_separate_compiled_code(settings))
+        if self._contract not in (None, settings.contract) and _private.has_compiled():
+            torch.compiler.reset()  # no switch is left for Dynamo to tell the contracts apart by
+        self._contract = settings.contract
         self._trace_with(dataclasses.replace(settings, tracing=True))
         return rivals
 

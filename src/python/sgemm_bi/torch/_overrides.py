@@ -12,13 +12,15 @@ import torch
 from sgemm_bi.torch import _private
 from sgemm_bi.torch._interception import Registration
 from sgemm_bi.torch._launch import DTYPES, has_tangent
-from sgemm_bi.torch._uncovered import NotCovered, UncoveredError, inside_report, report
+from sgemm_bi.torch._uncovered import Escape, NotCovered, UncoveredError, inside_report, report
 
 
 @dataclass(frozen=True)
 class Settings:
     strict: bool
     tensor_cores: bool
+    contract: int = 1
+    allow: tuple[str, ...] = ()  # whole names of operators, with or without an overload
     tracing: bool = False  # only custom ops will do, as when the tensors have no memory
 
 
@@ -83,7 +85,10 @@ def fit_out(out: torch.Tensor, shape: tuple[int, ...]) -> None:
 
 def _declined(override: Override, settings: Settings, why: NotCovered) -> None:
     if why.args:
-        report(override.qualified_name, why, settings.strict)
+        name = override.qualified_name
+        allowed = name in settings.allow or name.partition(".")[0] in settings.allow
+        spared = isinstance(why, Escape) and settings.contract == 1
+        report(name, why, settings.strict and not allowed and not spared)
 
 
 def make_kernel(override: Override, registration: Registration) -> Callable[..., Any]:

@@ -73,6 +73,10 @@ def hide_from_dynamo(code: CodeType) -> None:
     eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
 
 
+def has_compiled() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
 def traced_tensor_types() -> tuple[type, ...]:
     """What plain tensors are while a graph is traced."""
     from torch._subclasses import FakeTensor

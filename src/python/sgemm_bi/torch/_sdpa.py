@@ -15,6 +15,7 @@ from sgemm_bi import _c
 from sgemm_bi.torch import _private
 from sgemm_bi.torch._attention import attention_op, check_mask
 from sgemm_bi.torch._launch import BadInputError
+from sgemm_bi.torch._online_attention import Inputs, Options, attend
 from sgemm_bi.torch._overrides import Override, Settings, require_ordinary
 from sgemm_bi.torch._sharded import is_sharded, on_shards, sharded_dims
 from sgemm_bi.torch._uncovered import NotCovered
@@ -29,16 +30,27 @@ def _holds(condition: Any) -> bool:
     return statically_known_true(condition)
 
 
-def _require_covered(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> None:
+def _require_covered(
+    settings: Settings, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float
+) -> None:
     require_ordinary(q, k, v, mask)
     if min(q.dim(), k.dim(), v.dim()) < 2:
         raise NotCovered  # for PyTorch to refuse
-    if dropout:
+    if settings.contract == 1 and dropout:
         raise NotCovered("dropout")
-    if mask is not None and mask.requires_grad and torch.is_grad_enabled():
+    if (
+        settings.contract == 1
+        and mask is not None
+        and mask.requires_grad
+        and torch.is_grad_enabled()
+    ):
         raise NotCovered("a mask that needs a gradient")
-    if q.shape[-1] == 0 or max(q.shape[-1], v.shape[-1]) > _c.ATTENTION_MAX_DEPTH:
-        raise NotCovered(f"a depth outside 1 to {_c.ATTENTION_MAX_DEPTH}")
+    if q.shape[-1] == 0 or max(q.shape[-1], v.shape[-1]) > widest_head(settings):
+        raise NotCovered(f"a depth outside 1 to {widest_head(settings)}")
+
+
+def widest_head(settings: Settings) -> int:
+    return _c.ATTENTION_MAX_DEPTH if settings.contract == 1 else _c.ATTENTION_2_MAX_DEPTH
 
 
 def _order_of_stock(q: Tensor, *args: Any, **kwargs: Any) -> list[int] | None:
@@ -92,25 +104,36 @@ def _sdpa(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    _require_covered(q, k, v, mask, dropout)
+    _require_covered(settings, q, k, v, mask, dropout)
     if is_sharded(q, k, v, mask):
-        run = partial(_sdpa, settings, causal=causal, scale=scale, enable_gqa=enable_gqa)
+        run = partial(
+            _sdpa, settings, dropout=dropout, causal=causal, scale=scale, enable_gqa=enable_gqa
+        )
         return _on_shards(run, q, k, v, mask)
-    rest = causal, 1 / math.sqrt(q.shape[-1]) if scale is None else scale, settings.tensor_cores
+    factor = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+
+    def run_op(
+        q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, order: list[int] | None
+    ) -> Tensor:
+        if settings.contract == 2 and v.shape[3]:
+            options = Options(factor, causal, dropout=dropout, tensor_cores=settings.tensor_cores)
+            return attend(Inputs(q, k, v, mask), options, order)[0]
+        out: Tensor = attention_op(q, k, v, mask, causal, factor, settings.tensor_cores, order)[0]
+        return out
+
     if (
         q.dim() == k.dim() == v.dim() == 4
         and q.shape[0] == k.shape[0]
         and k.shape[:2] == v.shape[:2]
         and (enable_gqa or q.shape[1] == k.shape[1])
     ):
-        order = _order_of_stock(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=enable_gqa)
-        out: Tensor = attention_op(q, k, v, mask, *rest, order)[0]
-        return out
+        order = _order_of_stock(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)
+        return run_op(q, k, v, mask, order)
 
     # Any other rank, and dimensions that broadcast.
     order = [0, 1, 2, 3]
     if q.dim() == k.dim() == v.dim() == 3:  # for which a newer PyTorch has fused kernels
-        order = _order_of_stock(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=enable_gqa)
+        order = _order_of_stock(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)
     rank, given = max(q.dim(), k.dim(), v.dim()), [list(item.shape) for item in (q, k, v)]
     q, k, v = (item[(None,) * (max(rank, 3) - item.dim())] for item in (q, k, v))
     if enable_gqa and min(k.shape[-3], v.shape[-3]) > 1 and k.shape[-3] != v.shape[-3]:
@@ -136,7 +159,7 @@ def _sdpa(
         check_mask(mask, q, (*batch, *scores))
         mask = flat(mask, *(1, 1, 1, *mask.shape)[-3:])
     keys, values = (flat(item, num_kv_heads, *item.shape[-2:]) for item in (k, v))
-    out = attention_op(flat(q, heads, *q.shape[-2:]), keys, values, mask, *rest, order)[0]
+    out = run_op(flat(q, heads, *q.shape[-2:]), keys, values, mask, order)
     return out.reshape((*batch, *out.shape[1:])[-rank:])
 
 

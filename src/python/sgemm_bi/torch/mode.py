@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from sgemm_bi.torch import (
@@ -14,10 +14,12 @@ from sgemm_bi.torch import (
     _aten_rows,
     _aten_transformer,
     _escapes,
+    _private,
     _sdpa,
 )
 from sgemm_bi.torch._installation import Installation
 from sgemm_bi.torch._interception import switching
+from sgemm_bi.torch._launch import BadInputError
 from sgemm_bi.torch._overrides import Settings
 from sgemm_bi.torch._uncovered import report_rivals
 from sgemm_bi.torch._versions import require_torch
@@ -49,9 +51,29 @@ def _installation() -> Installation:
     return Installation([*covered, *_escapes.overrides(covered)])
 
 
-def _settings(strict: bool, tensor_cores: bool) -> Settings:
+@functools.cache
+def _known_operators() -> set[str]:
+    return {each for name in _private.operator_names() for each in (name, name.partition(".")[0])}
+
+
+def _operator_name(given: object) -> str:
+    """From "convolution", "aten::convolution", "aten.convolution" or one of `torch.ops`."""
+    name = str(given).partition(" (")[0]  # a key of uncovered_operations() also has a reason
+    if "::" not in name:
+        qualified = not isinstance(given, str) or name.startswith("aten.")
+        name = name.replace(".", "::", 1) if qualified else f"aten::{name}"
+    name = name.removesuffix(".default")
+    if name not in _known_operators():
+        raise BadInputError(f"allow has {given!r}, which is no operator of PyTorch's")
+    return name
+
+
+def _settings(strict: bool, tensor_cores: bool, contract: int, allow: Iterable[object]) -> Settings:
     require_torch(2, 9, "the batch-invariant mode")
-    return Settings(strict, tensor_cores)
+    if type(contract) is not int or contract not in (1, 2):
+        raise BadInputError(f"contract is {contract!r}, not 1 or 2")
+    names = map(_operator_name, [allow] if isinstance(allow, str) else allow)
+    return Settings(strict, tensor_cores, contract, tuple(sorted(names)))
 
 
 def _follow_newest_block() -> None:
@@ -69,9 +91,15 @@ def _change_own_block(settings: Settings | None) -> None:
         _follow_newest_block()
 
 
-def enable_batch_invariant_mode(*, strict: bool = False, tensor_cores: bool = True) -> None:
+def enable_batch_invariant_mode(
+    *,
+    strict: bool = False,
+    tensor_cores: bool = True,
+    contract: int = 1,
+    allow: Iterable[object] = (),
+) -> None:
     """Turns the mode on until it is turned off. See `set_batch_invariant_mode`."""
-    _change_own_block(_settings(strict, tensor_cores))
+    _change_own_block(_settings(strict, tensor_cores, contract, allow))
 
 
 def disable_batch_invariant_mode() -> None:
@@ -85,7 +113,12 @@ def is_batch_invariant_mode_enabled() -> bool:
 
 @contextlib.contextmanager
 def set_batch_invariant_mode(
-    enabled: bool = True, *, strict: bool = False, tensor_cores: bool = True
+    enabled: bool = True,
+    *,
+    strict: bool = False,
+    tensor_cores: bool = True,
+    contract: int = 1,
+    allow: Iterable[object] = (),
 ) -> Iterator[None]:
     """Runs GEMMs, attention, norms, softmaxes and sums here, on every thread, for a block.
 
@@ -93,8 +126,14 @@ def set_batch_invariant_mode(
     once, and `uncovered_operations` counts it. Without `tensor_cores`, 16-bit products use the
     scalar tier, which gives the same bits on every GPU. float32 always does. Of the blocks that are
     open on any thread, the newest one's settings hold.
+
+    `contract=2` gives attention its one-pass order, which is provisional. `allow` names operators
+    that `strict` lets through with a warning and a count.
     """
-    block = _Block(_settings(strict, tensor_cores) if enabled else None, threading.current_thread())
+    block = _Block(
+        _settings(strict, tensor_cores, contract, allow) if enabled else None,
+        threading.current_thread(),
+    )
     try:
         with switching:
             _blocks.append(block)
