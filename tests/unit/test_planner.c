@@ -158,6 +158,31 @@ TEST(sizes_past_32_bits_are_planned) {
     assert_int_equal(choice_for(90, gemm_of_kind(3, 1, 1, INT64_C(1) << 33, 0)).variant->backend, SGB_MMA);
 }
 
+// The pages have an address although no sequence has a key, and TMA cannot describe that.
+TEST(attention_on_no_keys_is_planned) {
+    const SgbDevice device = sgb_typical_device(90);
+    const SgbAttention a = {sizeof a,
+                            .out = {APART, .row_stride = 64},
+                            .q = {2 * APART, .row_stride = 64},
+                            .k = {3 * APART, .row_stride = 64},
+                            .v = {4 * APART, .row_stride = 64},
+                            .batch = 1,
+                            .heads = 1,
+                            .queries = 200,
+                            .depth = 64,
+                            .dtype = SGB_BF16,
+                            .tier = SGB_TIER_TENSOR,
+                            .scale = 0.125F,
+                            .contract = 2,
+                            .key_lengths = 5 * APART,
+                            .block_table = 6 * APART,
+                            .pages = 1,
+                            .page_size = 128};
+    const Verdict verdict = examine_plan(&device, sgb_find_operation("attention"), &a, (SgbForce){0}, APART);
+    assert_ok(verdict.status);
+    assert_null(verdict.broken);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_problem_has_a_valid_plan_with_any_workspace),
@@ -166,6 +191,7 @@ int main(void) {
         cmocka_unit_test(every_gpu_has_at_most_160_kernels_and_they_fit),
         cmocka_unit_test(the_choices_make_sense),
         cmocka_unit_test(sizes_past_32_bits_are_planned),
+        cmocka_unit_test(attention_on_no_keys_is_planned),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

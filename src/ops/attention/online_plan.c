@@ -33,7 +33,7 @@ static void find_sizes(const SgbOnlineArgs *args, bool of_keys, int64_t sizes[3]
     sizes[2] = paged ? args->pages : packed ? 1 : args->batch;
 }
 
-// False if TMA cannot describe the tensor.
+// False if TMA cannot describe the tensor, which includes an empty one.
 static bool describe_map(const SgbOnlineArgs *args, int tensor, int step, SgbMapSpec *map) {
     const SgbHeadsView *const views[] = {&args->q, &args->k, &args->v, &args->dout}, *view = views[tensor];
     const int64_t strides[] = {view->row, view->head, view->batch};
@@ -49,9 +49,9 @@ static bool describe_map(const SgbOnlineArgs *args, int tensor, int step, SgbMap
     for (int i = 0; i < 3; i++) {
         map->sizes[1 + i] = (uint64_t)sizes[i];
         map->strides[i] = sizes[i] > 1 ? (uint64_t)strides[i] : 16;
-        fits = fits && map->strides[i] && map->strides[i] >> 40 == 0;
+        fits = fits && sizes[i] > 0 && map->strides[i] && map->strides[i] >> 40 == 0;
     }
-    return fits;
+    return fits && map->sizes[0] > 0;
 }
 
 static bool suits_wgmma(const SgbDevice *device, const SgbOnlineArgs *args, bool backward) {
