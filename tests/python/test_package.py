@@ -111,6 +111,7 @@ def test_only_one_module_uses_pytorchs_private_names():
         for node in nodes
         if isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store)
     }
+    ours |= {"_fields", "_replace"}  # a named tuple's public interface
     ours -= set(dir(torch.nn.Module))
     users = {
         file
