@@ -12,13 +12,18 @@ from torch.nn import functional as F
 
 @pytest.fixture
 def alarm():
-    def set_alarm(seconds, handler):
-        signal.signal(signal.SIGALRM, handler)
-        signal.setitimer(signal.ITIMER_REAL, seconds)
+    """Counts the CPU time of two threads, which a busy machine does not stretch."""
 
-    before = signal.getsignal(signal.SIGALRM)
+    def set_alarm(seconds, handler):
+        signal.signal(signal.SIGPROF, handler)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+
+    before, threads = signal.getsignal(signal.SIGPROF), torch.get_num_threads()
+    torch.set_num_threads(2)
     yield set_alarm
-    set_alarm(0, before)
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    signal.signal(signal.SIGPROF, before)
+    torch.set_num_threads(threads)
 
 
 def zeros(*shape):
@@ -30,15 +35,17 @@ def zeros(*shape):
     [
         lambda: zeros(8192, 8192) @ zeros(8192, 8192),
         lambda: F.scaled_dot_product_attention(*[zeros(1, 16, 8192, 128)] * 3),
-        lambda: sgemm_bi.linalg.qr(torch.zeros(8192, 8192)),
+        # Column-major, or the signal would come during PyTorch's transposing copy.
+        lambda: sgemm_bi.linalg.qr(torch.zeros(8192, 8192).mT),
     ],
+    ids=["gemm", "attention", "qr"],
 )
 def test_a_long_cpu_call_stops_at_once(mode, alarm, call):
-    alarm(0.5, signal.default_int_handler)
-    start = time.monotonic()
+    alarm(1, signal.default_int_handler)
+    start = time.process_time()
     with pytest.raises(KeyboardInterrupt):
         call()
-    assert time.monotonic() - start < 2.5
+    assert time.process_time() - start < 3
     assert (torch.ones(2, 2) @ torch.ones(2, 2)).sum() == 8
 
 
@@ -46,8 +53,8 @@ def test_a_handler_that_returns_does_not_disturb_the_call(mode, alarm):
     a, seen = randn(768, 768), []
     expected = a @ a
     alarm(0.02, lambda *_: seen.append((a[:1] @ a).clone()))
-    assert_same(a @ a, expected)
-    time.sleep(0.05)
+    while not seen:
+        assert_same(a @ a, expected)
     assert_same(seen[0], expected[:1])
 
 

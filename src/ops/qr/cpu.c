@@ -1,6 +1,7 @@
 // QR's order of operations as plain loops, for the type that SGB_DOUBLE selects.
 #include "ops/qr/qr.h"
 
+#include "base/interrupt.h"
 #include "qr/reflector.h"
 
 enum { PANEL = SGB_QR_PANEL, COLUMNS = SGB_QR_BLOCK_COLUMNS };
@@ -56,9 +57,14 @@ static void reflect(const SgbQrArgs *args, int64_t matrix, int j, const SgbView 
         c[row * step] = sgb_settled(sgb_fma(-sgb_reflector_row(v, j, row), weight, c[row * step]));
 }
 
+// A tall matrix's tasks are long. A short one's would be slowed by the question.
+static bool interrupted(const SgbQrArgs *args) {
+    return args->rows > SGB_QR_CHUNK && sgb_interrupted();
+}
+
 static void factor_panel(const void *problem, int64_t matrix) {
     const SgbQrArgs *args = problem;
-    for (int j = 0; j < args->reflectors; j++) {
+    for (int j = 0; j < args->reflectors && !interrupted(args); j++) {
         *sgb_real_at(&args->tau, matrix, j, 0) =
             make_reflector(sgb_real_at(&args->v, matrix, 0, j), j, args->rows);
         for (int later = j + 1; later < args->reflectors; later++)
@@ -126,10 +132,12 @@ static void update_tile(const void *problem, int64_t task) {
     const int64_t tiles = sgb_ceil_div(args->columns, COLUMNS);
     const int first = (int)(task % tiles) * COLUMNS;
     Tile tile = {args, task / tiles, first, PANEL + (int)sgb_min(args->columns - first, COLUMNS)};
-    for (int top = 0; top < args->rows; top += SGB_QR_CHUNK)
+    for (int top = 0; top < args->rows && !interrupted(args); top += SGB_QR_CHUNK)
         add_chunk(&tile, top);
     solve(&tile);
     for (int row = 0; row < args->rows; row++) {
+        if (row % SGB_QR_CHUNK == 0 && interrupted(args))
+            return;
         Real values[PANEL + COLUMNS] = {0};
         read_row(&tile, row, values);
         for (int j = 0; j < args->reflectors; j++) {
