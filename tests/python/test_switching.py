@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+import types
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,12 @@ print(wrong, min(rounds) > 10)
 
 def test_a_thousand_switches_beside_computing_threads(device):
     assert run_python(SWITCHING, device) == "[] True"
+
+
+def test_a_call_while_another_thread_imports_dtensor(device, mode, monkeypatch):
+    x, name = torch.ones(2, 4, device=device), "torch.distributed.tensor"
+    monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+    assert not F.layer_norm(x, [4]).any()
 
 
 class Worker:

@@ -13,8 +13,9 @@ from sgemm_bi.torch._launch import BadInputError
 
 
 def is_sharded(*tensors: Tensor | None) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # without it there is no DTensor
-    return module is not None and any(isinstance(item, module.DTensor) for item in tensors)
+    # There is no DTensor before that import ends, which another thread may have begun.
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    return any(isinstance(item, kind) for item in tensors)
 
 
 def sharded_dims(tensor: Any) -> set[int]:
