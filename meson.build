@@ -8,7 +8,8 @@ cc = meson.get_compiler('c')
 fs = import('fs')
 
 # Every fused operation is an explicit fmaf, and no flag from outside may loosen the arithmetic.
-exact_arithmetic = ['-fno-fast-math', '-ffp-contract=off']
+# Nothing reads errno or the exception flags after arithmetic, and saying so lets loops be vectorised.
+exact_arithmetic = ['-fno-fast-math', '-ffp-contract=off', '-fno-math-errno', '-fno-trapping-math']
 add_project_arguments(exact_arithmetic, '-D_GNU_SOURCE', '-Wshadow', '-Wno-missing-field-initializers',
   language: 'c')
 if get_option('fuzz')

@@ -28,16 +28,20 @@ typedef struct {
 
 typedef void SgbCpuTask(const void *problem, int64_t task);
 
-// Defines `task`_for(cpu), which gives a copy of the task that is compiled for fused multiply-adds in
-// hardware if the engine's path has them. The bits are the same.
+// Defines `task`_for(cpu), which gives a copy of the task that is compiled for the vectors and the fused
+// multiply-adds of the engine's path. The bits are the same.
 #ifdef __x86_64__
-#define SGB_FUSED_TASK(task)                                                                                 \
-    __attribute__((flatten, target("avx2,fma"))) static void task##_fused(const void *problem,               \
-                                                                          int64_t index) {                   \
+#define SGB_TASK_COPY(task, name, features)                                                                  \
+    __attribute__((flatten, target(features))) static void task##_##name(const void *problem,                \
+                                                                         int64_t index) {                    \
         task(problem, index);                                                                                \
-    }                                                                                                        \
+    }
+#define SGB_FUSED_TASK(task)                                                                                 \
+    SGB_TASK_COPY(task, avx2, "avx2,fma")                                                                    \
+    SGB_TASK_COPY(task, avx512, "avx2,fma,avx512f,avx512bw,avx512vl,avx512dq")                               \
     static SgbCpuTask *task##_for(const SgbCpu *cpu) {                                                       \
-        return cpu->path->level >= SGB_CPU_AVX2 ? task##_fused : (task);                                     \
+        const int level = cpu->path->level;                                                                  \
+        return level >= SGB_CPU_AVX512 ? task##_avx512 : level >= SGB_CPU_AVX2 ? task##_avx2 : (task);       \
     }
 #else
 #define SGB_FUSED_TASK(task)                                                                                 \

@@ -13,7 +13,8 @@ const SgbCpuPath *sgb_cpu_path(int index) {
 #ifdef __x86_64__
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
         index += 2;
-    else if (!__builtin_cpu_supports("avx512f"))
+    else if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
+             !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512dq"))
         index += 1;
 #endif
     return index < (int)SGB_COUNT(PATHS) ? &PATHS[index] : NULL;
