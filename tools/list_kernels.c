@@ -22,7 +22,7 @@ int main(void) {
         char name[64], value[16];
         for (const char *line = specs[i].defines; sscanf(line, "#define %63s %15s", name, value) == 2;
              line = strchr(line, '\n') + 1)
-            printf(" -D%s=%s", name, value);
+            printf(*value == '-' ? " -D%s=(%s)" : " -D%s=%s", name, value);
         printf("\n");
     }
     free(specs);

@@ -16,6 +16,16 @@ SGB_INLINE float sgb_fmax(float so_far, float value) {
 #endif
 }
 
+// A NaN stays one. `least` must not be a zero.
+SGB_INLINE float sgb_at_least(float x, float least) {
+#ifdef __CUDACC_RTC__
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(least));
+    return x;
+#else
+    return x < least ? least : x;
+#endif
+}
+
 // For f from -0.5 to 0.5.
 SGB_INLINE float sgb_exp2_of_fraction(float f) {
     float power = fmaf(0x1.41fb66p-13F, f, 0x1.5f3ed8p-10F);
@@ -26,22 +36,21 @@ SGB_INLINE float sgb_exp2_of_fraction(float f) {
     return fmaf(power, f, 1.0F);
 }
 
+// For x from -127 to 128. Below -126.5 it is 0.
+SGB_INLINE float sgb_exp2_in_range(float x) {
+    const float carrier = 0x1.8p23F + 127, n = x + carrier;
+    return sgb_exp2_of_fraction(x - (n - carrier)) * sgb_from_bits(sgb_to_bits(n) << 23);
+}
+
 // Below -126 it is 0, and from 127.5 infinite.
 SGB_INLINE float sgb_exp2(float x) {
-    const float carrier = 0x1.8p23F + 127;
-    x = x < -126.0F ? -127.0F : x > 128.0F ? 128.0F : x;
-    const float n = x + carrier;
-    return sgb_exp2_of_fraction(x - (n - carrier)) * sgb_from_bits(sgb_to_bits(n) << 23);
+    return sgb_exp2_in_range(x < -126.0F ? -127.0F : x > 128.0F ? 128.0F : x);
 }
 
 // For x up to 88. Below -87.68 it is 0. It is 2^n 2^f, for the nearest whole n and a polynomial in f.
 SGB_INLINE float sgb_exp(float x) {
     const float log2e = 0x1.715476p0F, log2e_rest = 0x1.4ae0cp-26F, carrier = 0x1.8p23F + 127;
-#ifdef __CUDACC_RTC__
-    asm("max.NaN.f32 %0, %0, 0fC2B00000;" : "+f"(x));
-#else
-    x = x < -88.0F ? -88.0F : x;
-#endif
+    x = sgb_at_least(x, -88.0F);
     const float n = fmaf(x, log2e, carrier), f = fmaf(x, log2e_rest, fmaf(x, log2e, carrier - n));
     return sgb_exp2_of_fraction(f) * sgb_from_bits(sgb_to_bits(n) << 23);
 }

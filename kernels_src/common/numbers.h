@@ -9,17 +9,19 @@ typedef int int32_t;
 typedef unsigned long long uint64_t;
 typedef long long int64_t;
 #define SGB_INLINE static __device__ __forceinline__
+#define SGB_UNROLL _Pragma("unroll")
 #else
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
 #define SGB_INLINE static inline
+#define SGB_UNROLL _Pragma("GCC unroll 32")
 #endif
 
-// The values of SGB_F32, SGB_BF16 and SGB_F16; kernels cannot include the public header.
+// The values of SGB_F32, SGB_BF16, SGB_F16 and SGB_BOOL; kernels cannot include the public header.
 // A kernel that is compiled for SGB_TYPE_16, which is no public type, takes either 16-bit format and learns
 // which when it runs.
-enum { SGB_TYPE_F32, SGB_TYPE_BF16, SGB_TYPE_F16, SGB_TYPE_16 = 16 };
+enum { SGB_TYPE_F32, SGB_TYPE_BF16, SGB_TYPE_F16, SGB_TYPE_BOOL = 6, SGB_TYPE_16 = 16 };
 
 SGB_INLINE int sgb_type_size(int type) {
     return type == SGB_TYPE_F32 ? 4 : 2;

@@ -10,6 +10,7 @@ typedef struct {
 
 SGB_INLINE SgbWords sgb_philox(uint64_t key, SgbWords words) {
     uint32_t low = (uint32_t)key, high = (uint32_t)(key >> 32);
+    SGB_UNROLL
     for (int round = 0; round < 10; round++) {
         const uint64_t first = (uint64_t)words.at[0] * 0xD2511F53U,
                        second = (uint64_t)words.at[2] * 0xCD9E8D57U;

@@ -40,6 +40,11 @@ static inline int sgb_power_of_two_in(uint64_t number, int limit) {
     return 1 << __builtin_ctzll(number | (uint64_t)limit);
 }
 
+// The least power of two that is at least `number`.
+static inline int64_t sgb_power_of_two_from(int64_t number) {
+    return number > 1 ? INT64_C(2) << (63 - __builtin_clzll((uint64_t)number - 1)) : 1;
+}
+
 // The size of a struct whose last field is `field`: what a caller built against the first release passes.
 #define SGB_SIZE_THROUGH(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
 

@@ -14,6 +14,12 @@ typedef struct {
     int tier;            // of the calls that it is for, or SGB_ANY_TIER
 } SgbVariantName;
 
+// For an op with one way to run each call.
+static inline SgbVariantName sgb_no_variant(int index) {
+    (void)index;
+    return (SgbVariantName){0};
+}
+
 // An op numbers its kernels by slots, some of which may be empty.
 typedef struct {
     int (*slots)(void);

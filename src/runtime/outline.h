@@ -21,6 +21,10 @@ static inline SgbGuarantee sgb_fixed_order(int32_t tier, int32_t dtype) {
     return (SgbGuarantee){tier, tier == SGB_TIER_TENSOR ? dtype : sum, sum, true, true};
 }
 
+static inline SgbGuarantee sgb_contract_2_order(void) {
+    return (SgbGuarantee){SGB_TIER_SCALAR, SGB_F32, SGB_F32, true, true, 2};
+}
+
 typedef struct {
     int count;
     bool has_work; // set once a written region has elements

@@ -21,6 +21,10 @@ __device__ double sqrt(double value);
 __device__ float sqrtf(float value);
 __device__ float fabsf(float value);
 __device__ float ceilf(float value);
+__device__ float rintf(float value);
+__device__ double rint(double value);
+__device__ double fabs(double value);
+__device__ unsigned __brev(unsigned bits);
 __device__ float copysignf(float magnitude, float sign);
 __device__ float fminf(float a, float b);
 __device__ float fmaxf(float a, float b);
@@ -37,5 +41,7 @@ __device__ int __reduce_max_sync(unsigned mask, int value);
 __device__ void __syncwarp();
 template <class T>
 __device__ T __shfl_xor_sync(unsigned mask, T value, int distance);
+template <class T>
+__device__ T __shfl_up_sync(unsigned mask, T value, unsigned distance, int width = 32);
 template <class T>
 __device__ T __shfl_sync(unsigned mask, T value, int lane, int width = 32);
