@@ -12,8 +12,10 @@ typedef struct {
     SgbHash hash;
 } Digest;
 
+enum { PROVISIONAL = SGB_TIER_TENSOR + 1 }; // the digest after those of the tiers
+
 typedef struct {
-    Digest digests[SGB_OP_COUNT][2];
+    Digest digests[SGB_OP_COUNT][PROVISIONAL + 1];
     Score total;
     int kernels, reached;
 } Results;
@@ -35,7 +37,7 @@ static int verify_op(const Comparison *comparison, const Table *table, Digest *d
     int reached = 0;
     for (const Row *row = table->rows; row->name; row++) {
         if (row->use == DIGESTED) {
-            Digest *digest = &digests[row->tier];
+            Digest *digest = &digests[row->provisional ? PROVISIONAL : row->tier];
             *digest = digest->exists ? *digest : (Digest){true, sgb_hash_start()};
             add_score(&digested, compare_row(comparison, table, row, &digest->hash));
         } else if (row->use != TIMED) {
@@ -127,6 +129,10 @@ int run_verify(const Arguments *arguments) {
                 printf("digest %s %s%-6s %s\n", sgb_ops[op]->name, tier ? "tensor-" : "scalar ",
                        tier ? arithmetic : "", digest.text);
         }
+    for (int op = 0; op < SGB_OP_COUNT; op++)
+        if (results.digests[op][PROVISIONAL].exists)
+            printf("provisional contract-2 %s %s\n", sgb_ops[op]->name,
+                   sgb_hash_finish(results.digests[op][PROVISIONAL].hash).text);
     sgb_engine_destroy(reference);
     sgb_engine_destroy(engine);
     return total->differ ? EXIT_FAILURE : EXIT_SUCCESS;
