@@ -1,9 +1,9 @@
-// How Hopper's warps wait for each other and share out their work.
+// How warps wait for each other and share out their work. Most of it needs Hopper.
 #pragma once
 
 #include "arch/ptx.cuh"
 
-// An mbarrier in shared memory.
+// An mbarrier in shared memory. sm_80 lacks expect() and arrive_at().
 struct Barrier {
     uint32_t address;
 
@@ -13,7 +13,12 @@ struct Barrier {
 
     SGB_METHOD void await(uint32_t parity) const {
         asm volatile(
+#if __CUDA_ARCH__ >= 900
             "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
+#else
+            "{.reg .pred p; AGAIN: mbarrier.test_wait.parity.shared::cta.b64 p, [%0], %1; @!p nanosleep.u32 "
+            "20; @!p bra AGAIN;}"
+#endif
             :
             : "r"(address), "r"(parity)
             : "memory");
@@ -46,7 +51,9 @@ struct Barrier {
 };
 
 SGB_INLINE void publish_barriers() {
+#if __CUDA_ARCH__ >= 900
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
 }
 
 // It orders only what publish_barriers() did.

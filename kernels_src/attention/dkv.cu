@@ -55,8 +55,8 @@ struct KeyTile {
         const SgbKeyRange own = all[lane_index() % STEP].keys;
         const bool plain = __all_sync(~0U, own.plain && own.first <= top && own.end >= top + ROWS);
         Scores scores, along;
-        multiply_rows<FORMAT>(scores, shared_start(), query_tile(stage));
-        multiply_rows<FORMAT>(along, shared_start() + KEPT_BYTES, query_tile(stage) + STREAMED_BYTES);
+        multiply_rows<FORMAT>(scores, {shared_start()}, query_tile(stage));
+        multiply_rows<FORMAT>(along, {shared_start() + KEPT_BYTES}, query_tile(stage) + STREAMED_BYTES);
         const auto differentiate = [&](auto added_to) {
 #pragma unroll
             for (int i = 0; i < STEP / 2; i++) {

@@ -12,8 +12,8 @@ template <int FORMAT>
 SGB_INLINE void add_keys(Outputs &chains, const SgbAttentionArgs &args, const SgbRowFacts (&facts)[2],
                          const uint64_t (&masks)[2], int stage, int key) {
     Scores scores, along;
-    multiply_rows<FORMAT>(scores, shared_start(), key_tile(stage));
-    multiply_rows<FORMAT>(along, shared_start() + KEPT_BYTES, key_tile(stage) + STREAMED_BYTES);
+    multiply_rows<FORMAT>(scores, {shared_start()}, key_tile(stage));
+    multiply_rows<FORMAT>(along, {shared_start() + KEPT_BYTES}, key_tile(stage) + STREAMED_BYTES);
     const auto differentiate = [&](int half, const float(&added)[STEP / 4]) {
 #pragma unroll
         for (int i = 0; i < STEP / 4; i++) {

@@ -57,7 +57,7 @@ struct Sweep {
 
     template <int FORMAT>
     SGB_METHOD void score(Scores &scores, int stage, int key) const {
-        multiply_rows<FORMAT>(scores, shared_start(), key_tile(stage));
+        multiply_rows<FORMAT>(scores, {shared_start()}, key_tile(stage));
         if (key + STEP <= plain_end) {
 #pragma unroll
             for (int i = 0; i < STEP / 2; i++)

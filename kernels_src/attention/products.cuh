@@ -36,9 +36,36 @@ struct Terms {
     static constexpr bool K_MAJOR = ALONG_ROWS;
 };
 
+// The warp's rows of a kept tile. With HELD they are read once, into registers.
+template <bool HELD = false>
+struct Kept {
+    uint32_t tile, held[HELD ? SGB_HEAD_DIM / 4 : 1] = {};
+
+    SGB_METHOD uint32_t address(int term) const {
+        return tile + (threadIdx.x / 32 * 16 + lane_index() % 16) * PITCH + (upper_eight() + term) * SIZE;
+    }
+
+    // Once the tile has landed.
+    SGB_METHOD void hold() {
+#pragma unroll
+        for (int term = 0; term < (HELD ? SGB_HEAD_DIM : 0); term += 16)
+            read_matrices<Terms<true>, 4>(held + term / 4, address(term));
+    }
+
+    SGB_METHOD void read(uint32_t (&a)[4], int term) const {
+        if constexpr (HELD) {
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                a[i] = held[term / 4 + i];
+        } else {
+            read_matrices<Terms<true>, 4>(a, address(term));
+        }
+    }
+};
+
 // The warp's kept rows times the streamed rows, along head_dim.
-template <int FORMAT>
-SGB_INLINE void multiply_rows(Scores &scores, uint32_t kept, uint32_t streamed) {
+template <int FORMAT, bool HELD = false>
+SGB_INLINE void multiply_rows(Scores &scores, const Kept<HELD> &kept, uint32_t streamed) {
 #pragma unroll
     for (int i = 0; i < STEP / 2; i++)
         scores[i / 4][i % 4] = 0.0F;
@@ -47,19 +74,18 @@ SGB_INLINE void multiply_rows(Scores &scores, uint32_t kept, uint32_t streamed) 
         for (int byte = 0; byte < SGB_HEAD_DIM * SIZE; byte += 16)
 #pragma unroll
             for (int i = 0; i < STEP / 2; i++) {
-                const Four a = shared_at<Four>(kept + (lane_row() + i / 2 % 2 * 8) * PITCH + byte);
+                const Four a = shared_at<Four>(kept.tile + (lane_row() + i / 2 % 2 * 8) * PITCH + byte);
                 const Four b = shared_at<Four>(streamed + (i / 4 * 8 + lane_column() + i % 2) * PITCH + byte);
 #pragma unroll
                 for (int term = 0; term < 4; term++)
                     scores[i / 4][i % 4] = fmaf(a.at[term], b.at[term], scores[i / 4][i % 4]);
             }
     } else {
-        kept += (threadIdx.x / 32 * 16 + lane_index() % 16) * PITCH + upper_eight() * SIZE;
         streamed += (lane_index() % 8 + upper_eight()) * PITCH + odd_eight() * SIZE;
 #pragma unroll
         for (int term = 0; term < SGB_HEAD_DIM; term += 16) {
             uint32_t a[4], b[4];
-            read_matrices<Terms<true>, 4>(a, kept + term * SIZE);
+            kept.read(a, term);
 #pragma unroll
             for (int j = 0; j < STEP / 8; j += 2) {
                 read_matrices<Terms<true>, 4>(b, streamed + j * 8 * PITCH + term * SIZE);

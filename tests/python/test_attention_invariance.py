@@ -134,14 +134,14 @@ def test_the_contract_is_chosen_and_recorded(device):
 
 
 @pytest.mark.parametrize(
-    "name", ["convolution", "aten::convolution", torch.ops.aten.convolution.default]
+    "name", ["avg_pool2d", "aten::avg_pool2d", torch.ops.aten.avg_pool2d.default]
 )
 def test_strict_lets_through_what_is_allowed(name):
-    x = torch.ones(1, 2, 3, requires_grad=True)
+    x = torch.ones(1, 2, 2, requires_grad=True)
     with set_batch_invariant_mode(strict=True, contract=2, allow=[name]):
-        with pytest.warns(sgemm_bi.UncoveredWarning, match="aten::convolution "):
-            y = F.conv1d(x, x)
-        with pytest.raises(sgemm_bi.UncoveredError, match="convolution_backward"):
+        with pytest.warns(sgemm_bi.UncoveredWarning, match="aten::avg_pool2d "):
+            y = F.avg_pool2d(x, 2)
+        with pytest.raises(sgemm_bi.UncoveredError, match="avg_pool2d_backward"):
             y.backward()
     with pytest.raises(ValueError, match="'convolutoin', which is no operator"):
         sgemm_bi.enable_batch_invariant_mode(allow=["convolutoin"])

@@ -196,6 +196,7 @@ const Row attention_rows[] = {
     {"digest", DIGESTED, make_digested, 2 * (KINDS - SCALAR_KINDS) * MASKINGS, .tier = SGB_TIER_TENSOR},
     {"attention", TIMED, make_timed, 2, .shapes = SHAPES},
     {"contract 2", EACH_VARIANT, make_online, ONLINE_CASES, 67},
-    {"contract 2, plain", EACH_VARIANT, make_online, 288, .option = 1},
+    {"contract 2, plain", EACH_VARIANT, make_online, 288, .option = ONLINE_PLAIN},
+    {"contract 2, long caches", EACH_VARIANT, make_online, 16 * ONLINE_LAYOUTS, .option = ONLINE_LONG_CACHE},
     {"contract 2's every weight", COMPARED, make_every_weight, 2},
     {NULL}};

@@ -10,7 +10,9 @@ enum {
     ONLINE_CASES = 2 * KINDS * ONLINE_LAYOUTS * ONLINE_HEAD_DIMS
 };
 
-// With the row's `option`, the cases suit wgmma.
+// A row's `option`: plain cases suit wgmma, and those with a long cache the kernels that decode.
+enum { ONLINE_PLAIN = 1, ONLINE_LONG_CACHE };
+
 bool make_online(Case *c, Draw *draw);
 
 // Every weight that the grid can give, in the forward pass and in the backward.

@@ -10,7 +10,7 @@ typedef struct {
     Values values;
     int skew; // elements before each buffer and after each row
     uint64_t *random;
-    bool plain; // with no option that wgmma lacks
+    bool plain, long_cache; // the row's option
 } Sample;
 
 // Heads lie side by side in each position. `filled` is false for one that is only written.
@@ -149,7 +149,7 @@ static void add_options(const Sample *s) {
         add_floats(s, "alibi_slopes", &a->alibi_slopes, a->alibi_stride ? a->batch * a->heads : a->heads,
                    0.003F);
     }
-    if (random_one_in(random, 6)) {
+    if (!s->long_cache && random_one_in(random, 6)) {
         const uint64_t seed = random_bits(random);
         a->dropout = 0.3F;
         add_array(s, "dropout_seed", &a->dropout_seed, &seed, sizeof seed);
@@ -201,20 +201,38 @@ static void draw_sizes(const Sample *s, int index, bool small) {
     a->value_depth = random_one_in(random, 4) ? random_between(random, 1, a->depth) : a->depth;
 }
 
+static void draw_long_cache(const Sample *s, int index, bool small) {
+    SgbAttention *a = s->a;
+    uint64_t *random = s->random;
+    const bool many_blocks = index == 0 && !small;       // so that each takes several segments
+    const bool many_segments = index % 9 == 1 && !small; // more than a warp merges at once
+    const int64_t segments = many_blocks ? 23 : many_segments ? 34 : random_between(random, 1, small ? 2 : 6);
+    a->batch = many_blocks ? MOST_SEQUENCES : many_segments ? 1 : random_between(random, 1, MOST_SEQUENCES);
+    a->key_heads = many_blocks ? MOST_HEADS : index % 9 == 2 && !small ? 6 : 1;
+    a->heads = a->key_heads * (many_blocks ? 1 : random_between(random, 1, 10));
+    a->queries = many_blocks ? 1 : random_between(random, 1, 3);
+    a->keys = 1024 * segments + (index % 2 ? random_between(random, -1, 1) : random_size(random, 9));
+    a->depth = many_blocks ? 8 : 8 * random_between(random, 1, 8 << index % 4);
+    a->value_depth = random_one_in(random, 3) ? 8 * random_between(random, 1, a->depth / 8) : a->depth;
+}
+
 bool make_online(Case *c, Draw *draw) {
     static const Layout PLAIN_LAYOUTS[] = {DENSE, PACKED, CACHED, PAGED};
     uint64_t *random = &draw->random;
-    const int i = draw->index / 2;
-    const bool backward = draw->index % 2, plain = draw->row->option;
-    const int kind = plain ? SCALAR_KINDS + i % 2 : i;
-    const Layout layout = plain ? PLAIN_LAYOUTS[i / 2 % 4] : (Layout)(i / KINDS % ONLINE_LAYOUTS);
+    const bool plain = draw->row->option == ONLINE_PLAIN, long_cache = draw->row->option == ONLINE_LONG_CACHE;
+    const int i = long_cache ? draw->index : draw->index / 2;
+    const bool backward = !long_cache && draw->index % 2;
+    const int kind = plain ? SCALAR_KINDS + i % 2 : long_cache ? SCALAR_KINDS + i / 4 % 2 : i;
+    const Layout layout =
+        plain ? PLAIN_LAYOUTS[i / 2 % 4] : (Layout)((long_cache ? i : i / KINDS) % ONLINE_LAYOUTS);
     if (backward && layout >= CACHED)
         return false;
     SgbAttention *a =
         case_start(c, "attention",
                    &(SgbAttention){.dtype = type_of_kind(kind), .tier = tier_of_kind(kind), .contract = 2});
-    Sample s = {c, a, layout, VALUES_ORDINARY, !plain && random_one_in(random, 5), random, plain};
-    draw_sizes(&s, i, draw->small);
+    Sample s = {c,      a,     layout,    VALUES_ORDINARY, !plain && !long_cache && random_one_in(random, 5),
+                random, plain, long_cache};
+    (long_cache ? draw_long_cache : draw_sizes)(&s, i, draw->small);
     add_options(&s);
     // Infinities and NaNs go only where nothing is masked.
     if (layout == DENSE && !a->causal && !a->window)

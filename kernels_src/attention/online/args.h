@@ -13,7 +13,8 @@
 enum { SGB_LONGEST_SEQUENCE = 1 << 28, SGB_NO_ORIGIN = 1 << 30 };
 
 // The jobs of the support kernel.
-enum { SGB_APPEND_KEYS, SGB_SCAN_MASK, SGB_MERGE_SEGMENTS, SGB_PREPARE_BACKWARD };
+enum { SGB_APPEND_KEYS, SGB_SCAN_MASK, SGB_PREPARE_BACKWARD };
+enum { SGB_PREPARED_QUERIES = 16 }; // by one warp
 
 typedef struct {
     SgbHeadsView out, q, k, v, dout, dq, dk, dv, mask, dmask, new_k, new_v;
@@ -31,6 +32,7 @@ typedef struct {
     int32_t type, mask_type, on_tensor_cores;
     int32_t aligned; // every row that is read starts on 16 bytes, and is whole chunks of 16
     int32_t job, splits;
+    int32_t own_columns, stages; // of a block that decodes
     float scale, softcap, dropout;
     float prescale, unit; // whose product is `scale`; the second is positive and moderate
 } SgbOnlineArgs;
@@ -39,6 +41,7 @@ typedef struct {
 typedef struct {
     SgbTensorMap q, k, v, dout;
     SgbOnlineArgs args;
+    int32_t key_blocks; // of the backward pass, for dk and dv. Those for dq follow.
 } SgbTmaOnlineArgs;
 
 typedef struct {

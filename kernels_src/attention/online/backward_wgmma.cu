@@ -1,78 +1,107 @@
 // The backward pass of contract 2's attention on Hopper. A block keeps 128 rows of two tensors and streams
-// the other two past them: with SGB_OF_KEYS, k and v against q and dout for dk and dv; otherwise the reverse,
-// for dq.
-// Wide dk and dv do not fit in registers together, and then get a block each.
+// the other two past them. The first blocks are OF_KEYS: they keep k and v against q and dout, for dk and dv.
+// The rest do the reverse, for dq. Wide dk and dv do not fit in registers together, and get a block each.
 #include "attention/online/hopper.cuh"
 
-constexpr bool OF_KEYS = SGB_OF_KEYS;
-constexpr int KEPT_GAP = ROWS * 128, KEPT_TILE = ATOMS * KEPT_GAP, GAP = STEP * 128, TILE = ATOMS * GAP;
-constexpr int KEPT_AT = 1024, STAGES_AT = KEPT_AT + 2 * KEPT_TILE;
-constexpr int STAGE_BYTES = 2 * TILE + OF_KEYS * STEP * sizeof(SgbQueryFacts);
-static_assert(STAGES_AT + SGB_STAGES * STAGE_BYTES == SGB_SHARED_BYTES, "the planner must reserve the tiles");
+constexpr int KEPT_GAP = ROWS * 128, KEPT_TILE = ATOMS * KEPT_GAP, STAGES_AT = 2 * KEPT_TILE;
+constexpr int BARRIERS_AT = SGB_SHARED_BYTES - 256, KEY_SIDES = ATOMS > 2 ? 2 : 1;
 
+// The facts of streamed queries that a stage holds, each as an array. They are adjacent in SgbQueryFacts too.
+enum { MAXIMUM, NORMALISER, DELTA, FACTS };
+
+template <bool OF_KEYS>
 struct Block {
+    static constexpr int COUNT = OF_KEYS ? SGB_DKV_STEP : STEP;
+    // NOLINTNEXTLINE(bugprone-branch-clone): some variants have as many of each
+    static constexpr int STAGES = OF_KEYS ? SGB_DKV_STAGES : SGB_STAGES;
+    static constexpr int GAP = COUNT * 128, TILE = ATOMS * GAP, FACTS_AT = STAGES_AT + STAGES * 2 * TILE;
+    static_assert(FACTS_AT + OF_KEYS * STAGES * FACTS * COUNT * 4 <= BARRIERS_AT,
+                  "the planner must reserve them");
+
     const SgbOnlineArgs &args;
     SgbSequence s;
-    int head, top, first, end; // the kept rows' head and first row, and the streamed rows
-    Ring<SGB_STAGES> ring{shared_start()};
+    int first_head, heads, top; // the heads of the queries, which it takes in turn; and the first kept row
+    int low, high;              // kept row i meets the streamed rows from low + i to before high + i
+    Ring<STAGES> ring = first_ring();
 
     // The longest tiles come first.
-    SGB_METHOD explicit Block(const SgbOnlineArgs &arguments) : args(arguments) {
-        const int heads = OF_KEYS ? args.num_kv_heads : args.heads, units = args.batch * heads;
-        const int unit = (int)blockIdx.x % units, tile = (int)blockIdx.x / units;
-        s = sgb_sequence(&args, unit / heads);
-        head = unit % heads;
-        top = ROWS * (OF_KEYS ? tile : (int)gridDim.x / units - 1 - tile);
-        first = sgb_max(OF_KEYS ? top - s.diagonal - args.lookahead : top + s.diagonal - args.window + 1, 0) /
-                16 * 16;
-        end = OF_KEYS ? sgb_min(top + ROWS - s.diagonal + args.window - 1, s.queries)
-                      : sgb_min(top + ROWS + s.diagonal + args.lookahead, s.keys);
+    SGB_METHOD explicit Block(const SgbTmaOnlineArgs &all)
+        : args(all.args), heads(OF_KEYS ? (int)args.group.value : 1) {
+        const int index = OF_KEYS ? (int)blockIdx.x / KEY_SIDES : (int)blockIdx.x - all.key_blocks;
+        const int across = args.heads / heads, units = args.batch * across, unit = index % units;
+        s = sgb_sequence(&args, unit / across);
+        first_head = unit % across * heads;
+        top = ROWS * (OF_KEYS ? index / units : ceil_div(args.queries, ROWS) - 1 - index / units);
+        low = OF_KEYS ? top - s.diagonal - args.lookahead : top + s.diagonal - args.window + 1;
+        high = OF_KEYS ? top - s.diagonal + args.window : top + s.diagonal + args.lookahead + 1;
     }
 
     SGB_METHOD int kept_rows() const { return OF_KEYS ? s.keys : s.queries; }
-    SGB_METHOD uint32_t stage() const { return shared_start() + STAGES_AT + ring.stage * STAGE_BYTES; }
-    SGB_INLINE Barrier kept_full() { return {shared_start() + 256}; }
-    SGB_INLINE Barrier landed() { return {shared_start() + 264}; }
+    SGB_METHOD int streamed_rows() const { return OF_KEYS ? s.queries : s.keys; }
+    SGB_METHOD int kv_head(int head) const { return (int)sgb_divide(head, &args.group); }
+    SGB_METHOD uint32_t stage() const { return shared_start() + STAGES_AT + ring.stage * 2 * TILE; }
+    SGB_METHOD uint32_t facts(int kind, int column) const {
+        return shared_start() + FACTS_AT + ((ring.stage * FACTS + kind) * COUNT + column) * 4;
+    }
+    SGB_INLINE Barrier landed() { return {shared_start() + BARRIERS_AT}; }
+    SGB_INLINE Barrier kept_full() { return {shared_start() + BARRIERS_AT + 8}; }
+    SGB_INLINE Ring<STAGES> first_ring() { return {shared_start() + BARRIERS_AT + 16}; }
 
-    SGB_METHOD uint64_t facts_address(SgbRow row) const {
-        return args.facts + sizeof(SgbQueryFacts) * sgb_row_number(&args, &s, row);
+    SGB_METHOD const SgbQueryFacts &facts_of(SgbRow row) const {
+        return (&global_at<const SgbQueryFacts>(args.facts))[sgb_row_number(&args, &s, row)];
+    }
+
+    SGB_INLINE void init() {
+        if (threadIdx.x == 0) {
+            landed().init(1);
+            kept_full().init(2);
+        }
+        first_ring().init(OF_KEYS ? 34 : 2, OF_KEYS ? THREADS : SGB_WARPS);
     }
 
     // Calls body(head, row) for each step of the streamed rows.
     template <class Body>
     SGB_METHOD void for_each_step(Body body) {
-        const int group = (int)args.group.value;
+        const int end = sgb_min(high + ROWS - 1, streamed_rows());
 #pragma unroll 1
-        for (int pass = 0; pass < (OF_KEYS ? group : 1); pass++)
+        for (int head = first_head; head < first_head + heads; head++)
 #pragma unroll 1
-            for (int row = first; row < end; row += STEP, ring.advance())
-                body(OF_KEYS ? head * group + pass : (int)sgb_divide(head, &args.group), row);
+            for (int row = sgb_max(low, 0) / 16 * 16; row < end; row += COUNT, ring.advance())
+                body(head, row);
     }
 
-    SGB_METHOD void produce(const SgbTmaOnlineArgs &all) {
+    SGB_METHOD Source source(const SgbTmaOnlineArgs &all, bool of_keys, int second, int head, int row) const {
+        return of_keys ? key_source(second ? all.v : all.k, args, s, kv_head(head), row)
+                       : query_source(second ? all.dout : all.q, args, s, {head, row});
+    }
+
+    SGB_METHOD void produce_tiles(const SgbTmaOnlineArgs &all) {
         Feeder feeder(landed(), args);
-        const auto source = [&](bool of_keys, int second, int of, int row) {
-            return of_keys ? key_source(second ? all.v : all.k, args, s, of, row)
-                           : query_source(second ? all.dout : all.q, args, s, {of, row});
-        };
 #pragma unroll 1
         for (int i = 0; i < 2; i++)
-            feeder.feed<ROWS>(kept_full(), shared_start() + KEPT_AT + i * KEPT_TILE, KEPT_GAP,
-                              source(OF_KEYS, i, head, top), ROWS);
-        for_each_step([&](int of, int row) {
-            const int count = (OF_KEYS ? s.queries : s.keys) - row;
+            feeder.feed<ROWS>(kept_full(), shared_start() + i * KEPT_TILE, KEPT_GAP,
+                              source(all, OF_KEYS, i, first_head, top), ROWS);
+        for_each_step([&](int head, int row) {
             ring.await_empty();
-            if constexpr (OF_KEYS) {
-#pragma unroll
-                for (int chunk = (int)lane_index(); chunk < 2 * STEP; chunk += 32)
-                    copy_chunk_or_zeros(stage() + 2 * TILE + 16 * chunk,
-                                        facts_address({of, row}) + (chunk / 2 < count ? 16 * chunk : 0),
-                                        chunk / 2 < count);
-                ring.full().arrive_after_copies();
-            }
 #pragma unroll 1
             for (int i = 0; i < 2; i++)
-                feeder.feed<STEP>(ring.full(), stage() + i * TILE, GAP, source(!OF_KEYS, i, of, row), count);
+                feeder.feed<COUNT>(ring.full(), stage() + i * TILE, GAP, source(all, !OF_KEYS, i, head, row),
+                                   streamed_rows() - row);
+        });
+    }
+
+    // Queries past the end repeat the last.
+    SGB_METHOD void produce_facts() {
+        for_each_step([&](int head, int row) {
+            ring.await_empty();
+#pragma unroll 1
+            for (int column = (int)lane_index(); column < COUNT; column += 32) {
+                const float *from = &facts_of({head, sgb_min(row + column, s.queries - 1)}).maximum;
+#pragma unroll
+                for (int kind = 0; kind < FACTS; kind++)
+                    copy_async_padded<4>(facts(kind, column), (uint64_t)(from + kind), 4);
+            }
+            ring.full().arrive_after_copies();
         });
         commit_copies();
         await_copies<0>();
@@ -80,169 +109,192 @@ struct Block {
 };
 
 // It sums ds's chains, which are dq or dk, and p's, which are dv.
-template <bool WITH_DS, bool WITH_P>
-struct Consumer : Block {
-    using Block::Block;
+template <bool OF_KEYS, bool WITH_DS, bool WITH_P>
+struct Consumer : Block<OF_KEYS> {
+    using Base = Block<OF_KEYS>;
+    using Base::args, Base::s, Base::top, Base::ring, Base::stage, Base::COUNT, Base::GAP, Base::TILE;
     float ds_chains[SGB_HEAD_DIM / 2] = {}, p_chains[SGB_HEAD_DIM / 2] = {};
-    float scores[STEP / 2] = {}, along[STEP / 2] = {};
-    uint32_t p[STEP / 4], ds[STEP / 4];
+    float scores[COUNT / 2] = {}, along[COUNT / 2] = {};
+    uint32_t p[COUNT / 4], ds[COUNT / 4];
     SgbQueryFacts own[2] = {}; // of the lane's kept queries
 
-    SGB_METHOD void start_multiplying(float (&sums)[STEP / 2], int tensor) const {
-        const uint32_t kept = shared_start() + KEPT_AT + tensor * KEPT_TILE + threadIdx.x / 128 * 64 * 128;
-        const uint64_t a = matrix_descriptor<128>(opaque(kept), 16),
+    SGB_METHOD explicit Consumer(const Base &block) : Base(block) {}
+
+    // The kept rows stay in shared memory. Held in registers, CUDA 13.0's assembler let p and ds overwrite
+    // them.
+    SGB_METHOD void start_multiplying(float (&sums)[COUNT / 2], int tensor) const {
+        const uint32_t rows = shared_start() + tensor * KEPT_TILE + threadIdx.x / 128 * 64 * 128;
+        const uint64_t a = matrix_descriptor<128>(opaque(rows), 16),
                        b = matrix_descriptor<128>(stage() + tensor * TILE, 16);
 #pragma unroll
         for (int step = 0; step < SGB_HEAD_DIM / 16; step++)
             wgmma<FORMAT, SGB_K_MAJOR, SGB_K_MAJOR>(
                 sums, moved_descriptor(a, step / 4 * KEPT_GAP + step % 4 * 32),
                 moved_descriptor(b, step / 4 * GAP + step % 4 * 32), step);
+        commit_wgmma();
     }
 
-    SGB_METHOD const SgbQueryFacts &streamed_facts(int column) const {
-        return shared_at<const SgbQueryFacts>(stage() + 2 * TILE + column * sizeof(SgbQueryFacts));
-    }
-
-    // Whether every query of the warp's step sees every key, and has a maximum that is near.
-    SGB_METHOD bool is_plain(int row) const {
-        const int key = OF_KEYS ? top + (int)threadIdx.x / 32 * 16 : row;
-        bool plain = true;
-#pragma unroll
-        for (int i = 0; i < (OF_KEYS ? STEP / 32 : 2); i++) {
-            const SgbQueryFacts &facts = OF_KEYS ? streamed_facts(32 * i + (int)lane_index()) : own[i];
-            plain &= facts.visible.first <= key && facts.visible.end >= key + (OF_KEYS ? 16 : STEP) &&
-                     sgb_near_maximum(facts.maximum) == facts.maximum;
-        }
-        return __all_sync(~0U, plain);
-    }
-
-    SGB_METHOD const SgbQueryFacts &facts_at(int i) const {
-        return OF_KEYS ? streamed_facts(i / 4 * 8 + lane_column() + i % 2) : own[i / 2 % 2];
-    }
-
-    // `scores` becomes p while `along` is still being multiplied, and then that becomes ds.
-    SGB_METHOD void differentiate_plain() {
-        constexpr bool OVERLAPS = ON_GRID || OF_KEYS; // dq has too few registers beside our own exp2
-        await_wgmma<OVERLAPS>();
-        settle(scores);
-        if constexpr (!OVERLAPS)
-            settle(along);
-#pragma unroll
-        for (int i = 0; i < STEP / 2; i++)
-            scores[i] = sgb_online_probability(ON_GRID, scores[i], sgb_exponent_scale(&args),
-                                               facts_at(i).maximum, facts_at(i).normaliser);
-        if constexpr (OVERLAPS) {
-            settle(scores);
-            await_wgmma<0>();
-            if constexpr (!WITH_DS)
-                return;
-            settle(along);
-        }
-#pragma unroll
-        for (int i = 0; i < STEP / 4; i++)
-            ds[i] = opaque(round_pair<FORMAT>(
-                sgb_score_term(&facts_at(2 * i), scores[2 * i], along[2 * i]),
-                sgb_score_term(&facts_at(2 * i + 1), scores[2 * i + 1], along[2 * i + 1])));
-    }
-
-    SGB_METHOD void differentiate(int row) {
-        await_wgmma<0>();
-        settle(scores);
-        settle(along);
-#pragma unroll
-        for (int i = 0; i < STEP / 4; i++) {
-            float terms[2];
-#pragma unroll
-            for (int j = 2 * i; j < 2 * i + 2; j++) {
-                const int key =
-                    OF_KEYS ? top + lane_row() + i % 2 * 8 : row + i / 2 * 8 + lane_column() + j % 2;
-                const SgbQueryFacts facts = facts_at(j);
-                const bool hidden = key < facts.visible.first || key >= facts.visible.end;
-                const SgbTerms both = sgb_terms(
-                    &args, ON_GRID, &facts, {hidden ? -SGB_INFINITY : scores[j], 1.0F}, along[j], 0, 1.0F);
-                scores[j] = both.p;
-                terms[j % 2] = both.ds;
-            }
-            ds[i] = opaque(round_pair<FORMAT>(terms[0], terms[1]));
-        }
-    }
-
-    SGB_METHOD void store(int half) {
-        const int row = top + lane_row() + 8 * half;
-        if (row >= kept_rows())
-            return;
-        const auto address = [&](const SgbHeadsView &view) {
-            return sgb_element_of(&view, s.number, head, (OF_KEYS ? s.first_key : s.first_query) + row);
+    // Of the query of scores[i]. What is not used is not loaded.
+    SGB_METHOD SgbQueryFacts facts_at(int i) const {
+        const auto fact = [&](int kind) {
+            const auto pair = shared_at<const Vector<float, 2>>(this->facts(kind, i / 4 * 8 + lane_column()));
+            return pair.at[i % 2];
         };
+        return OF_KEYS ? SgbQueryFacts{{}, fact(MAXIMUM), fact(NORMALISER), fact(DELTA)} : own[i / 2 % 2];
+    }
+
+    SGB_METHOD bool maxima_are_near() const {
+        bool near = true;
+#pragma unroll
+        for (int i = 0; i < (OF_KEYS ? ceil_div(COUNT, 32) : 2); i++) {
+            const float maximum =
+                OF_KEYS ? shared_at<float>(this->facts(MAXIMUM, (32 * i + (int)lane_index()) % COUNT))
+                        : own[i].maximum;
+            near &= sgb_near_maximum(maximum) == maximum;
+        }
+        return __all_sync(~0U, near);
+    }
+
+    // Zeros the terms of queries and keys that do not meet.
+    SGB_METHOD void hide(float (&terms)[COUNT / 2], int row) const {
+        const int warp_top = (int)threadIdx.x / 32 * 16;
+        rarely(row < this->low + warp_top + 15 ||
+                   row + COUNT > sgb_min(this->high + warp_top, this->streamed_rows()),
+               [&](int zero) {
+                   const int first = row + lane_column() + zero;
+#pragma unroll
+                   for (int i = 0; i < COUNT / 2; i++) {
+                       const int index = lane_row() + i / 2 % 2 * 8, column = i / 4 * 8 + i % 2;
+                       if (column < this->low + index - first ||
+                           column >= sgb_min(this->high + index, this->streamed_rows()) - first)
+                           terms[i] = 0.0F;
+                   }
+               });
+    }
+
+    SGB_METHOD void find_probabilities(bool near) {
+        const float c = sgb_exponent_scale(&args);
+        if (near) {
+#pragma unroll
+            for (int i = 0; i < COUNT / 2; i++)
+                scores[i] = sgb_online_probability(ON_GRID, scores[i], c, facts_at(i).maximum,
+                                                   facts_at(i).normaliser);
+        } else {
+#pragma unroll
+            for (int i = 0; i < COUNT / 2; i++) {
+                const SgbQueryFacts facts = facts_at(i);
+                scores[i] = sgb_far_probability(ON_GRID, &facts, c, scores[i]);
+            }
+        }
+    }
+
+    // `scores` becomes p while `along` is being multiplied, and that becomes ds while p's chains are.
+    SGB_METHOD void step(int row) {
+        ring.await_full();
+        begin_wgmma();
+        start_multiplying(scores, 0);
         if constexpr (WITH_DS)
-            store_outputs(FORMAT, address(OF_KEYS ? args.dk : args.dq), args.head_dim,
-                          reinterpret_cast<Outputs &>(ds_chains), half, args.scale);
+            start_multiplying(along, 1);
+        const bool near = maxima_are_near();
+        await_wgmma<WITH_DS>();
+        settle(scores);
+        find_probabilities(near);
+        if constexpr (WITH_P) {
+            hide(scores, row);
+            pack(p, scores);
+            start_adding(p_chains, p, stage() + TILE, GAP);
+            commit_wgmma();
+        }
+        if constexpr (WITH_DS) {
+            settle(scores);
+            await_wgmma<WITH_P>();
+            settle(along);
+#pragma unroll
+            for (int i = 0; i < COUNT / 2; i++) {
+                const SgbQueryFacts facts = facts_at(i);
+                along[i] = sgb_score_term(&facts, scores[i], along[i]);
+            }
+            hide(along, row);
+            pack(ds, along);
+            start_adding(ds_chains, ds, stage(), GAP);
+            commit_wgmma();
+        }
+        await_wgmma<0>();
+        if constexpr (WITH_DS)
+            settle(ds_chains);
         if constexpr (WITH_P)
-            store_outputs(FORMAT, address(args.dv), args.v_head_dim, reinterpret_cast<Outputs &>(p_chains),
-                          half, 1.0F);
+            settle(p_chains);
+        if (OF_KEYS || elected()) // every lane has read facts, which cp.async refills
+            ring.empty().arrive();
+    }
+
+    SGB_METHOD void store(int head) {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const int row = top + lane_row() + 8 * half;
+            const auto write = [&](const SgbHeadsView &view, int width, const auto &chains, float factor) {
+                store_row(
+                    sgb_element_of(&view, s.number, head, (OF_KEYS ? s.first_key : s.first_query) + row),
+                    row < this->kept_rows() ? width : 0, chains, half, factor);
+            };
+            if constexpr (WITH_DS)
+                write(OF_KEYS ? args.dk : args.dq, args.head_dim, ds_chains, args.scale);
+            if constexpr (WITH_P)
+                write(args.dv, args.v_head_dim, p_chains, 1.0F);
+        }
     }
 
     SGB_METHOD void work() {
 #pragma unroll
-        for (int half = 0; half < 2; half++)
-            if (const int query = top + lane_row() + 8 * half; !OF_KEYS && query < s.queries)
-                own[half] = global_at<const SgbQueryFacts>(facts_address({head, query}));
-        kept_full().await(0);
-        for_each_step([&](int, int row) {
-            ring.await_full();
-            begin_wgmma();
-            start_multiplying(scores, 0);
-            commit_wgmma();
-            if constexpr (WITH_DS)
-                start_multiplying(along, 1);
-            commit_wgmma();
-            if (is_plain(row))
-                differentiate_plain();
-            else
-                differentiate(row);
-            if constexpr (WITH_P) {
-                pack(p, scores);
-                start_adding(p_chains, p, stage() + TILE, GAP);
-            }
-            if constexpr (WITH_DS)
-                start_adding(ds_chains, ds, stage(), GAP);
-            commit_wgmma();
-            await_wgmma<0>();
-            if constexpr (WITH_DS)
-                settle(ds_chains);
-            if constexpr (WITH_P)
-                settle(p_chains);
-            if (OF_KEYS || elected()) // every lane has read facts, which cp.async refills
-                ring.empty().arrive();
-        });
-        store(0);
-        store(1);
+        for (int half = 0; half < (OF_KEYS ? 0 : 2); half++)
+            own[half] =
+                this->facts_of({this->first_head, sgb_min(top + lane_row() + 8 * half, s.queries - 1)});
+        Base::kept_full().await(0);
+        this->for_each_step([&](int, int row) { step(row); });
+        store(OF_KEYS ? this->kv_head(this->first_head) : this->first_head);
     }
 };
+
+template <bool OF_KEYS>
+SGB_INLINE void produce(const SgbTmaOnlineArgs &all, int warp) {
+    Block<OF_KEYS> block(all);
+    if (block.top >= block.kept_rows())
+        return;
+    if (warp == 0)
+        block.produce_tiles(all);
+    else if (OF_KEYS && warp == 1)
+        block.produce_facts();
+}
+
+template <bool OF_KEYS, bool WITH_DS, bool WITH_P>
+SGB_INLINE void consume(const SgbTmaOnlineArgs &all) {
+    if (const Block<OF_KEYS> block(all); block.top < block.kept_rows())
+        Consumer<OF_KEYS, WITH_DS, WITH_P>(block).work();
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS + 128, 1)
     SGB_KERNEL(const __grid_constant__ SgbTmaOnlineArgs all) {
     const int warp = warp_index();
-    if (threadIdx.x == 0) {
-        Block::kept_full().init(2);
-        Block::landed().init(1);
-    }
-    Ring<SGB_STAGES>{shared_start()}.init(OF_KEYS ? 34 : 2, OF_KEYS ? THREADS : SGB_WARPS);
+    const bool of_keys = (int)blockIdx.x < all.key_blocks;
+    if (of_keys)
+        Block<true>::init();
+    else
+        Block<false>::init();
     __syncthreads();
     pdl_wait();
-    if (const Block block(all.args); block.top >= block.kept_rows())
-        return;
     if (warp >= SGB_WARPS) {
         shrink_registers<PRODUCER_REGISTERS>();
-        if (warp == SGB_WARPS)
-            Block(all.args).produce(all);
+        if (of_keys)
+            produce<true>(all, warp - SGB_WARPS);
+        else
+            produce<false>(all, warp - SGB_WARPS);
     } else {
         grow_registers<CONSUMER_REGISTERS>();
-        if constexpr (!OF_KEYS || ATOMS <= 2)
-            Consumer<true, OF_KEYS>(all.args).work();
-        else if (blockIdx.y == 0)
-            Consumer<true, false>(all.args).work();
-        else
-            Consumer<false, true>(all.args).work();
+        if (!of_keys)
+            consume<false, true, false>(all);
+        else if (KEY_SIDES == 1 || blockIdx.x % 2 == 0)
+            consume<true, true, KEY_SIDES == 1>(all);
+        else if constexpr (KEY_SIDES == 2)
+            consume<true, false, true>(all);
     }
 }

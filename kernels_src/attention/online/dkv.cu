@@ -2,10 +2,19 @@
 // and dout past them, one head after another. A step never crosses the start of a run.
 #include "attention/online/tiles.cuh"
 
-constexpr int STAGES_AT = 2 * KEPT_BYTES, FACTS_AT = 2 * STREAMED_BYTES;
-constexpr int STAGE_BYTES = FACTS_AT + STEP * sizeof(SgbQueryFacts);
+constexpr int STAGES_AT = 2 * KEPT_BYTES, STAGE_BYTES = 2 * STREAMED_BYTES;
 static_assert(STAGES_AT + SGB_STAGES * STAGE_BYTES == SGB_SHARED_BYTES, "the planner must reserve the tiles");
 static_assert(STEP <= 32 && 2 * STEP <= THREADS, "a lane looks at a query, and two threads load its facts");
+
+// The two halves of a query's facts lie in the padding after its rows of q and dout.
+SGB_INLINE uint32_t facts_at(uint32_t stage, int column, int half) {
+    return stage + half * STREAMED_BYTES + (column + 1) * PITCH - sizeof(Chunk);
+}
+
+SGB_INLINE SgbQueryFacts read_facts(uint32_t stage, int column) {
+    const Four rest = shared_at<Four>(facts_at(stage, column, 1));
+    return {shared_at<SgbVisible>(facts_at(stage, column, 0)), rest.at[0], rest.at[1], rest.at[2]};
+}
 
 struct Queries {
     SgbRow first;
@@ -58,7 +67,9 @@ struct KeyGradients {
     SGB_METHOD void load(uint32_t stage, Queries step) const {
         const auto load_tile = [&](uint32_t tile, const SgbHeadsView &view, int width) {
             const uint64_t start = sgb_row_address(&view, &unit.sequence, step.first);
-            if (step.count < STEP || !load_spaced<STEP>(args, tile, width, start, view.row))
+            if (__builtin_expect(step.count == STEP && copies_chunks(args), 1))
+                SpacedRows(start, view.row, width).load<STEP>(tile, 0, view.row, width);
+            else
                 load_rows<STEP>(args, tile, width,
                                 [&](int i) { return i < step.count ? start + i * view.row : 0; });
         };
@@ -66,25 +77,22 @@ struct KeyGradients {
         load_tile(stage + STREAMED_BYTES, args.dout, args.v_head_dim);
         const bool exists = (int)threadIdx.x < 2 * step.count;
         if (threadIdx.x < 2 * STEP)
-            copy_chunk_or_zeros(stage + FACTS_AT + 16 * threadIdx.x,
+            copy_chunk_or_zeros(facts_at(stage, (int)threadIdx.x / 2, (int)threadIdx.x % 2),
                                 facts_address(step.first) + (exists ? 16 * threadIdx.x : 0), exists);
     }
 
     // `scores` becomes p, and `along` ds.
     SGB_METHOD void differentiate(Scores &scores, Scores &along, uint32_t stage, Queries step) const {
-        const auto facts_of = [&](int column) -> const SgbQueryFacts & {
-            return shared_at<const SgbQueryFacts>(stage + FACTS_AT + column * sizeof(SgbQueryFacts));
-        };
         const int top = unit.top + (int)threadIdx.x / 32 * 16, key = unit.top + lane_row();
-        const SgbQueryFacts &sample = facts_of((int)lane_index() % STEP);
+        const SgbQueryFacts sample = read_facts(stage, (int)lane_index() % STEP);
         if (__all_sync(~0U, !sgb_changes_scores(&args) && args.dropout == 0.0F && sample.visible.plain &&
                                 sample.visible.first <= top && sample.visible.end >= top + 16 &&
                                 !sgb_is_far(sample.maximum))) {
 #pragma unroll
             for (int i = 0; i < STEP / 2; i++) {
-                const SgbTerms terms =
-                    sgb_plain_terms(ON_GRID, &facts_of(i / 4 * 8 + lane_column() + i % 2),
-                                    sgb_exponent_scale(&args), scores[i / 4][i % 4], along[i / 4][i % 4]);
+                const SgbQueryFacts facts = read_facts(stage, i / 4 * 8 + lane_column() + i % 2);
+                const SgbTerms terms = sgb_plain_terms(ON_GRID, &facts, sgb_exponent_scale(&args),
+                                                       scores[i / 4][i % 4], along[i / 4][i % 4]);
                 scores[i / 4][i % 4] = terms.p;
                 along[i / 4][i % 4] = terms.ds;
             }
@@ -95,20 +103,15 @@ struct KeyGradients {
         const auto row_of = [&](int column) { return SgbRow{step.first.head, step.first.query + column}; };
         const uint64_t dropped = dropped_bits<true>(args, [&](SgbDraws *draws, int half, int column) {
             return sgb_is_dropped(&args, draws, &unit.sequence, row_of(column),
-                                  facts_of(column).visible.origin, key + 8 * half);
+                                  read_facts(stage, column).visible.origin, key + 8 * half);
         });
-#pragma unroll
-        for (int i = 0; i < STEP / 2; i++) {
-            const int column = i / 4 * 8 + lane_column() + i % 2;
-            const SgbQueryFacts &facts = facts_of(column);
-            const SgbScore score =
-                sgb_online_score(&args, &scoring, &unit.sequence, row_of(column), &facts.visible,
-                                 key + i / 2 % 2 * 8, scores[i / 4][i % 4]);
-            const SgbTerms terms = sgb_terms(&args, ON_GRID, &facts, score, along[i / 4][i % 4],
-                                             (int)(dropped >> i & 1), dropout_scale);
-            scores[i / 4][i % 4] = terms.p;
-            along[i / 4][i % 4] = terms.ds;
-        }
+        differentiate_each(scores, along, [&](int bit, int half, int column, float chain, float product) {
+            const SgbQueryFacts facts = read_facts(stage, column);
+            const SgbScore score = sgb_online_score(&args, &scoring, &unit.sequence, row_of(column),
+                                                    &facts.visible, key + 8 * half, chain);
+            return sgb_terms(&args, ON_GRID, &facts, score, product, (int)(dropped >> bit & 1),
+                             dropout_scale);
+        });
     }
 
     SGB_METHOD void run() {
@@ -116,8 +119,9 @@ struct KeyGradients {
         const auto tile = [](int stage) { return shared_start() + STAGES_AT + stage * STAGE_BYTES; };
         if (unit.top >= s.keys)
             return;
-        load_keys<ROWS>(args, shared_start(), false, unit, unit.top);
-        load_keys<ROWS>(args, shared_start() + KEPT_BYTES, true, unit, unit.top);
+        const KeyLoader<ROWS> loader(args, unit);
+        loader.load(shared_start(), false, unit.top);
+        loader.load(shared_start() + KEPT_BYTES, true, unit.top);
         stream(
             find({unit.kv_head * (int)args.group.value, least}),
             [&](Queries step) {
@@ -126,8 +130,8 @@ struct KeyGradients {
             [&](int stage, Queries step) { load(tile(stage), step); },
             [&](int stage, Queries step) {
                 Scores scores, along;
-                multiply_rows<FORMAT>(scores, shared_start(), tile(stage));
-                multiply_rows<FORMAT>(along, shared_start() + KEPT_BYTES, tile(stage) + STREAMED_BYTES);
+                multiply_rows<FORMAT>(scores, {shared_start()}, tile(stage));
+                multiply_rows<FORMAT>(along, {shared_start() + KEPT_BYTES}, tile(stage) + STREAMED_BYTES);
                 differentiate(scores, along, tile(stage), step);
                 add_weighted<FORMAT>(dv, scores, tile(stage) + STREAMED_BYTES);
                 add_weighted<FORMAT>(dk, along, tile(stage));
@@ -144,7 +148,7 @@ struct KeyGradients {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     SGB_KERNEL(const __grid_constant__ SgbOnlineArgs args) {
     pdl_wait();
     KeyGradients(args).run();

@@ -5,43 +5,37 @@
 #include "attention/online/softmax.cuh"
 
 constexpr int PARTS = BLOCK / STEP;
-constexpr int TOTALS_AT = KEPT_BYTES + 2 * STREAMED_BYTES;
-static_assert(TOTALS_AT + ROWS * SLICE * 4 == SGB_SHARED_BYTES, "the planner must reserve the tiles");
+// WIDE outputs have their totals in the workspace, so a block may then take several tiles in turn.
+constexpr bool WIDE = SLICE > 128;
+constexpr int STAGES_END = KEPT_BYTES + 2 * STREAMED_BYTES, TOTALS_AT = WIDE ? -1 : STAGES_END;
+static_assert(STAGES_END + !WIDE * ROWS * SLICE * 4 == SGB_SHARED_BYTES,
+              "the planner must reserve the tiles");
 // The scalar tier's code for one part is long enough already.
 constexpr int PARTS_UNROLLED = SGB_SCALAR ? 1 : PARTS;
 
-// Drops the first BY values, so that a rolled loop can always work at the same end of its registers.
-template <int BY, int COUNT>
-SGB_INLINE void shift_down(float (&values)[COUNT]) {
-#pragma unroll
-    for (int i = 0; i + BY < COUNT; i++)
-        values[i] = values[i + BY];
-}
-
-struct Forward : Softmax<TOTALS_AT> {
-    const SgbOnlineArgs &args;
-    const Unit &unit;
-    const Turn &turn;
-    SgbVisible visible[2];
-    bool taken[2], works; // the lane's rows; and whether the warp has any with keys
+struct Forward : LaneRows, Softmax<TOTALS_AT> {
+    bool works; // the warp has rows with keys
+    const KeyLoader<STEP> loader{args, unit};
     int stage = 0;
     float scores[BLOCK / 2] = {};
 
-    SGB_METHOD SgbRow row(int half) const { return unit.row(args, lane_row() + 8 * half); }
-
     SGB_METHOD Forward(const SgbOnlineArgs &arguments, const Unit &own, const Turn &now)
-        : args(arguments), unit(own), turn(now) {
+        : LaneRows(arguments, own, now), works(__any_sync(~0U, visible[0].end | visible[1].end)) {
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            visible[half] = sgb_visible(&args, &unit.sequence, row(half));
-            taken[half] = turn.takes(visible[half]) && unit.has_row(args, lane_row() + 8 * half);
+        for (int half = 0; half < 2; half++)
             totals[half] = sgb_first_total(&args, row(half).head);
-        }
-        works = __any_sync(~0U, visible[0].end | visible[1].end);
     }
 
     SGB_METHOD void load(bool values, int key) const {
-        load_keys<STEP>(args, shared_start() + KEPT_BYTES + stage * STREAMED_BYTES, values, unit, key);
+        const uint32_t tile = shared_start() + KEPT_BYTES + stage * STREAMED_BYTES;
+        if constexpr (WIDE) { // with no registers to spare, it finds its addresses afresh
+            Unit own = unit;
+            own.kv_head = (int)pinned(unit.kv_head);
+            own.sequence.number = (int)pinned(unit.sequence.number);
+            KeyLoader<STEP>(args, own).load(tile, values, key);
+        } else {
+            loader.load(tile, values, key);
+        }
         commit_copies();
     }
 
@@ -56,28 +50,6 @@ struct Forward : Softmax<TOTALS_AT> {
         return tile;
     }
 
-    SGB_METHOD void adjust(float (&part)[STEP / 2], int first) const {
-        const int key = first + lane_column();
-        if (__any_sync(~0U, sgb_changes_scores(&args) || !visible[0].plain || !visible[1].plain)) {
-            const SgbScoring scoring = sgb_scoring(&args);
-#pragma unroll 1
-            for (int column = 0; column < STEP; column += 8) {
-                float fresh[4];
-#pragma unroll
-                for (int i = 0; i < 4; i++)
-                    fresh[i] = sgb_online_score(&args, &scoring, &unit.sequence, row(i / 2), &visible[i / 2],
-                                                key + column + i % 2, part[i])
-                                   .value;
-                shift_down<4>(part);
-#pragma unroll
-                for (int i = 0; i < 4; i++)
-                    part[STEP / 2 - 4 + i] = fresh[i];
-            }
-        } else {
-            hide_unseen(part, visible, first);
-        }
-    }
-
     SGB_METHOD void score(int first) {
 #pragma unroll PARTS_UNROLLED
         for (int part = 0; part < PARTS; part++) {
@@ -85,7 +57,7 @@ struct Forward : Softmax<TOTALS_AT> {
             float flat[STEP / 2] = {};
             if (works) {
                 Scores fresh;
-                multiply_rows<FORMAT>(fresh, shared_start(), tile);
+                multiply_rows<FORMAT>(fresh, {shared_start()}, tile);
 #pragma unroll
                 for (int i = 0; i < STEP / 2; i++)
                     flat[i] = fresh[i / 4][i % 4];
@@ -122,10 +94,10 @@ struct Forward : Softmax<TOTALS_AT> {
         }
     }
 
-    // A segment is its maximum, its sum and its outputs, which are left out if the sum is 0.
-    SGB_METHOD void store_segment(int half) const {
-        const int64_t number = sgb_row_number(&args, &unit.sequence, row(half)) * args.splits + blockIdx.y;
-        const uint64_t to = args.partials + 4 * number * (args.v_head_dim + 2);
+    SGB_METHOD void store_segment(int half, int key) const {
+        const uint64_t to = turn.segment_address(args, unit, row(half), key);
+        if (!to)
+            return;
         if (lane_column() == 0 && blockIdx.z == 0) {
             global_at<float>(to) = maxima[half];
             global_at<float>(to + 4) = chains[SUMS + 2 * half];
@@ -133,15 +105,14 @@ struct Forward : Softmax<TOTALS_AT> {
 #pragma unroll
         for (int i = 0; i < SLICE / 4; i++)
             if (const int column = slice_start() + i / 2 * 8 + lane_column() + i % 2;
-                column < args.v_head_dim && chains[SUMS + 2 * half] != 0.0F)
+                column < args.v_head_dim)
                 global_at<float>(to + 8 + 4 * column) = chains[i / 2 * 4 + 2 * half + i % 2];
     }
 
     SGB_METHOD void run() {
         int first = sgb_block_start(turn.first, turn.origin, BLOCK), end = turn.end;
+        const int start = turn.own_segment();
         if (args.splits) {
-            const int start = sgb_block_start(turn.first, turn.origin, SGB_ONLINE_SEGMENT) +
-                              (int)blockIdx.y * SGB_ONLINE_SEGMENT;
             first = sgb_max(first, start);
             end = sgb_min(end, start + SGB_ONLINE_SEGMENT);
         }
@@ -166,23 +137,29 @@ struct Forward : Softmax<TOTALS_AT> {
             merge<true>(args, maxima);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            if (taken[half] && args.splits)
-                store_segment(half);
-            else if (taken[half])
-                store(args, unit.sequence, row(half), half);
+            if (args.splits) {
+                store_segment(half, start);
+            } else if (taken[half]) {
+                store_outputs(SGB_SCALAR ? args.type : FORMAT,
+                              sgb_row_address(&args.out, &unit.sequence, row(half)), args.v_head_dim,
+                              outputs(), half, sgb_output_factor(&args, totals[half]));
+                store_total(args, unit.sequence, row(half), half);
+            }
         }
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     SGB_KERNEL(const __grid_constant__ SgbOnlineArgs args) {
     pdl_wait();
-    const Unit unit(args, true);
-    if (!unit.has_row(args, 0))
-        return;
-    load_unit_rows(args, shared_start(), args.q, args.head_dim, unit);
-    commit_copies();
-    for (Turn turn; turn.advance(args, unit); __syncthreads())
-        Forward(args, unit, turn).run();
-    await_copies<0>();
+    const int tiles = count_row_tiles(args);
+#pragma unroll 1
+    for (int round = 0; WIDE ? dealt_tile(round) < tiles : round == 0; round++) {
+        const Unit unit(args, true, dealt_tile(round), tiles);
+        if (!unit.has_row(args, 0))
+            continue;
+        load_unit_rows(args, shared_start(), args.q, args.head_dim, unit);
+        for (Turn turn; turn.advance(args, unit); await_tiles())
+            Forward(args, unit, turn).run();
+    }
 }

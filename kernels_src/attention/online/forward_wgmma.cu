@@ -1,17 +1,18 @@
-// The forward pass of contract 2's attention on Hopper, in persistent blocks. Narrow queries stay in
-// registers. The two warpgroups ping-pong, and in each, a block's softmax runs beside the GEMM with the
-// values of the block before.
+// The forward pass of contract 2's attention on Hopper, in persistent blocks. The warpgroups take turns at
+// the tensor cores, and in each, a block's softmax runs beside the GEMM with the values of the block before.
 #include "attention/online/hopper.cuh"
 #include "attention/online/softmax.cuh"
 
 // Shared memory in atoms. An atom of ones lies as far after each V stage's last atom as that does after the
 // one before, so one wgmma gives the outputs and the sum of the weights. WIDE outputs leave no room for that
-// in the instruction, for the queries in registers, or for the totals in shared memory.
-constexpr bool WIDE = ATOMS > 2;
-constexpr int ATOM = BLOCK * 128, ONES_AT = (WIDE ? 16 : ATOMS == 2 ? 6 : 2) * ATOM, QUERY_GAP = ROWS * 128;
-constexpr int QUERIES_AT = (4 * ATOMS + 1) * ATOM, TOTALS_AT = WIDE ? -1 : QUERIES_AT;
-constexpr int BARRIERS_AT = QUERIES_AT + ROWS * SLICE * (WIDE ? 2 : 4);
-static_assert(BARRIERS_AT + 128 == SGB_SHARED_BYTES, "the planner must reserve the tiles");
+// in the instruction, or for the totals in shared memory. The queries stay in registers if those suffice.
+constexpr bool WIDE = ATOMS > 2, SHARES_QUERIES = WIDE || WARPGROUPS == 3;
+constexpr int ATOM = BLOCK * 128, QUERY_GAP = ROWS * 128;
+constexpr int ONES_AT = (WIDE ? 16 : ATOMS == 2 ? 6 : 2) * ATOM, QUERIES_AT = (4 * ATOMS + 1) * ATOM;
+constexpr int QUERIES_END = QUERIES_AT + SHARES_QUERIES * ATOMS * QUERY_GAP,
+              TOTALS_AT = WIDE ? -1 : QUERIES_END;
+constexpr int BARRIERS_AT = QUERIES_END + (WIDE ? 0 : ROWS * SLICE * 4);
+static_assert(BARRIERS_AT + 256 == SGB_SHARED_BYTES, "the planner must reserve the tiles");
 
 SGB_INLINE uint32_t keys_at(int stage) {
     return shared_start() + (WIDE ? 8 + 4 * stage : ATOMS == 2 ? 1 + 6 * stage : 3 + stage) * ATOM;
@@ -23,35 +24,40 @@ SGB_INLINE uint32_t values_gap(int stage) {
     return (stage || WIDE ? 1 : ATOMS + 1) * ATOM;
 }
 SGB_INLINE Ring<2> ring_of(bool values) {
-    return {shared_start() + BARRIERS_AT + 32 * values};
+    return {shared_start() + BARRIERS_AT + 16 + 32 * values};
 }
 
-// Calls body(unit, first, end) with the keys of each of the block's tiles. Every other round runs backwards,
-// which balances the blocks.
-template <class Body>
-SGB_INLINE void for_each_tile(const SgbOnlineArgs &args, Body body) {
-    const int tiles = args.batch * args.num_kv_heads * ceil_div(args.queries * (int)args.group.value, ROWS);
+// The block's tiles, and the keys of each.
+struct Tiles {
+    Unit unit;
+    int round = -1, first = 0, end = 0;
+
+    // False after the last.
+    SGB_METHOD bool advance(const SgbOnlineArgs &args) {
+        const int tiles = count_row_tiles(args);
 #pragma unroll 1
-    for (int round = 0;; round++) {
-        const int index = round * (int)gridDim.x + (int)(round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-        if (index >= tiles)
-            return;
-        const Unit unit(args, true, index, tiles);
-        if (!unit.has_row(args, 0))
-            continue;
-        const int last =
-            sgb_min(unit.row(args, ROWS - 1).query, unit.sequence.queries - 1) + unit.sequence.diagonal;
-        const int first = sgb_max(unit.row(args, 0).query + unit.sequence.diagonal - args.window + 1, 0);
-        body(unit, first / BLOCK * BLOCK, sgb_min(last + args.lookahead + 1, unit.sequence.keys));
+        do {
+            const int index = dealt_tile(++round);
+            if (index >= tiles)
+                return false;
+            unit = Unit(args, true, index, tiles);
+        } while (!unit.has_row(args, 0));
+        const SgbSequence &s = unit.sequence;
+        const int last = sgb_min(unit.row(args, ROWS - 1).query, s.queries - 1) + s.diagonal;
+        first = sgb_max(unit.row(args, 0).query + s.diagonal - args.window + 1, 0) / BLOCK * BLOCK;
+        end = sgb_min(last + args.lookahead + 1, s.keys);
+        return true;
     }
-}
+};
 
 SGB_INLINE void produce(const SgbTmaOnlineArgs &all, bool values) {
-    Feeder feeder({shared_start() + BARRIERS_AT + 64}, all.args);
+    Feeder feeder({shared_start() + BARRIERS_AT}, all.args);
     Ring<2> ring = ring_of(values);
-    for_each_tile(all.args, [&](const Unit &unit, int first, int end) {
 #pragma unroll 1
-        for (int key = first; key < end; key += BLOCK, ring.advance()) {
+    for (Tiles tiles; tiles.advance(all.args);) {
+        const Unit &unit = tiles.unit;
+#pragma unroll 1
+        for (int key = tiles.first; key < tiles.end; key += BLOCK, ring.advance()) {
             const Source from =
                 key_source(values ? all.v : all.k, all.args, unit.sequence, unit.kv_head, key);
             ring.await_empty();
@@ -60,19 +66,20 @@ SGB_INLINE void produce(const SgbTmaOnlineArgs &all, bool values) {
                                values ? values_gap(ring.stage) : ATOM, from,
                                values ? unit.sequence.keys - key : BLOCK);
         }
-    });
+    }
 }
 
 struct Consumer {
     const SgbOnlineArgs &args;
     int side;
     Ring<2> keys = ring_of(false); // the values' ring is in step with it
+    Chunk arriving[2][SGB_HEAD_DIM / 32];
     uint32_t queries[SGB_HEAD_DIM / 4], weights[BLOCK / 4];
     float scores[BLOCK / 2] = {};
     SgbVisible visible[2];
 
     SGB_METHOD void await_turn() const { NamedBarrier<256>{1 + side}.sync(); }
-    SGB_METHOD void yield_turn() const { NamedBarrier<256>{2 - side}.arrive(); }
+    SGB_METHOD void yield_turn() const { NamedBarrier<256>{side == WARPGROUPS - 1 ? 1 : side + 2}.arrive(); }
 
     SGB_METHOD Ring<2> values() const { return {ring_of(true).barriers, 2, keys.stage, keys.parity}; }
 
@@ -81,29 +88,40 @@ struct Consumer {
             ring.empty().arrive();
     }
 
-    SGB_METHOD void load_queries(const Unit &unit) {
+    SGB_METHOD void request_queries(const Unit &unit, bool wanted) {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const SgbRow row = unit.row(args, lane_row() + 8 * half);
             const uint64_t from = sgb_row_address(&args.q, &unit.sequence, row);
-            const int width = row.query < unit.sequence.queries ? args.head_dim : 0;
-            visible[half] = sgb_visible(&args, &unit.sequence, row);
+            const int width = wanted && row.query < unit.sequence.queries ? args.head_dim : 0;
 #pragma unroll
-            for (int i = 0; i < SGB_HEAD_DIM / (WIDE ? 32 : 8); i++) {
+            for (int i = 0; i < SGB_HEAD_DIM / 32; i++) {
                 const int column = 32 * i + 4 * lane_column();
-                if constexpr (WIDE)
+                if constexpr (SHARES_QUERIES) {
                     copy_chunk_or_zeros(shared_start() + QUERIES_AT + i / 2 * QUERY_GAP +
                                             swizzled<128>(lane_row() + 8 * half, column % 64 * 2),
                                         column < width ? from + 2 * column : args.q.base, column < width);
-                else
-                    queries[2 * i + half] =
-                        8 * i < width ? global_at<const uint32_t>(from + 16 * i + 2 * lane_column()) : 0;
+                } else {
+                    arriving[half][i] = {};
+                    load_if(column < width, arriving[half][i], from + 2 * column);
+                }
             }
         }
-        if constexpr (WIDE) { // await_turn() then joins the warpgroup
+    }
+
+    SGB_METHOD void await_queries() {
+        if constexpr (SHARES_QUERIES) { // await_turn() then joins the warpgroup
             commit_copies();
             await_copies<0>();
             fence_for_tma();
+        } else {
+#pragma unroll
+            for (int i = 0; i < SGB_HEAD_DIM / 16; i++) {
+                transpose(arriving[i % 2][i / 2]);
+#pragma unroll
+                for (int j = 0; j < 4; j++)
+                    queries[i / 2 * 8 + 2 * j + i % 2] = arriving[i % 2][i / 2].at[j];
+            }
         }
     }
 
@@ -117,7 +135,7 @@ struct Consumer {
 #pragma unroll
         for (int step = 0; step < SGB_HEAD_DIM / 16; step++) {
             const uint64_t b = moved_descriptor(first, step / 4 * ATOM + step % 4 * 32);
-            if constexpr (WIDE)
+            if constexpr (SHARES_QUERIES)
                 wgmma<FORMAT, SGB_K_MAJOR, SGB_K_MAJOR>(
                     scores, moved_descriptor(own, step / 4 * QUERY_GAP + step % 4 * 32), b, step);
             else
@@ -183,23 +201,40 @@ struct Consumer {
         keys.advance();
     }
 
+    // The next tile's queries arrive while this one's outputs leave.
     SGB_METHOD void work() {
-        if (side == 1)
+        Tiles tiles;
+        bool goes_on = tiles.advance(args);
+        if (side == WARPGROUPS - 1)
             yield_turn();
-        for_each_tile(args, [&](const Unit &unit, int first, int end) {
+        request_queries(tiles.unit, goes_on);
+#pragma unroll 1
+        while (goes_on) {
+            const Unit unit = tiles.unit;
+            const auto row = [&](int half) { return unit.row(args, lane_row() + 8 * half); };
             Softmax<TOTALS_AT> softmax;
-            load_queries(unit);
 #pragma unroll
-            for (int half = 0; half < 2; half++)
-                softmax.totals[half] = sgb_first_total(&args, unit.row(args, lane_row() + 8 * half).head);
-            if (first < end)
-                attend(softmax, first, end);
+            for (int half = 0; half < 2; half++) {
+                visible[half] = sgb_visible(&args, &unit.sequence, row(half));
+                softmax.totals[half] = sgb_first_total(&args, row(half).head);
+            }
+            await_queries();
+            if (tiles.first < tiles.end)
+                attend(softmax, tiles.first, tiles.end);
+            goes_on = tiles.advance(args);
+            request_queries(tiles.unit, goes_on);
             softmax.merge<true>(args, softmax.maxima);
 #pragma unroll
-            for (int half = 0; half < 2; half++)
-                if (unit.has_row(args, lane_row() + 8 * half))
-                    softmax.store(args, unit.sequence, unit.row(args, lane_row() + 8 * half), half);
-        });
+            for (int half = 0; half < 2; half++) {
+                const bool exists = unit.has_row(args, lane_row() + 8 * half);
+                store_row(sgb_row_address(&args.out, &unit.sequence, row(half)), exists ? args.v_head_dim : 0,
+                          softmax.chains, half, sgb_output_factor(&args, softmax.totals[half]));
+                if (exists)
+                    softmax.store_total(args, unit.sequence, row(half), half);
+            }
+        }
+        if constexpr (SHARES_QUERIES)
+            await_queries();
     }
 };
 
@@ -207,7 +242,7 @@ extern "C" __global__ void __launch_bounds__(THREADS + 128, 1)
     SGB_KERNEL(const __grid_constant__ SgbTmaOnlineArgs all) {
     const int warp = warp_index();
     if (threadIdx.x == 0)
-        Barrier{shared_start() + BARRIERS_AT + 64}.init(1);
+        Barrier{shared_start() + BARRIERS_AT}.init(1);
     ring_of(false).init(1, SGB_WARPS);
     ring_of(true).init(1, SGB_WARPS);
     for (int byte = 4 * (int)threadIdx.x; byte < ATOM; byte += 4 * (THREADS + 128))

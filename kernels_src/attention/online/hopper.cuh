@@ -1,19 +1,17 @@
-// What the wgmma kernels of contract 2's attention share. Two warpgroups take 64 kept rows each, and a third
+// What the wgmma kernels of contract 2's attention share. Warpgroups take 64 kept rows each, and one more
 // has TMA fill the stages. They take no mask, dropout or change to the scores, and all rows are on 16 bytes.
 //
 // A tile is atoms of 64 columns, `gap` bytes apart, whose rows are 128 swizzled bytes.
 #pragma once
-
-#define SGB_SLICE 256
 
 #include "arch/ring.cuh"
 #include "arch/tma.cuh"
 #include "arch/wgmma.cuh"
 #include "attention/online/tiles.cuh"
 
-static_assert(THREADS == 256 && SGB_HEAD_DIM <= 256);
-constexpr int BOX = sgb_min(STEP, 64), ATOMS = SGB_HEAD_DIM / 64, PRODUCER_REGISTERS = 24,
-              CONSUMER_REGISTERS = 240;
+constexpr int WARPGROUPS = SGB_WARPS / 4, BOX = SGB_BOX, ATOMS = SGB_HEAD_DIM / 64;
+constexpr int PRODUCER_REGISTERS = WARPGROUPS == 2 ? 24 : 32, CONSUMER_REGISTERS = 480 / WARPGROUPS;
+static_assert((WARPGROUPS == 2 || WARPGROUPS == 3) && SGB_HEAD_DIM <= 256);
 
 struct Source {
     const SgbTensorMap &map;
@@ -76,6 +74,36 @@ SGB_INLINE void pack(uint32_t (&pairs)[COUNT], const float (&values)[2 * COUNT])
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
         pairs[i] = opaque(round_pair<FORMAT>(values[2 * i], values[2 * i + 1]));
+}
+
+// The four lanes of a row swap words, so that word i of lane j becomes word j of lane i.
+SGB_INLINE void transpose(Chunk &words) {
+#pragma unroll
+    for (int bit = 1; bit <= 2; bit++)
+#pragma unroll
+        for (int pair = 0; pair < 2; pair++) {
+            uint32_t &low = words.at[pair * (3 - bit)], &high = words.at[pair * (3 - bit) + bit];
+            const bool upper = lane_index() & bit;
+            const uint32_t taken = __shfl_xor_sync(~0U, upper ? low : high, bit);
+            low = upper ? taken : low;
+            high = upper ? high : taken;
+        }
+}
+
+// Like store_outputs(), 16 bytes at a time. The whole warp calls it, with a width of 0 for no row.
+template <int COUNT>
+SGB_INLINE void store_row(uint64_t row, int width, const float (&totals)[COUNT], int half, float factor) {
+#pragma unroll
+    for (int first = 0; first < SGB_HEAD_DIM; first += 32) {
+        Chunk words;
+#pragma unroll
+        for (int j = 0; j < 4; j++)
+            words.at[j] = round_pair<FORMAT>((totals[first / 2 + 4 * j + 2 * half] + 0.0F) * factor,
+                                             (totals[first / 2 + 4 * j + 2 * half + 1] + 0.0F) * factor);
+        transpose(words);
+        if (const int column = first + 4 * lane_column(); column < width)
+            global_at<Chunk>(row + column * SIZE) = words;
+    }
 }
 
 // Starts to add weights times the tile's rows to the chains, which may be wider than its ATOMS. Commit it.

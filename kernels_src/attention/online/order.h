@@ -1,5 +1,5 @@
-// The arithmetic of contract 2's attention, which docs/ops/attention.md states. The host and the device both
-// compile this file.
+// The arithmetic of contract 2's attention, which docs/ops/attention-2.md states. The host and the device
+// both compile this file.
 #ifndef SGB_KERNELS_ATTENTION_ONLINE_ORDER_H
 #define SGB_KERNELS_ATTENTION_ONLINE_ORDER_H
 
@@ -66,13 +66,14 @@ SGB_INLINE SgbScoring sgb_scoring(const SgbOnlineArgs *args) {
 typedef struct {
     float value;
     float cap_slope; // the soft cap's derivative
+    int masked;
 } SgbScore;
 
 SGB_INLINE SgbScore sgb_online_score(const SgbOnlineArgs *args, const SgbScoring *scoring,
                                      const SgbSequence *s, SgbRow row, const SgbVisible *visible, int key,
                                      float chain) {
     const float added = sgb_added(args, s, row, visible, key);
-    SgbScore score = {chain * scoring->prescale, 1.0F};
+    SgbScore score = {chain * scoring->prescale, 1.0F, added == -SGB_INFINITY};
     if (args->softcap != 0.0F) {
         const float capped = sgb_tanh(score.value * scoring->per_cap);
         score.value = capped * scoring->cap;
@@ -84,7 +85,7 @@ SGB_INLINE SgbScore sgb_online_score(const SgbOnlineArgs *args, const SgbScoring
         score.value =
             fmaf(-slope * scoring->per_unit, fabsf((float)(row.query + s->diagonal - key)), score.value);
     }
-    score.value = added == -SGB_INFINITY ? added : fmaf(added, scoring->per_unit, score.value);
+    score.value = score.masked ? added : fmaf(added, scoring->per_unit, score.value);
     return score;
 }
 
@@ -181,6 +182,27 @@ SGB_INLINE void sgb_store_total(const SgbOnlineArgs *args, int64_t number, SgbTo
                                     : (total.maximum + sgb_log2_sum(total.sum)) * 0x1.62e43p-1F);
 }
 
+// ---- Split-K
+
+// The number, among the query's own, of the segment that holds `key`. It is negative before the first.
+SGB_INLINE int sgb_segment_of(const SgbVisible *visible, int key) {
+    const int first = sgb_block_start(visible->first, visible->origin, SGB_ONLINE_SEGMENT);
+    return key < first ? -1 : (int)((uint32_t)(key - first) / SGB_ONLINE_SEGMENT);
+}
+
+SGB_INLINE int sgb_count_segments(const SgbVisible *visible) {
+    return visible->first < visible->end ? sgb_segment_of(visible, visible->end - 1) + 1 : 0;
+}
+
+// In the workspace a segment is its maximum, its sum and its outputs.
+SGB_INLINE int sgb_segment_bytes(const SgbOnlineArgs *args) {
+    return 4 * (args->v_head_dim + 2);
+}
+
+SGB_INLINE uint64_t sgb_first_segment(const SgbOnlineArgs *args, int64_t row_number) {
+    return args->partials + (uint64_t)(row_number * (args->splits * sgb_segment_bytes(args)));
+}
+
 // ---- Dropout
 
 // One draw serves the eight keys of a query that mma.sync gives to one lane. Start with `fresh` set.
@@ -210,7 +232,7 @@ SGB_INLINE int sgb_is_dropped(const SgbOnlineArgs *args, SgbDraws *draws, const 
 typedef struct {
     SgbVisible visible;
     float maximum;
-    float normaliser; // on the grid, log2 of the sum of weights; otherwise its reciprocal
+    float normaliser; // on the grid, what is added to an exponent; otherwise 1 / L
     float delta;
     int32_t starts_run; // the blocks of dk's and dv's chains are counted afresh from this query
 } SgbQueryFacts;
@@ -231,14 +253,14 @@ SGB_INLINE SgbQueryFacts sgb_query_facts(const SgbOnlineArgs *args, const SgbSeq
         sgb_store(SGB_TYPE_F32, args->dsinks + 4 * (uint64_t)number, 0.0F - weight * delta);
     }
     if (sgb_uses_grid(args))
-        facts.normaliser = total.sum == 0.0F ? 0.0F : sgb_log2_sum(total.sum);
+        facts.normaliser =
+            SGB_GRID - sgb_near_maximum(total.maximum) - (total.sum == 0.0F ? 0.0F : sgb_log2_sum(total.sum));
     return facts;
 }
 
 SGB_INLINE float sgb_online_probability(int on_grid, float score, float c, float near_maximum,
                                         float normaliser) {
-    return on_grid ? sgb_round_to_11_bits(
-                         sgb_exp2_on_grid(fmaf(score, c, SGB_GRID - near_maximum - normaliser) - SGB_GRID))
+    return on_grid ? sgb_round_to_11_bits(sgb_exp2_on_grid(fmaf(score, c, normaliser) - SGB_GRID))
                    : sgb_exp2(fmaf(score, c, -near_maximum)) * normaliser;
 }
 
@@ -261,17 +283,21 @@ SGB_INLINE SgbTerms sgb_plain_terms(int on_grid, const SgbQueryFacts *facts, flo
     return terms;
 }
 
+// For any maximum.
+SGB_INLINE float sgb_far_probability(int on_grid, const SgbQueryFacts *facts, float c, float score) {
+    const int far = sgb_is_far(facts->maximum);
+    return sgb_online_probability(on_grid, far ? sgb_far_score(score, c, facts->maximum) : score,
+                                  far ? 1.0F : c, sgb_near_maximum(facts->maximum), facts->normaliser);
+}
+
 SGB_INLINE SgbTerms sgb_terms(const SgbOnlineArgs *args, int on_grid, const SgbQueryFacts *facts,
                               SgbScore score, float along, int dropped, float dropout_scale) {
-    const int far = sgb_is_far(facts->maximum);
-    const float c = sgb_exponent_scale(args);
-    SgbTerms terms = sgb_plain_terms(on_grid, facts, far ? 1.0F : c,
-                                     far ? sgb_far_score(score.value, c, facts->maximum) : score.value,
-                                     dropped ? 0.0F : along * dropout_scale);
+    const float p = sgb_far_probability(on_grid, facts, sgb_exponent_scale(args), score.value);
+    SgbTerms terms = {p, sgb_score_term(facts, p, dropped ? 0.0F : along * dropout_scale), 0.0F};
     terms.dbias = terms.ds + 0.0F;
     terms.ds *= score.cap_slope;
     terms.p = dropped ? 0.0F : terms.p;
-    if (score.value == -SGB_INFINITY)
+    if (score.masked)
         terms.p = terms.ds = terms.dbias = 0.0F;
     return terms;
 }

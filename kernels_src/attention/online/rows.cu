@@ -1,8 +1,6 @@
-// The jobs of contract 2's attention in which a warp takes one row.
+// The jobs of contract 2's attention in which a warp takes one row, or a few.
 #include "arch/ptx.cuh"
 #include "attention/online/order.h"
-
-constexpr int COLUMNS = 16; // of a row of up to 512, for each lane
 
 struct Place {
     int entry, head, row;
@@ -25,64 +23,84 @@ SGB_INLINE void scan_mask(const SgbOnlineArgs &args, int64_t index) {
         global_at<SgbVisible>(sgb_element_of(&ranges, at.entry, at.head, at.row)) = sgb_finish_scan(seen);
 }
 
-SGB_INLINE void merge_segments(const SgbOnlineArgs &args, const SgbSequence &s, SgbRow row) {
-    const int64_t number = sgb_row_number(&args, &s, row);
-    const int pitch = args.v_head_dim + 2, size = sgb_type_size(args.type);
-    const float *segments = &global_at<const float>(args.partials) + number * args.splits * pitch;
-#pragma unroll 1
-    for (int first = (int)lane_index(); first < args.v_head_dim; first += 128) {
-        SgbTotal total = sgb_first_total(&args, row.head);
-        float outputs[4] = {};
-#pragma unroll 4
-        for (int i = 0; i < args.splits; i++) {
-            const float *segment = segments + (int64_t)i * pitch;
-            const SgbMerge by = sgb_merge(&total, {segment[0], segment[1]});
+// Eight lanes fold a row of dout times out by halves. Each has eight of every 64 columns.
+struct Delta {
+    using Eight = Vector<float, 8>;
+    const SgbOnlineArgs &args;
+    uint64_t out, dout;
+
+    SGB_METHOD Eight multiply(int first) const {
+        const int column = first + (int)lane_index() % 8 * 8, size = sgb_type_size(args.type);
+        Eight terms = {};
+        if (size == 2 && (out | dout | 2 * args.v_head_dim) % 16 == 0) {
+            if (column < args.v_head_dim)
+                with_format<SGB_TYPE_16>(args.type, [&](auto format) {
+                    const auto a = global_at<const Packed<format.value, 8>>(out + 2 * column),
+                               b = global_at<const Packed<format.value, 8>>(dout + 2 * column);
 #pragma unroll
-            for (int j = 0; j < 4; j++)
-                outputs[j] = sgb_merged(by, outputs[j],
-                                        first + 32 * j < args.v_head_dim && segment[1] != 0.0F
-                                            ? segment[2 + first + 32 * j]
-                                            : 0.0F);
+                    for (int i = 0; i < 8; i++)
+                        terms.at[i] = a[i] * b[i];
+                });
+            return terms;
         }
 #pragma unroll
-        for (int j = 0; j < 4; j++)
-            if (first + 32 * j < args.v_head_dim)
-                sgb_store(args.type, sgb_row_address(&args.out, &s, row) + (first + 32 * j) * size,
-                          (outputs[j] + 0.0F) * sgb_output_factor(&args, total));
-        if (first == 0)
-            sgb_store_total(&args, number, total);
+        for (int i = 0; i < 8; i++)
+            if (const int byte = (column + i) * size; column + i < args.v_head_dim)
+                terms.at[i] = sgb_load(args.type, out + byte) * sgb_load(args.type, dout + byte);
+        return terms;
     }
-}
 
-SGB_INLINE void prepare_backward(const SgbOnlineArgs &args, const SgbSequence &s, SgbRow row) {
-    const uint64_t out = sgb_row_address(&args.out, &s, row), dout = sgb_row_address(&args.dout, &s, row);
-    float terms[COLUMNS];
-    with_type(args.type, [&](auto type) {
+    SGB_INLINE void add(Eight &sums, const Eight &more) {
 #pragma unroll
-        for (int i = 0; i < COLUMNS; i++) {
-            const int column = 32 * i + (int)lane_index(), byte = column * sgb_type_size(type.value);
-            terms[i] = column < args.v_head_dim
-                           ? sgb_load(type.value, out + byte) * sgb_load(type.value, dout + byte)
-                           : 0.0F;
+        for (int i = 0; i < 8; i++)
+            sums.at[i] += more.at[i];
+    }
+
+    // The columns from `first` on that are a multiple of APART away. Zeros change only the sign of a zero.
+    template <int APART>
+    SGB_METHOD Eight fold(int first) const {
+        if constexpr (APART == 512) {
+            return multiply(first);
+        } else {
+            Eight sums = {};
+#pragma unroll 1
+            for (int i = 0; i < 2 && first + i * APART < args.v_head_dim; i++)
+                add(sums, fold<2 * APART>(first + i * APART));
+            return sums;
         }
-    });
+    }
+
+    SGB_METHOD float sum() const {
+        Eight sums = fold<64>(0);
 #pragma unroll
-    for (int level = 1; level <= 4; level++)
-#pragma unroll
-        for (int i = 0; i < COLUMNS / 2; i++)
-            if (i < COLUMNS >> level)
-                terms[i] += terms[i + (COLUMNS >> level)];
-#pragma unroll
-    for (int half = 16; half; half /= 2)
-        terms[0] += __shfl_xor_sync(~0U, terms[0], half);
-    if (lane_index() == 0)
+        for (int i = 0; i < 3 * 8; i++)
+            sums.at[i % 8] += __shfl_xor_sync(~0U, sums.at[i % 8], 4 >> i / 8);
+        const float *at = sums.at;
+        return ((at[0] + at[4]) + (at[2] + at[6])) + ((at[1] + at[5]) + (at[3] + at[7])) + 0.0F;
+    }
+};
+
+// A warp takes the queries of one head from `first` on, and then each lane one of them.
+SGB_INLINE void prepare_backward(const SgbOnlineArgs &args, const SgbSequence &s, SgbRow first) {
+    const int lane = (int)lane_index(), count = sgb_min<int>(s.queries - first.query, SGB_PREPARED_QUERIES);
+    float delta = 0.0F;
+#pragma unroll 1
+    for (int i = 0; i < count; i += 4) {
+        const SgbRow row = {first.head, first.query + sgb_min(i + lane / 8, count - 1)};
+        const Delta terms = {args, sgb_row_address(&args.out, &s, row), sgb_row_address(&args.dout, &s, row)};
+        const float sum = __shfl_sync(~0U, terms.sum(), lane % 4 * 8);
+        delta = lane >= i ? sum : delta;
+    }
+    if (const SgbRow row = {first.head, first.query + lane}; lane < count)
         (&global_at<SgbQueryFacts>(args.facts))[sgb_row_number(&args, &s, row)] =
-            sgb_query_facts(&args, &s, row, terms[0] + 0.0F);
-    for (int key = (int)lane_index(); args.dmask.base && key < s.keys; key += 32)
-        global_at<float>(sgb_row_address(&args.dmask, &s, row) + 4LL * key) = 0.0F;
+            sgb_query_facts(&args, &s, row, delta);
+    for (int i = 0; args.dmask.base && i < count; i++)
+        for (int key = lane; key < s.keys; key += 32)
+            global_at<float>(sgb_row_address(&args.dmask, &s, {first.head, first.query + i}) + 4LL * key) =
+                0.0F;
 }
 
-extern "C" __global__ void SGB_KERNEL(const __grid_constant__ SgbOnlineArgs args) {
+extern "C" __global__ void __launch_bounds__(128, 8) SGB_KERNEL(const __grid_constant__ SgbOnlineArgs args) {
     const int64_t index = (int64_t)blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
     pdl_wait();
     if (args.job == SGB_SCAN_MASK) {
@@ -91,11 +109,12 @@ extern "C" __global__ void SGB_KERNEL(const __grid_constant__ SgbOnlineArgs args
         const Place at = locate(index, args.num_kv_heads, args.new_keys);
         if (at.entry < args.batch)
             sgb_append(&args, at.entry, at.head, at.row, (int)lane_index(), 32);
-    } else if (const Place at = locate(index, args.heads, args.queries); at.entry < args.batch) {
-        const SgbSequence s = sgb_sequence(&args, at.entry);
-        if (at.row < s.queries && args.job == SGB_MERGE_SEGMENTS)
-            merge_segments(args, s, {at.head, at.row});
-        else if (at.row < s.queries)
-            prepare_backward(args, s, {at.head, at.row});
+    } else { // heads usually lie side by side, so they change fastest
+        const Place at = locate(index / args.heads, 1, ceil_div(args.queries, SGB_PREPARED_QUERIES));
+        const SgbRow row = {(int)(index % args.heads), at.row * SGB_PREPARED_QUERIES};
+        if (at.entry >= args.batch)
+            return;
+        if (const SgbSequence s = sgb_sequence(&args, at.entry); row.query < s.queries)
+            prepare_backward(args, s, row);
     }
 }

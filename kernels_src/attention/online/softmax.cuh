@@ -5,16 +5,6 @@
 
 constexpr int BLOCK = SGB_HEAD_DIM > 128 ? 64 : 128;
 
-// The whole warp runs the body if any lane wants it. The assembler would turn a plain `if` into predicated
-// instructions, which are issued every time. It cannot do that to a loop, and does not know that this one
-// runs once. The body gets a 0 to compute with, which keeps its work from being hoisted.
-template <class Body>
-SGB_INLINE void rarely(bool wanted, Body body) {
-#pragma unroll 1
-    for (uint32_t left = __any_sync(~0U, wanted) ? blockDim.y : 0; left; left--)
-        body((int)left - 1);
-}
-
 // `first` is the key of the first column.
 template <int COUNT>
 SGB_INLINE void hide_unseen(float (&scores)[COUNT], const SgbVisible (&visible)[2], int first) {
@@ -31,6 +21,94 @@ SGB_INLINE void hide_unseen(float (&scores)[COUNT], const SgbVisible (&visible)[
     });
 }
 
+// Drops the first BY values, so that a rolled loop can always work at the same end of its registers.
+template <int BY, int COUNT>
+SGB_INLINE void shift_down(float (&values)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i + BY < COUNT; i++)
+        values[i] = values[i + BY];
+}
+
+// The greatest score of one of a lane's rows, over the warp.
+template <int COUNT>
+SGB_INLINE float top_score(const float (&scores)[COUNT], int half) {
+    float top = scores[2 * half];
+#pragma unroll
+    for (int i = 1; i < COUNT / 2; i++)
+        top = fmaxf(top, scores[i / 2 * 4 + 2 * half + i % 2]);
+    top = fmaxf(top, __shfl_xor_sync(~0U, top, 1));
+    return fmaxf(top, __shfl_xor_sync(~0U, top, 2));
+}
+
+template <int COUNT>
+SGB_INLINE void turn_into_weights(float (&scores)[COUNT], const float (&maxima)[2], float scale) {
+    const int far[] = {sgb_is_far(maxima[0]), sgb_is_far(maxima[1])};
+    const float c[] = {far[0] ? 1.0F : scale, far[1] ? 1.0F : scale};
+    rarely(far[0] | far[1], [&](int) {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            scores[i] = sgb_far_score(scores[i], far[i / 2 % 2] ? scale : 1.0F,
+                                      far[i / 2 % 2] ? maxima[i / 2 % 2] : 0.0F);
+    });
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        scores[i] = sgb_weight(ON_GRID, scores[i], c[i / 2 % 2], sgb_near_maximum(maxima[i / 2 % 2]));
+}
+
+SGB_INLINE float rescaling(float from, float to) {
+    return from == to ? 1.0F : sgb_rescaling(from, to);
+}
+
+// A lane's two rows during one turn of the mma.sync kernels.
+struct LaneRows {
+    const SgbOnlineArgs &args;
+    const Unit &unit;
+    const Turn &turn;
+    SgbVisible visible[2];
+    bool taken[2];
+
+    SGB_INLINE int index(int half) { return lane_row() % ROWS + 8 * half; }
+    SGB_METHOD SgbRow row(int half) const { return unit.row(args, index(half)); }
+
+    SGB_METHOD LaneRows(const SgbOnlineArgs &arguments, const Unit &own, const Turn &now)
+        : args(arguments), unit(own), turn(now) {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            visible[half] = sgb_visible(&args, &unit.sequence, row(half));
+            taken[half] = turn.takes(visible[half]) && unit.has_row(args, index(half));
+        }
+    }
+
+    // In a rolled loop, which always works at the same end of its registers.
+    template <int COUNT>
+    SGB_METHOD void adjust_row(float (&chains)[COUNT], int half, int first) const {
+        const SgbScoring scoring = sgb_scoring(&args);
+        const SgbRow own = unit.row(args, (int)pinned(index(half))); // so that nothing is hoisted
+#pragma unroll 1
+        for (int column = 0; column < 2 * COUNT; column += 8)
+#pragma unroll
+            for (int i = 2 * half; i < 2 * half + 2; i++) {
+                const SgbScore score = sgb_online_score(&args, &scoring, &unit.sequence, own, &visible[half],
+                                                        first + column + lane_column() + i % 2, chains[i]);
+#pragma unroll
+                for (int later = i + 4; later < COUNT; later += 4)
+                    chains[later - 4] = chains[later];
+                chains[COUNT - 4 + i] = score.value;
+            }
+    }
+
+    // Turns chains into scores. `first` is the key of the first column.
+    template <int COUNT>
+    SGB_METHOD void adjust(float (&chains)[COUNT], int first) const {
+        if (__any_sync(~0U, sgb_changes_scores(&args) || !visible[0].plain || !visible[1].plain)) {
+            adjust_row(chains, 0, first);
+            adjust_row(chains, 1, first);
+        } else {
+            hide_unseen(chains, visible, first);
+        }
+    }
+};
+
 // The totals of earlier segments are kept at TOTALS_AT in shared memory, or if that is negative in the
 // workspace.
 template <int TOTALS_AT>
@@ -46,34 +124,16 @@ struct Softmax {
     // Raises the maxima to cover the block, and turns its scores into weights.
     SGB_METHOD void weigh(float (&scores)[BLOCK / 2], float scale) {
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            float top = scores[2 * half];
-#pragma unroll
-            for (int i = 1; i < BLOCK / 4; i++)
-                top = fmaxf(top, scores[i / 2 * 4 + 2 * half + i % 2]);
-            top = fmaxf(top, __shfl_xor_sync(~0U, top, 1));
-            top = fmaxf(top, __shfl_xor_sync(~0U, top, 2));
-            maxima[half] = sgb_raised_maximum(maxima[half], top, scale);
-        }
-        const int far[] = {sgb_is_far(maxima[0]), sgb_is_far(maxima[1])};
-        const float c[] = {far[0] ? 1.0F : scale, far[1] ? 1.0F : scale};
-        rarely(far[0] | far[1], [&](int) {
-#pragma unroll
-            for (int i = 0; i < BLOCK / 2; i++)
-                scores[i] = sgb_far_score(scores[i], far[i / 2 % 2] ? scale : 1.0F,
-                                          far[i / 2 % 2] ? maxima[i / 2 % 2] : 0.0F);
-        });
-#pragma unroll
-        for (int i = 0; i < BLOCK / 2; i++)
-            scores[i] = sgb_weight(ON_GRID, scores[i], c[i / 2 % 2], sgb_near_maximum(maxima[i / 2 % 2]));
+        for (int half = 0; half < 2; half++)
+            maxima[half] = sgb_raised_maximum(maxima[half], top_score(scores, half), scale);
+        turn_into_weights(scores, maxima, scale);
     }
 
     // From the maxima before the last block.
     SGB_METHOD void rescale(const float (&old)[2]) {
         if (!__any_sync(~0U, old[0] != maxima[0] || old[1] != maxima[1]))
             return;
-        const float by[] = {old[0] == maxima[0] ? 1.0F : sgb_rescaling(old[0], maxima[0]),
-                            old[1] == maxima[1] ? 1.0F : sgb_rescaling(old[1], maxima[1])};
+        const float by[] = {rescaling(old[0], maxima[0]), rescaling(old[1], maxima[1])};
 #pragma unroll
         for (int i = 0; i < SUMS + 4; i++)
             chains[i] *= by[i / 2 % 2];
@@ -116,9 +176,7 @@ struct Softmax {
             chains[SUMS + i] = 0.0F;
     }
 
-    SGB_METHOD void store(const SgbOnlineArgs &args, const SgbSequence &s, SgbRow row, int half) {
-        store_outputs(SGB_SCALAR ? args.type : FORMAT, sgb_row_address(&args.out, &s, row), args.v_head_dim,
-                      outputs(), half, sgb_output_factor(&args, totals[half]));
+    SGB_METHOD void store_total(const SgbOnlineArgs &args, const SgbSequence &s, SgbRow row, int half) const {
         if (lane_column() == 0 && blockIdx.z == 0)
             sgb_store_total(&args, sgb_row_number(&args, &s, row), totals[half]);
     }

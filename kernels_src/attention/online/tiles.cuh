@@ -6,17 +6,36 @@
 
 constexpr int FORMAT = SGB_TILE_TYPE;
 constexpr bool ON_GRID = FORMAT == SGB_TYPE_BF16;
+// On a multiprocessor, which caps the registers. On Hopper the least demanding kernels gain from a third.
+constexpr int RESIDENT_BLOCKS = __CUDA_ARCH__ == 900 && ON_GRID && SGB_HEAD_DIM == 64 ? 3 : 1;
+
+// The whole warp runs the body if any lane wants it. The assembler would turn a plain `if` into predicated
+// instructions, which are issued every time. It cannot do that to a loop, and does not know that this one
+// runs once. The body gets a 0 to compute with, which keeps its work from being hoisted.
+template <class Body>
+SGB_INLINE void rarely(bool wanted, Body body) {
+#pragma unroll 1
+    for (uint32_t left = __any_sync(~0U, wanted) ? blockDim.y : 0; left; left--)
+        body((int)left - 1);
+}
 
 // One KV head of one sequence, and a tile of its rows or keys.
 struct Unit {
-    SgbSequence sequence;
-    int kv_head, top;
+    SgbSequence sequence = {};
+    int kv_head = 0, top = 0;
 
-    // Blocks take the tiles in order, or with `backwards` from the last. Either way the longest come first.
+    Unit() = default;
     SGB_METHOD Unit(const SgbOnlineArgs &args, bool backwards, int index = (int)blockIdx.x,
                     int count = (int)gridDim.x) {
+        locate(args, backwards, index, count);
+        sequence = sgb_sequence(&args, sequence.number);
+    }
+
+    // The part that reads no memory. Blocks take the tiles in order, or with `backwards` from the last.
+    // Either way the longest come first.
+    SGB_METHOD void locate(const SgbOnlineArgs &args, bool backwards, int index, int count) {
         const int units = args.batch * args.num_kv_heads, unit = index % units, tile = index / units;
-        sequence = sgb_sequence(&args, unit / args.num_kv_heads);
+        sequence.number = unit / args.num_kv_heads;
         kv_head = unit % args.num_kv_heads;
         top = ROWS * (backwards ? count / units - 1 - tile : tile);
     }
@@ -28,6 +47,15 @@ struct Unit {
         return top + index < sequence.queries * (int)args.group.value;
     }
 };
+
+SGB_INLINE int count_row_tiles(const SgbOnlineArgs &args) {
+    return args.batch * args.num_kv_heads * ceil_div(args.queries * (int)args.group.value, ROWS);
+}
+
+// For blocks that take several tiles. Every other round runs backwards, which balances them.
+SGB_INLINE int dealt_tile(int round) {
+    return round * (int)gridDim.x + (int)(round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+}
 
 constexpr int CHUNKS_ACROSS = SGB_HEAD_DIM * SIZE / 16, RUN = 16 / SIZE;
 
@@ -60,24 +88,31 @@ SGB_INLINE void load_rows(const SgbOnlineArgs &args, uint32_t tile, int width, A
     }
 }
 
-// The same in few instructions, for COUNT rows that are `pitch` bytes apart. False if they are not aligned.
-template <int COUNT>
-SGB_INLINE bool load_spaced(const SgbOnlineArgs &args, uint32_t tile, int width, uint64_t start,
-                            int64_t pitch) {
-    constexpr int ACROSS = sgb_min(CHUNKS_ACROSS, THREADS), DOWN = THREADS / ACROSS;
-    if (!copies_chunks(args))
-        return false;
-    const int row = (int)threadIdx.x / ACROSS;
+// Does the same in few instructions, for rows that are evenly spaced and copies_chunks().
+struct SpacedRows {
+    static constexpr int ACROSS = sgb_min(CHUNKS_ACROSS, THREADS), DOWN = THREADS / ACROSS;
+    uint64_t own; // the thread's first chunk
+
+    SGB_INLINE int row() { return (int)threadIdx.x / ACROSS; }
+    SGB_INLINE int column() { return (int)threadIdx.x % ACROSS * RUN; }
+
+    SGB_METHOD SpacedRows(uint64_t start, int64_t pitch, int width)
+        : own(__shfl_sync(~0U, start + row() * pitch + (column() < width ? column() * SIZE : 0),
+                          (int)lane_index())) {}
+
+    template <int COUNT>
+    SGB_METHOD void load(uint32_t tile, int64_t offset, int64_t pitch, int width) const {
+        static_assert(COUNT % DOWN == 0);
 #pragma unroll
-    for (int chunk = 0; chunk < CHUNKS_ACROSS; chunk += ACROSS) {
-        const int column = (chunk + (int)threadIdx.x % ACROSS) * RUN;
-        uint64_t from = start + row * pitch + (column < width ? column * SIZE : 0);
+        for (int more = 0; more < SGB_HEAD_DIM; more += ACROSS * RUN) {
+            const bool within = column() + more < width;
+            uint64_t from = own + offset + (within ? more * SIZE : 0);
 #pragma unroll
-        for (int down = 0; down < COUNT; down += DOWN, from += DOWN * pitch)
-            copy_chunk_or_zeros(tile + (row + down) * PITCH + column * SIZE, from, column < width);
+            for (int down = 0; down < COUNT; down += DOWN, from += DOWN * pitch)
+                copy_chunk_or_zeros(tile + (row() + down) * PITCH + (column() + more) * SIZE, from, within);
+        }
     }
-    return true;
-}
+};
 
 SGB_INLINE void load_unit_rows(const SgbOnlineArgs &args, uint32_t tile, const SgbHeadsView &view, int width,
                                const Unit &unit) {
@@ -86,26 +121,58 @@ SGB_INLINE void load_unit_rows(const SgbOnlineArgs &args, uint32_t tile, const S
     });
 }
 
-// Keys outside the sequence are never read.
+// Loads COUNT of a unit's keys or values at a time. Those outside the sequence are never read.
 template <int COUNT>
-SGB_INLINE void load_keys(const SgbOnlineArgs &args, uint32_t tile, bool values, const Unit &unit,
-                          int first) {
-    const SgbSequence &s = unit.sequence;
-    const SgbHeadsView &view = values ? args.v : args.k;
-    const int width = values ? args.v_head_dim : args.head_dim;
-    int slot = s.first_key + first, entry = s.number;
-    bool spaced = first >= 0 && first + COUNT <= s.keys;
-    if (spaced && args.block_table) {
-        entry = sgb_between(sgb_page_entry(&args, s.number, &slot), 0, args.pages - 1);
-        spaced = slot + COUNT <= (int)args.page_size.value;
+struct KeyLoader {
+    const SgbOnlineArgs &args;
+    const Unit &unit;
+    SpacedRows k, v;
+    uint32_t whole; // how many keys can start a tile that lies inside the sequence
+
+    SGB_METHOD uint64_t start(const SgbHeadsView &view) const {
+        const SgbSequence &s = unit.sequence;
+        return sgb_element_of(&view, args.block_table ? 0 : s.number, unit.kv_head, s.first_key);
     }
-    if (!spaced ||
-        !load_spaced<COUNT>(args, tile, width, sgb_element_of(&view, entry, unit.kv_head, slot), view.row))
+
+    SGB_METHOD KeyLoader(const SgbOnlineArgs &arguments, const Unit &own)
+        : args(arguments), unit(own), k(start(args.k), args.k.row, args.head_dim),
+          v(start(args.v), args.v.row, args.v_head_dim),
+          whole(copies_chunks(args) ? sgb_max(unit.sequence.keys - COUNT + 1, 0) : 0) {}
+
+    SGB_METHOD void load(uint32_t tile, bool values, int first) const {
+        const SgbSequence &s = unit.sequence;
+        const SgbHeadsView &view = values ? args.v : args.k;
+        const int width = values ? args.v_head_dim : args.head_dim;
+        int64_t offset = (uint32_t)first * view.row;
+        bool spaced = (uint32_t)first < whole;
+        if (__builtin_expect(spaced && args.block_table, 0)) {
+            int slot = s.first_key + first;
+            const int page = sgb_between(sgb_page_entry(&args, s.number, &slot), 0, args.pages - 1);
+            offset = page * view.batch + (slot - s.first_key) * view.row;
+            spaced = slot + COUNT <= (int)args.page_size.value;
+        }
+        if (__builtin_expect(spaced, 1))
+            (values ? v : k).template load<COUNT>(tile, offset, view.row, width);
+        else
+            load_apart(tile, view, width, first);
+    }
+
+    // Nothing of it is worth a register between calls.
+    SGB_METHOD void load_apart(uint32_t tile, const SgbHeadsView &view, int width, int first) const {
+        SgbSequence s = unit.sequence;
+        s.number = (int)pinned(s.number);
+        const int kv_head = (int)pinned(unit.kv_head);
         load_rows<COUNT>(args, tile, width, [&](int i) {
-            return first + i >= 0 && first + i < s.keys
-                       ? sgb_key_row(&args, &view, &s, unit.kv_head, first + i)
-                       : 0;
+            return first + i >= 0 && first + i < s.keys ? sgb_key_row(&args, &view, &s, kv_head, first + i)
+                                                        : 0;
         });
+    }
+};
+
+SGB_INLINE void await_tiles() {
+    commit_copies();
+    await_copies<0>();
+    __syncthreads();
 }
 
 // The rows of a tile that share an origin run together, in ascending order of origins. Without a mask there
@@ -116,6 +183,8 @@ struct Turn {
 
     // Every warp works it out for the whole tile. False after the last.
     SGB_METHOD bool advance(const SgbOnlineArgs &args, const Unit &unit) {
+        if (!args.mask.base && origin != -SGB_NO_ORIGIN)
+            return false;
         SgbVisible rows[ceil_div(ROWS, 32)];
         int next = SGB_NO_ORIGIN;
 #pragma unroll
@@ -134,6 +203,22 @@ struct Turn {
         first = __reduce_min_sync(~0U, first);
         end = __reduce_max_sync(~0U, end);
         return is_first || origin != SGB_NO_ORIGIN;
+    }
+
+    // The first key of the segment that split-K gives to this block.
+    SGB_METHOD int own_segment() const {
+        return sgb_block_start(first, origin, SGB_ONLINE_SEGMENT) + (int)blockIdx.y * SGB_ONLINE_SEGMENT;
+    }
+
+    // Where a row's segment that holds `key` goes, or 0 if it has none in this turn.
+    SGB_METHOD uint64_t segment_address(const SgbOnlineArgs &args, const Unit &unit, SgbRow row,
+                                        int key) const {
+        const SgbVisible visible = sgb_visible(&args, &unit.sequence, row);
+        const int segment = sgb_segment_of(&visible, key);
+        return visible.origin == origin && segment >= 0 && segment < sgb_count_segments(&visible)
+                   ? sgb_first_segment(&args, sgb_row_number(&args, &unit.sequence, row)) +
+                         (uint32_t)(segment * sgb_segment_bytes(&args))
+                   : 0;
     }
 
     // Whether the row is in this turn. If not, it is left with no keys.
@@ -163,28 +248,40 @@ SGB_INLINE uint64_t dropped_bits(const SgbOnlineArgs &args, IsDropped is_dropped
     return bits;
 }
 
-// Calls load(stage, place) and then use(stage, place) for each place up to one that is not valid(). Loads
-// that the block started earlier are complete by then too.
+// Turns `scores` into p and `along` into ds, in little code and few registers. terms(bit, half, column,
+// score, along) gives both for one element, whose bit is that of dropped_bits().
+template <class Terms>
+SGB_INLINE void differentiate_each(Scores &scores, Scores &along, Terms terms) {
+#pragma unroll 1
+    for (int j = 0; j < STEP / 8; j++)
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const SgbTerms fresh =
+                terms(4 * j + i, i / 2, 8 * j + lane_column() + i % 2, scores[0][i], along[0][i]);
+#pragma unroll
+            for (int later = 1; later < STEP / 8; later++)
+                scores[later - 1][i] = scores[later][i], along[later - 1][i] = along[later][i];
+            scores[STEP / 8 - 1][i] = fresh.p, along[STEP / 8 - 1][i] = fresh.ds;
+        }
+}
+
+// Calls load(stage, place) and then use(stage, place) for each place up to one that is not valid().
 template <class Place, class Next, class Load, class Use>
 SGB_INLINE void stream(Place place, Next next, Load load, Use use) {
     // Each is called from one place, so that the compiler inlines it.
     Place loaded = {};
 #pragma unroll 1
     for (int stage = 0; place.valid() || loaded.valid(); stage = (stage + 1) % SGB_STAGES) {
-        if (place.valid())
-            load(stage, place);
-        commit_copies();
         const Place ready = SGB_STAGES == 1 ? place : loaded;
         loaded = SGB_STAGES == 1 ? Place{} : place;
-        if (place.valid())
+        if (place.valid()) {
+            load(stage, place);
             place = next(place);
-        await_copies<SGB_STAGES - 1>();
-        __syncthreads();
+        }
+        if (SGB_STAGES == 1)
+            await_tiles();
         if (ready.valid())
             use((stage + 1) % SGB_STAGES, ready);
-        __syncthreads();
+        await_tiles();
     }
-    commit_copies();
-    await_copies<0>();
-    __syncthreads();
 }

@@ -4,12 +4,19 @@
 
 // Those without wgmma fit 99 KiB of shared memory.
 const SgbOnlineVariant sgb_online_variants[] = {
-    {"online_wgmma_64", SGB_TIER_TENSOR, 64, {{8, 128, 2}, {8, 128, 4}, {8, 64, 4}}, true},
-    {"online_wgmma_128", SGB_TIER_TENSOR, 128, {{8, 128, 2}, {8, 128, 2}, {8, 64, 4}}, true},
-    {"online_wgmma_256", SGB_TIER_TENSOR, 256, {{8, 64, 2}, {8, 32, 3}, {8, 32, 2}}, true},
+    {"online_wgmma_64", SGB_TIER_TENSOR, 64, {{12, 128, 2}, {8, 128, 4}, {8, 96, 4}}, SGB_ONLINE_WGMMA},
+    {"online_wgmma_128", SGB_TIER_TENSOR, 128, {{8, 128, 2}, {8, 96, 3}, {8, 64, 4}}, SGB_ONLINE_WGMMA},
+    {"online_wgmma_256",
+     SGB_TIER_TENSOR,
+     256,
+     {{8, 64, 2, true}, {8, 48, 2, true}, {8, 48, 2, true}},
+     SGB_ONLINE_WGMMA},
+    {"online_decode_128", SGB_TIER_TENSOR, 128, {{1, 128, 4}}, SGB_ONLINE_DECODING},
+    {"online_decode_256", SGB_TIER_TENSOR, 256, {{1, 128, 4, true}}, SGB_ONLINE_DECODING},
+    {"online_decode_512", SGB_TIER_TENSOR, 512, {{1, 128, 4}}, SGB_ONLINE_DECODING},
     {"online_mma_64", SGB_TIER_TENSOR, 64, {{4, 128, 2}, {4, 32, 2}, {4, 32, 2}}},
     {"online_mma_128", SGB_TIER_TENSOR, 128, {{4, 64, 2}, {4, 32, 2}, {4, 32, 2}}},
-    {"online_mma_256", SGB_TIER_TENSOR, 256, {{4, 32, 2}, {4, 16, 1}, {4, 16, 1}}},
+    {"online_mma_256", SGB_TIER_TENSOR, 256, {{4, 64, 2, true}, {4, 32, 1, true}, {4, 32, 1}}},
     {"online_mma_512", SGB_TIER_TENSOR, 512, {{2, 16, 2}, {1, 16, 2}, {1, 16, 2}}},
     {"online_fma_64", SGB_TIER_SCALAR, 64, {{4, 16, 2}, {4, 16, 2}, {4, 16, 2}}},
     {"online_fma_128", SGB_TIER_SCALAR, 128, {{4, 16, 2}, {4, 8, 2}, {4, 8, 2}}},
@@ -21,74 +28,107 @@ enum { VARIANTS = SGB_COUNT(sgb_online_variants) - 1 };
 
 // Tensor cores have a kernel for each type, and the second slot of a pair is f16's.
 int sgb_online_slot(const SgbOnlineVariant *v, SgbOnlinePass pass, int type) {
-    return SGB_ONLINE_ROWS_SLOT + 1 + 2 * ((int)(v - sgb_online_variants) * SGB_ONLINE_PASSES + (int)pass) +
+    return SGB_ONLINE_MERGE_SLOT + 1 + 2 * ((int)(v - sgb_online_variants) * SGB_ONLINE_PASSES + (int)pass) +
            (v->tier == SGB_TIER_TENSOR && type == SGB_TYPE_F16);
 }
 
 int sgb_online_threads(const SgbOnlineVariant *v, SgbOnlinePass pass) {
-    return 32 * v->tilings[pass].warps + (v->wgmma ? 128 : 0);
+    return v->kind == SGB_ONLINE_DECODING
+               ? 320
+               : 32 * v->tilings[pass].warps + (v->kind == SGB_ONLINE_WGMMA ? 128 : 0);
+}
+
+int sgb_online_box_rows(const SgbOnlineVariant *v, SgbOnlinePass pass) {
+    const int steps =
+        64 | v->tilings[pass].step | (pass == SGB_ONLINE_DQ ? v->tilings[SGB_ONLINE_DKV].step : 0);
+    return steps & -steps;
+}
+
+static int wgmma_bytes(const SgbOnlineVariant *v, SgbOnlinePass pass) {
+    const SgbOnlineTiling t = v->tilings[pass], keys = v->tilings[SGB_ONLINE_DKV];
+    const int pitch = 2 * v->head_dim, rows = 16 * t.warps, barriers = 256;
+    if (pass == SGB_ONLINE_FORWARD) {
+        const int queries = v->head_dim == 128 ? 0 : pitch, totals = v->head_dim > 128 ? 0 : 2 * pitch;
+        return t.step * (2 * t.stages * pitch + 128) + rows * (queries + totals) + barriers;
+    }
+    return 2 * rows * pitch + barriers +
+           (int)sgb_max(t.stages * t.step * 2 * pitch, keys.stages * keys.step * (2 * pitch + 12));
 }
 
 // Each kernel checks its own.
 int sgb_online_shared_bytes(const SgbOnlineVariant *v, SgbOnlinePass pass) {
     const SgbOnlineTiling t = v->tilings[pass];
-    const int pitch = v->head_dim * (v->tier == SGB_TIER_SCALAR ? 4 : 2) + (v->wgmma ? 0 : 16),
-              rows = 16 * t.warps;
-    const int totals = rows * (int)sgb_min(v->head_dim, SGB_ONLINE_SLICE) * 4;
+    const int pitch = v->head_dim * (v->tier == SGB_TIER_SCALAR ? 4 : 2) + 16, rows = 16 * t.warps;
+    if (v->kind == SGB_ONLINE_WGMMA)
+        return wgmma_bytes(v, pass);
+    if (v->kind == SGB_ONLINE_DECODING)
+        return 1024 + t.stages * t.step * 128 +
+               rows * (2 * v->head_dim + 4 * t.step + 4 * sgb_online_slice(v, pass));
     if (pass == SGB_ONLINE_FORWARD)
-        return totals +
-               (v->wgmma ? t.step * (2 * t.stages * pitch + 128) + 128 : (rows + t.stages * t.step) * pitch);
-    return (v->wgmma ? 1024 : 0) + 2 * rows * pitch +
-           t.stages * t.step * (2 * pitch + (pass == SGB_ONLINE_DKV ? (int)sizeof(SgbQueryFacts) : 0));
+        return (t.wide ? 0 : rows * sgb_online_slice(v, pass) * 4) + (rows + t.stages * t.step) * pitch;
+    return 2 * (rows + t.stages * t.step) * pitch;
 }
 
 static const char *backend_of(const SgbOnlineVariant *v) {
-    return v->wgmma ? "wgmma" : v->tier == SGB_TIER_SCALAR ? "fma" : "mma";
+    return v->kind == SGB_ONLINE_WGMMA ? "wgmma" : v->tier == SGB_TIER_SCALAR ? "fma" : "mma";
 }
 
 static int count_slots(void) {
-    return 1 + 2 * VARIANTS * SGB_ONLINE_PASSES;
+    return 2 + 2 * VARIANTS * SGB_ONLINE_PASSES;
 }
 
 static bool has_variant(const SgbDevice *device, int index) {
-    return !sgb_online_variants[index].wgmma || sgb_has_wgmma(device);
+    return sgb_online_variants[index].kind != SGB_ONLINE_WGMMA || sgb_has_wgmma(device);
 }
 
 static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
-    static const char *const NAMES[][3] = {
-        {"forward", "attention/online/forward.cu", "attention/online/forward_wgmma.cu"},
-        {"dq", "attention/online/dq.cu", "attention/online/backward_wgmma.cu"},
-        {"dkv", "attention/online/dkv.cu", "attention/online/backward_wgmma.cu"}};
-    sgb_start_spec(spec, SGB_FAMILY_ATTENTION, SGB_FIRST_ONLINE_SLOT + slot, "online_rows",
-                   "attention/online/rows.cu");
-    spec->info.threads = 32 * SGB_ONLINE_ROW_WARPS;
+    static const struct {
+        const char *name, *file;
+    } KERNELS[][SGB_ONLINE_PASSES] = {
+        [SGB_ONLINE_PORTABLE] = {{"forward", "attention/online/forward.cu"},
+                                 {"dq", "attention/online/dq.cu"},
+                                 {"dkv", "attention/online/dkv.cu"}},
+        [SGB_ONLINE_WGMMA] = {{"forward", "attention/online/forward_wgmma.cu"},
+                              {"backward", "attention/online/backward_wgmma.cu"}},
+        [SGB_ONLINE_DECODING] = {{"decode", "attention/online/decode.cu"}}};
+    const bool merges = SGB_FIRST_ONLINE_SLOT + slot == SGB_ONLINE_MERGE_SLOT;
+    sgb_start_spec(spec, SGB_FAMILY_ATTENTION, SGB_FIRST_ONLINE_SLOT + slot,
+                   merges ? "online_merge" : "online_rows",
+                   merges ? "attention/online/merge.cu" : "attention/online/rows.cu");
+    spec->info.threads = merges ? SGB_ATTENTION_2_MAX_DEPTH : 32 * SGB_ONLINE_ROW_WARPS;
     sgb_define(spec, "PLAIN_POINTERS", 1);
-    if (slot == 0)
+    if (spec->slot <= SGB_ONLINE_MERGE_SLOT)
         return true;
-    const int index = (slot - 1) / 2, type = slot % 2 ? SGB_TYPE_BF16 : SGB_TYPE_F16;
+    const int index = slot / 2 - 1, type = slot % 2 ? SGB_TYPE_F16 : SGB_TYPE_BF16;
     const SgbOnlineVariant *v = &sgb_online_variants[index / SGB_ONLINE_PASSES];
     const SgbOnlinePass pass = (SgbOnlinePass)(index % SGB_ONLINE_PASSES);
     const bool scalar = v->tier == SGB_TIER_SCALAR;
-    if (sgb_online_slot(v, pass, type) != spec->slot || !has_variant(device, index / SGB_ONLINE_PASSES))
+    if (sgb_online_slot(v, pass, type) != spec->slot || !KERNELS[v->kind][pass].name ||
+        !has_variant(device, index / SGB_ONLINE_PASSES))
         return false;
-    snprintf(spec->info.name, sizeof spec->info.name, "online_%s_%s_%d%s", NAMES[pass][0], backend_of(v),
-             v->head_dim,
+    snprintf(spec->info.name, sizeof spec->info.name, "online_%s_%s_%d%s", KERNELS[v->kind][pass].name,
+             backend_of(v), v->head_dim,
              scalar                 ? ""
              : type == SGB_TYPE_F16 ? "_f16"
                                     : "_bf16");
     sgb_name_variant(spec, v->name, backend_of(v));
-    spec->file = NAMES[pass][1 + v->wgmma];
+    spec->file = KERNELS[v->kind][pass].file;
     spec->info.tier = v->tier;
     spec->info.threads = sgb_online_threads(v, pass);
     spec->info.shared_bytes = sgb_online_shared_bytes(v, pass);
     sgb_define(spec, "SCALAR", scalar);
     sgb_define(spec, "TILE_TYPE", scalar ? SGB_TYPE_F32 : type);
     sgb_define(spec, "HEAD_DIM", v->head_dim);
+    sgb_define(spec, "SLICE", sgb_online_slice(v, pass));
     sgb_define(spec, "WARPS", v->tilings[pass].warps);
     sgb_define(spec, "STEP", v->tilings[pass].step);
     sgb_define(spec, "STAGES", v->tilings[pass].stages);
     sgb_define(spec, "SHARED_BYTES", spec->info.shared_bytes);
-    sgb_define(spec, "OF_KEYS", pass == SGB_ONLINE_DKV);
+    if (v->kind == SGB_ONLINE_WGMMA) {
+        sgb_define(spec, "BOX", sgb_online_box_rows(v, pass));
+        sgb_define(spec, "DKV_STEP", v->tilings[SGB_ONLINE_DKV].step);
+        sgb_define(spec, "DKV_STAGES", v->tilings[SGB_ONLINE_DKV].stages);
+    }
     return true;
 }
 

@@ -1,7 +1,11 @@
 // Picks the kernels of contract 2's attention, and launches them.
 #include "ops/attention/online_kernels.h"
+#include "ops/attention/tensors.h"
 
 enum { MOST_PARTIAL_BYTES = 128 << 20, MOST_SPLITS = 65535 }; // under split-K
+enum { FEW_ROWS = 32 };    // of a KV head, which make a call one of decoding
+enum { FEW_SEGMENTS = 4 }; // which a block that decodes may take in turn
+enum { MOST_WAVES = 16, MOST_EXTRA_STAGES = 5 };
 _Static_assert(sizeof(SgbTmaOnlineArgs) <= SGB_MAX_ARGS_BYTES, "a step holds them");
 
 // With offsets in the workspace.
@@ -16,7 +20,7 @@ SGB_CHOICE(Choice);
 
 // wgmma's dq takes one head at a time, and the other kernels the rows of a KV head.
 static int64_t count_tiles(const SgbOnlineArgs *args, const SgbOnlineVariant *v, SgbOnlinePass pass) {
-    const int64_t group = v->wgmma && pass == SGB_ONLINE_DQ ? 1 : args->group.value;
+    const int64_t group = v->kind == SGB_ONLINE_WGMMA && pass == SGB_ONLINE_DQ ? 1 : args->group.value;
     const int64_t rows = pass == SGB_ONLINE_DKV ? args->keys : args->queries * group;
     return args->batch * (args->heads / group) * sgb_ceil_div(rows, 16 * v->tilings[pass].warps);
 }
@@ -34,7 +38,7 @@ static void find_sizes(const SgbOnlineArgs *args, bool of_keys, int64_t sizes[3]
 }
 
 // False if TMA cannot describe the tensor, which includes an empty one.
-static bool describe_map(const SgbOnlineArgs *args, int tensor, int step, SgbMapSpec *map) {
+static bool describe_map(const SgbOnlineArgs *args, int tensor, int box_rows, SgbMapSpec *map) {
     const SgbHeadsView *const views[] = {&args->q, &args->k, &args->v, &args->dout}, *view = views[tensor];
     const int64_t strides[] = {view->row, view->head, view->batch};
     int64_t sizes[3];
@@ -45,7 +49,7 @@ static bool describe_map(const SgbOnlineArgs *args, int tensor, int step, SgbMap
                         4,
                         2,
                         {(uint64_t)(tensor < 2 ? args->head_dim : args->v_head_dim)},
-                        .box = {64, (uint32_t)sgb_min(step, 64), 1, 1}};
+                        .box = {64, (uint32_t)box_rows, 1, 1}};
     for (int i = 0; i < 3; i++) {
         map->sizes[1 + i] = (uint64_t)sizes[i];
         map->strides[i] = sizes[i] > 1 ? (uint64_t)strides[i] : 16;
@@ -54,14 +58,26 @@ static bool describe_map(const SgbOnlineArgs *args, int tensor, int step, SgbMap
     return fits && map->sizes[0] > 0;
 }
 
+static bool has_few_rows(const SgbOnlineArgs *args) {
+    return (int64_t)args->queries * args->group.value <= FEW_ROWS;
+}
+
+static bool suits_decoding(const SgbOnlineArgs *args) {
+    return args->aligned && !(sgb_to_bits(args->dropout) << 1);
+}
+
 static bool suits_wgmma(const SgbDevice *device, const SgbOnlineArgs *args, bool backward) {
     SgbMapSpec map;
-    bool suits = sgb_has_wgmma(device) && args->aligned && !args->mask.base && !sgb_changes_scores(args) &&
-                 !(sgb_to_bits(args->dropout) << 1) && !args->first_positions &&
-                 !(args->block_table && (args->key_starts || args->page_size.value % 128));
+    const bool writes_chunks = backward
+                                   ? sgb_heads_are_aligned(&args->dq) && sgb_heads_are_aligned(&args->dk) &&
+                                         sgb_heads_are_aligned(&args->dv)
+                                   : sgb_heads_are_aligned(&args->out);
+    bool fits = sgb_has_wgmma(device) && suits_decoding(args) && writes_chunks && !args->mask.base &&
+                !sgb_changes_scores(args) && !args->first_positions &&
+                !(args->block_table && (args->key_starts || args->page_size.value % 128));
     for (int tensor = !backward; tensor < 3 + backward; tensor++)
-        suits = suits && describe_map(args, tensor, 64, &map);
-    return suits;
+        fits = fits && describe_map(args, tensor, 64, &map);
+    return fits;
 }
 
 // The most segments that the keys of one tile can touch.
@@ -73,22 +89,48 @@ static int64_t count_segments(const SgbOnlineArgs *args) {
 
 static void choose_splits(SgbPlanner *planner, const SgbOnlineArgs *args, Choice *choice) {
     const int64_t segments = count_segments(args);
-    const int64_t bytes = sgb_times(sgb_online_rows(args), segments * (args->v_head_dim + 2) * 4);
-    const bool decodes = (int64_t)args->queries * args->group.value <= 16;
-    const bool leaves_room =
-        count_tiles(args, choice->variant, SGB_ONLINE_FORWARD) < 2 * planner->device->multiprocessors;
-    if ((decodes || leaves_room) && args->keys > SGB_ONLINE_SEGMENT && segments <= MOST_SPLITS && bytes > 0 &&
+    const int64_t bytes = sgb_times(sgb_online_rows(args), segments * sgb_segment_bytes(args));
+    const int64_t tiles = count_tiles(args, choice->variant, SGB_ONLINE_FORWARD);
+    const bool fills_gpu = 2 * tiles >= 3 * planner->device->multiprocessors;
+    // When decoding, one long sequence would outlast the rest.
+    const bool may_straggle = has_few_rows(args) && segments > FEW_SEGMENTS;
+    if ((may_straggle || !fills_gpu) && args->keys > SGB_ONLINE_SEGMENT && segments <= MOST_SPLITS &&
+        bytes > 0 && tiles > 0 && (int64_t)args->batch * args->heads * args->queries <= SGB_MAX_UNITS &&
         bytes <= sgb_min(sgb_spare_bytes(planner), MOST_PARTIAL_BYTES)) {
         choice->splits = (int32_t)segments;
         choice->partials = sgb_reserve(planner, bytes);
     }
 }
 
-// Of the totals of wgmma's widest forward pass, which has no room for them in shared memory.
-static int64_t total_bytes(const SgbDevice *device, const SgbOnlineArgs *args) {
-    const bool needed =
-        sgb_max(args->head_dim, args->v_head_dim) > SGB_ONLINE_SLICE && args->keys > SGB_ONLINE_SEGMENT;
-    return needed ? device->multiprocessors * (int64_t)(128 * 256 * sizeof(float)) : 0;
+// Of a forward pass that has no room for its totals in shared memory, and keeps them in the workspace.
+static bool has_outside_totals(const SgbOnlineArgs *args, const SgbOnlineVariant *v) {
+    return v->kind != SGB_ONLINE_DECODING && v->tilings[SGB_ONLINE_FORWARD].wide && count_segments(args) > 1;
+}
+
+// Persistent blocks take several tiles each. A multiprocessor holds 128 rows of them or more.
+static int64_t count_persistent(const SgbDevice *device, const SgbOnlineArgs *args,
+                                const SgbOnlineVariant *v) {
+    return sgb_min(count_tiles(args, v, SGB_ONLINE_FORWARD),
+                   device->multiprocessors * sgb_ceil_div(8, v->tilings[SGB_ONLINE_FORWARD].warps));
+}
+
+static int64_t total_bytes(const SgbDevice *device, const SgbOnlineArgs *args, const SgbOnlineVariant *v) {
+    const int64_t each =
+        16LL * v->tilings[SGB_ONLINE_FORWARD].warps * sgb_online_slice(v, SGB_ONLINE_FORWARD) * 4;
+    return has_outside_totals(args, v) ? count_persistent(device, args, v) * each : 0;
+}
+
+static bool suits(const SgbPlanner *planner, const SgbOnlineArgs *args, bool backward,
+                  const SgbOnlineVariant *v) {
+    const bool forced = planner->force.variants, named = forced && !planner->force.by_backend;
+    const bool few_rows = !backward && has_few_rows(args);
+    if (v->kind == SGB_ONLINE_DECODING)
+        return !backward && (few_rows || named) && suits_decoding(args);
+    const bool has_room = backward || total_bytes(planner->device, args, v) <= sgb_spare_bytes(planner);
+    if (v->kind == SGB_ONLINE_PORTABLE)
+        return has_room || named;
+    // A few rows on a long cache want split-K, which wgmma's kernel lacks.
+    return (forced || (has_room && !few_rows)) && suits_wgmma(planner->device, args, backward);
 }
 
 // Takes the narrowest variant that holds a row. A wider one will do if its blocks have as many keys.
@@ -96,27 +138,22 @@ int32_t sgb_choose_online(SgbPlanner *planner, const SgbOnlineArgs *args, bool b
     const int width = (int)sgb_max(args->head_dim, args->v_head_dim);
     Choice *chosen = choice;
     *chosen = (Choice){0};
-    // A few rows on a long cache want split-K, which wgmma's kernel lacks.
-    const bool few_rows =
-        !backward && !planner->force.variants && (int64_t)args->queries * args->group.value <= 32;
-    const int64_t totals = backward ? 0 : total_bytes(planner->device, args);
-    const bool wgmma = !few_rows && (planner->force.variants || totals <= sgb_spare_bytes(planner)) &&
-                       suits_wgmma(planner->device, args, backward);
+    chosen->mask_rows = sgb_lay_out_mask_ranges(args, &chosen->mask_ranges);
+    chosen->mask_ranges.base = sgb_reserve(planner, chosen->mask_rows * (int64_t)sizeof(SgbVisible));
     for (const SgbOnlineVariant *v = sgb_online_variants; v->name && !chosen->variant; v++)
         if ((v->tier == SGB_TIER_TENSOR) == args->on_tensor_cores && v->head_dim >= width &&
-            (wgmma || !v->wgmma) && sgb_online_block(v->head_dim) == sgb_online_block(width) &&
-            sgb_force_allows(&planner->force, SGB_FIRST_ONLINE_VARIANT + (int)(v - sgb_online_variants)))
+            sgb_online_block(v->head_dim) == sgb_online_block(width) &&
+            sgb_force_allows(&planner->force, SGB_FIRST_ONLINE_VARIANT + (int)(v - sgb_online_variants)) &&
+            suits(planner, args, backward, v))
             chosen->variant = v;
     if (!chosen->variant)
         return sgb_uncovered(&planner->force, "this attention of contract 2, with a head_dim of %d", width);
-    chosen->mask_rows = sgb_lay_out_mask_ranges(args, &chosen->mask_ranges);
-    chosen->mask_ranges.base = sgb_reserve(planner, chosen->mask_rows * (int64_t)sizeof(SgbVisible));
     if (backward)
         chosen->facts = sgb_reserve(planner, sgb_online_rows(args) * (int64_t)sizeof(SgbQueryFacts));
-    else if (chosen->variant->wgmma)
-        chosen->partials = sgb_reserve(planner, totals);
-    else
+    else if (chosen->variant->kind != SGB_ONLINE_WGMMA)
         choose_splits(planner, args, chosen);
+    if (!backward && !chosen->splits)
+        chosen->partials = sgb_reserve(planner, total_bytes(planner->device, args, chosen->variant));
     return SGB_OK;
 }
 
@@ -132,36 +169,81 @@ static void emit_rows(SgbSink *sink, SgbOnlineArgs *args, int job, int64_t rows)
     sgb_emit(sink, SGB_FAMILY_ATTENTION, &step);
 }
 
+static void emit_merge(SgbSink *sink, const SgbOnlineArgs *args) {
+    SgbStep step;
+    sgb_start_step(&step, SGB_ONLINE_MERGE_SLOT, args, sizeof *args);
+    step.support = true;
+    step.block[0] = 32 * (uint32_t)sgb_ceil_div(args->v_head_dim, 32);
+    step.grid[0] = (uint32_t)(args->batch * args->heads * args->queries);
+    sgb_emit(sink, SGB_FAMILY_ATTENTION, &step);
+}
+
+static void emit_step(SgbSink *sink, SgbStep *step, const SgbOnlineVariant *v, SgbOnlinePass pass,
+                      int64_t blocks) {
+    step->grid[0] = (uint32_t)blocks;
+    step->block[0] = (uint32_t)sgb_online_threads(v, pass);
+    step->shared_bytes = (uint32_t)sgb_max(step->shared_bytes, sgb_online_shared_bytes(v, pass));
+    if (blocks)
+        sgb_emit(sink, SGB_FAMILY_ATTENTION, step);
+}
+
 static void emit_tiles(SgbSink *sink, const SgbOnlineArgs *args, const SgbOnlineVariant *v,
                        SgbOnlinePass pass) {
     const int64_t columns = pass == SGB_ONLINE_FORWARD ? args->v_head_dim
                             : pass == SGB_ONLINE_DQ    ? args->head_dim
                                                        : sgb_max(args->head_dim, args->v_head_dim);
     SgbStep step;
-    const int slot = sgb_online_slot(v, pass, args->type);
-    const int64_t tiles = count_tiles(args, v, pass);
-    const bool forward = pass == SGB_ONLINE_FORWARD;
-    if (v->wgmma)
-        sgb_start_step(&step, slot, &(SgbTmaOnlineArgs){.args = *args}, sizeof(SgbTmaOnlineArgs));
-    else
-        sgb_start_step(&step, slot, args, sizeof *args);
-    for (int tensor = forward; v->wgmma && tensor < 4 - forward; tensor++)
-        describe_map(args, tensor, v->tilings[pass].step, &step.maps[step.map_count++]);
-    step.grid[0] = (uint32_t)(v->wgmma && forward ? sgb_min(tiles, sink->device->multiprocessors) : tiles);
-    step.grid[1] = v->wgmma && pass == SGB_ONLINE_DKV && v->head_dim > SGB_ONLINE_SLICE
-                       ? 2
-                       : (uint32_t)sgb_max(args->splits, 1);
-    step.grid[2] = v->wgmma ? 1 : (uint32_t)sgb_ceil_div(columns, SGB_ONLINE_SLICE);
-    step.block[0] = (uint32_t)sgb_online_threads(v, pass);
-    step.shared_bytes = (uint32_t)sgb_online_shared_bytes(v, pass);
-    if (step.grid[0])
-        sgb_emit(sink, SGB_FAMILY_ATTENTION, &step);
+    sgb_start_step(&step, sgb_online_slot(v, pass, args->type), args, sizeof *args);
+    step.grid[1] = (uint32_t)sgb_max(args->splits, 1);
+    step.grid[2] = (uint32_t)sgb_ceil_div(columns, sgb_online_slice(v, pass));
+    const bool persists = pass == SGB_ONLINE_FORWARD && !args->splits && has_outside_totals(args, v);
+    emit_step(sink, &step, v, pass,
+              persists ? count_persistent(sink->device, args, v) : count_tiles(args, v, pass));
+}
+
+// A cache is often far from full, so a large grid gives each block several segments instead of growing. A
+// small one shares out the atoms of V too, although each block then reads all of K.
+static void emit_decoding(SgbSink *sink, SgbOnlineArgs *args, const SgbOnlineVariant *v) {
+    const SgbOnlinePass pass = SGB_ONLINE_FORWARD;
+    const int64_t tiles = count_tiles(args, v, pass), room = sink->device->multiprocessors;
+    const int64_t atoms = sgb_ceil_div(args->v_head_dim, 64), splits = sgb_max(args->splits, 1);
+    const int64_t rounds = sgb_max(tiles * splits / (MOST_WAVES * room), 1);
+    const int64_t own_atoms =
+        sgb_min(sgb_max(sgb_ceil_div(tiles * splits * atoms, room), 1), sgb_online_slice(v, pass) / 64);
+    const int64_t least = sgb_online_shared_bytes(v, pass), stage_bytes = v->tilings[pass].step * 128LL;
+    SgbStep step;
+    const int64_t rows = sgb_ceil_div(splits, rounds), slices = sgb_ceil_div(atoms, own_atoms);
+    // A block with a multiprocessor to itself gets more stages. Under PDL that also keeps others off it.
+    const int64_t extra = tiles * rows * slices <= room
+                              ? sgb_min((sink->device->shared_bytes - least) / stage_bytes, MOST_EXTRA_STAGES)
+                              : 0;
+    args->own_columns = (int32_t)(64 * own_atoms);
+    args->stages = v->tilings[pass].stages + (int32_t)extra;
+    sgb_start_step(&step, sgb_online_slot(v, pass, args->type), args, sizeof *args);
+    step.grid[1] = (uint32_t)rows;
+    step.grid[2] = (uint32_t)slices;
+    step.shared_bytes = (uint32_t)(least + extra * stage_bytes);
+    emit_step(sink, &step, v, pass, tiles);
+}
+
+static void emit_wgmma(SgbSink *sink, const SgbOnlineArgs *args, const SgbOnlineVariant *v, bool backward) {
+    const SgbOnlinePass pass = backward ? SGB_ONLINE_DQ : SGB_ONLINE_FORWARD;
+    const int64_t key_blocks =
+        count_tiles(args, v, SGB_ONLINE_DKV) * (v->tilings[SGB_ONLINE_DKV].wide ? 2 : 1);
+    const SgbTmaOnlineArgs all = {.args = *args, .key_blocks = (int32_t)key_blocks};
+    SgbStep step;
+    sgb_start_step(&step, sgb_online_slot(v, pass, args->type), &all, sizeof all);
+    for (int tensor = !backward; tensor < 3 + backward; tensor++)
+        describe_map(args, tensor, sgb_online_box_rows(v, pass), &step.maps[step.map_count++]);
+    emit_step(sink, &step, v, pass,
+              backward ? key_blocks + count_tiles(args, v, pass) : count_persistent(sink->device, args, v));
 }
 
 void sgb_emit_online(SgbSink *sink, const SgbOnlineArgs *problem, bool backward, const void *choice) {
     const Choice *chosen = choice;
     SgbOnlineArgs args = *problem;
-    const int64_t rows = (int64_t)args.batch * args.heads * args.queries;
+    const SgbOnlineVariant *v = chosen->variant;
+    const int64_t heads = (int64_t)args.batch * args.heads;
     args.mask_ranges = chosen->mask_ranges;
     args.mask_ranges.base += sink->workspace;
     args.facts = sink->workspace + chosen->facts;
@@ -169,12 +251,19 @@ void sgb_emit_online(SgbSink *sink, const SgbOnlineArgs *problem, bool backward,
     args.splits = chosen->splits;
     emit_rows(sink, &args, SGB_APPEND_KEYS, (int64_t)args.batch * args.num_kv_heads * args.new_keys);
     emit_rows(sink, &args, SGB_SCAN_MASK, chosen->mask_rows);
-    if (backward) {
-        emit_rows(sink, &args, SGB_PREPARE_BACKWARD, rows);
-        emit_tiles(sink, &args, chosen->variant, SGB_ONLINE_DKV);
-        emit_tiles(sink, &args, chosen->variant, SGB_ONLINE_DQ);
+    if (backward)
+        emit_rows(sink, &args, SGB_PREPARE_BACKWARD,
+                  heads * sgb_ceil_div(args.queries, SGB_PREPARED_QUERIES));
+    if (v->kind == SGB_ONLINE_WGMMA) {
+        emit_wgmma(sink, &args, v, backward);
+    } else if (v->kind == SGB_ONLINE_DECODING) {
+        emit_decoding(sink, &args, v);
+    } else if (backward) {
+        emit_tiles(sink, &args, v, SGB_ONLINE_DKV);
+        emit_tiles(sink, &args, v, SGB_ONLINE_DQ);
     } else {
-        emit_tiles(sink, &args, chosen->variant, SGB_ONLINE_FORWARD);
-        emit_rows(sink, &args, SGB_MERGE_SEGMENTS, args.splits ? rows : 0);
+        emit_tiles(sink, &args, v, SGB_ONLINE_FORWARD);
     }
+    if (args.splits)
+        emit_merge(sink, &args);
 }
