@@ -1,19 +1,23 @@
 #!/usr/bin/env python3
 """Times contract 2's attention beside the faster of PyTorch's cuDNN and FlashAttention back ends.
 
-Usage: bench_attention.py [forward] [training] [decoding] [window]
+Usage: bench_attention.py [forward] [training] [decoding] [window] [mma]
 """
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import statistics
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
+from unittest import mock
 
 import torch
+from sgemm_bi import _c
 from sgemm_bi.flash_attn import flash_attn_func, flash_attn_with_kvcache
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -129,7 +133,8 @@ def report(name: str, rows: Iterator[Row]) -> None:
         print(
             f"{group}: {statistics.geometric_mean(best):.2f} of the faster one's speed, "
             f"worst {min(best):.2f}; "
-            f"{statistics.geometric_mean(flash_alone):.2f} of FlashAttention's"
+            f"{statistics.geometric_mean(flash_alone):.2f} of FlashAttention's, "
+            f"worst {min(flash_alone):.2f}"
         )
 
 
@@ -143,11 +148,24 @@ def window() -> None:
         )
 
 
+def forced_mma() -> None:
+    """The kernels of every GPU but Hopper."""
+    name = ctypes.create_string_buffer(b"mma")
+    forced: dict[str, Any] = {
+        call: partial(getattr(_c, call), force=ctypes.addressof(name))
+        for call in ("attention", "attention_backward")
+    }
+    with mock.patch.multiple(_c, **forced):
+        report("Forward on mma.sync", prefill(False))
+        report("Forward and backward on mma.sync", prefill(True))
+
+
 SUITES: dict[str, Callable[[], None]] = {
     "forward": lambda: report("Forward", prefill(False)),
     "training": lambda: report("Forward and backward", prefill(True)),
     "decoding": lambda: report("Decoding", decoding()),
     "window": window,
+    "mma": forced_mma,
 }
 
 if __name__ == "__main__":
