@@ -23,6 +23,7 @@ class Field:
 
     name: str
     type: str
+    count: int = 0  # of an array of numbers
 
 
 class Interface:
@@ -40,24 +41,41 @@ class Interface:
         for declaration in self.bodies[name].split(";")[:-1]:
             kind, names = declaration.replace("const ", "").split(maxsplit=1)
             for each in names.split(","):
-                found.append(Field(each.strip(" *\n"), "uint64_t" if "*" in each else kind))
+                field, _, size = each.strip(" *\n]").partition("[SGB_")
+                count = int(dict(CONSTANT.findall(self.text))[size]) if size else 0
+                found.append(Field(field, "uint64_t" if "*" in each else kind, count))
         return found
 
     def leaves(self, name: str) -> list[tuple[str, str]]:
         """The path and the `struct` code of each number in it."""
-        return [
-            (f"{field.name}.{path}".rstrip("."), code)
-            for field in self.fields(name)
-            for path, code in (
-                [("", CODES[field.type])] if field.type in CODES else self.leaves(field.type)
-            )
-        ]
+        found = []
+        for field in self.fields(name):
+            if field.type in CODES:
+                paths = [f"{field.name}[{i}]" for i in range(field.count)] or [field.name]
+                found += [(path, CODES[field.type]) for path in paths]
+            else:
+                found += [(f"{field.name}.{path}", code) for path, code in self.leaves(field.type)]
+        return found
+
+    def values(self, name: str, owner: str = "") -> list[str]:
+        """The arguments that pack its fields, which are attributes of `owner` or else variables."""
+        found = []
+        for field in self.fields(name):
+            if field.type not in CODES and any(each.count for each in self.fields(field.type)):
+                found += self.values(field.type, f"{owner}{field.name}.")
+            else:
+                found.append(
+                    "*" * (field.type not in CODES or field.count > 0) + owner + field.name
+                )
+        return found
 
     def format(self, name: str) -> str:
         return "=" + "".join(code for _, code in self.leaves(name))
 
 
 def parameter(field: Field) -> str:
+    if field.count:
+        return f"{field.name}: tuple[int, ...] = (0,) * {field.count}"
     if field.type not in CODES:
         return f"{field.name}: {field.type[3:]} = _NO_{field.type[3:].upper()}"
     return f"{field.name}: {'float' if field.type == 'float' else 'int'} = 0"
@@ -77,7 +95,7 @@ def python_module(interface: Interface) -> str:
         lines.append(f"_NO_{name[3:].upper()} = {name[3:]}()")
     for call, name in interface.calls.items():
         fields, form = interface.fields(name)[1:], interface.format(name)
-        values = ", ".join("*" * (field.type not in CODES) + field.name for field in fields)
+        values = ", ".join(interface.values(name)[1:])
         lines += [
             f"_pack_{call} = struct.Struct({form!r}).pack",
             f"def {call}(*, {', '.join(map(parameter, fields))}) -> Call:",
