@@ -30,6 +30,8 @@ typedef struct SgbRows {
     float epsilon;
     int32_t reserved;  /* must be 0 */
     const char *force; /* as in SgbEngineOptions, for this call alone */
+    int32_t contract;  /* 1 by default, or 2, which sums on a pairwise tree and may need workspace */
+    int32_t squared;   /* 1 for a forward sum or mean of the squares, under contract 2 */
 } SgbRows;
 
 /* It writes `mean` and `rstd` if they are given. */

@@ -139,6 +139,7 @@ TEST(rows_keeps_its_layout) {
     AT(rstd, 48, 8); AT(grad, 56, 8); AT(dweight, 64, 8); AT(dbias, 72, 8); AT(rows, 80, 8);
     AT(length, 88, 8); AT(inner, 96, 8); AT(operation, 104, 4); AT(dtype, 108, 4); AT(out_dtype, 112, 4);
     AT(parameter_dtype, 116, 4); AT(epsilon, 120, 4); AT(reserved, 124, 4); AT(force, 128, 8);
+    AT(contract, 136, 4); AT(squared, 140, 4);
 }
 
 TEST(heads_keeps_its_layout) {

@@ -9,13 +9,15 @@ typedef struct {
     bool backward;
     Values values;
     uint64_t seed;
-    bool timed; // otherwise every buffer starts one element off its alignment
+    bool timed, aligned; // otherwise every buffer starts one element off its alignment
+    bool alike;          // all buffers have one type
 } Sample;
 
 static void *add(Case *c, const Sample *s, const char *name, const uint64_t *field, int type, int64_t count,
                  bool written) {
     const int size = sgb_type_size(type);
-    void *first = (written ? case_output : case_input)(c, name, field, count * size, s->timed ? 0 : size);
+    void *first =
+        (written ? case_output : case_input)(c, name, field, count * size, s->timed || s->aligned ? 0 : size);
     if (!written && s->timed)
         fill_quickly(c, first, type, count, (uint64_t)c->count);
     else if (!written)
@@ -42,8 +44,8 @@ static void rows_case(Case *c, Sample s) {
     const bool reduces = r->operation <= SGB_ROW_MEAN, layer = r->operation == SGB_ROW_LAYER_NORM,
                norm = layer || r->operation == SGB_ROW_RMS_NORM;
     r->inner = reduces && !backward ? r->inner : 1;
-    r->out_dtype = seed % 2 ? r->dtype : (int32_t)(seed / 2 % 3);
-    r->parameter_dtype = (int32_t)(seed / 6 % 3);
+    r->out_dtype = s.alike || seed % 2 ? r->dtype : (int32_t)(seed / 2 % 3);
+    r->parameter_dtype = s.alike ? r->dtype : (int32_t)(seed / 6 % 3);
     r->epsilon = 1e-5F;
     case_describe(c, "operation %d, %d x %d x %d %s, values %d", r->operation, (int)r->rows, (int)r->length,
                   (int)r->inner, type_name(r->dtype), s.values);
@@ -91,6 +93,27 @@ static bool make_random(Case *c, Draw *draw) {
     return true;
 }
 
+// Lengths lie either side of each power of two, and some take several launches.
+static bool make_on_tree(Case *c, Draw *draw) {
+    uint64_t *random = &draw->random;
+    const int lap = draw->index / SORTS, bits = lap < 12 ? lap + 2 : draw->small ? 12 : lap + 4;
+    Sample s = of_sort(draw->index);
+    s.sizes.contract = 2;
+    s.sizes.squared = !s.backward && s.sizes.operation <= SGB_ROW_MEAN && random_one_in(random, 3);
+    s.sizes.length = (1 << bits) + (lap % 3 ? 8 * random_between(random, -1, 1) * (bits > 3)
+                                            : random_between(random, -3, 3));
+    s.sizes.rows = random_size(random, (int)sgb_max((draw->small ? 12 : 16) - bits, 2));
+    s.sizes.inner =
+        lap % 2 || bits > 13 ? 1 : 1 + random_size(random, s.sizes.rows > 8 || draw->small ? 2 : 9);
+    s.values = random_values(random);
+    s.seed = random_bits(random);
+    s.alike = lap % 3 == 1 || (lap > 2 && lap % 3 == 2 && random_one_in(random, 2)); // with whole runs
+    s.aligned = s.alike || random_one_in(random, 2);
+    s.sizes.inner *= s.alike && s.sizes.inner > 1 ? 8 : 1;
+    rows_case(c, s);
+    return true;
+}
+
 static bool make_digested(Case *c, Draw *draw) {
     const int i = draw->index;
     Sample s = of_sort(i);
@@ -98,6 +121,7 @@ static bool make_digested(Case *c, Draw *draw) {
     s.sizes.length = i % 5 ? 700 : 7;
     s.sizes.inner = 1 + i % 7 / 5;
     s.values = (Values)(i / SORTS);
+    s.sizes.contract = 2 * draw->row->provisional;
     s.seed = 37 * (uint64_t)i;
     rows_case(c, s);
     return true;
@@ -118,11 +142,15 @@ static bool make_timed(Case *c, Draw *draw) {
     const int operation = draw->index / 2, backward = draw->index % 2;
     if (!NAMES[operation][backward])
         return false;
-    rows_case(c,
-              (Sample){{.rows = s.m, .length = s.k, .inner = s.n, .operation = operation, .dtype = SGB_BF16},
-                       backward,
-                       .seed = ALL_BF16,
-                       .timed = true});
+    rows_case(c, (Sample){{.rows = s.m,
+                           .length = s.k,
+                           .inner = s.n,
+                           .operation = operation,
+                           .dtype = SGB_BF16,
+                           .contract = draw->row->option},
+                          backward,
+                          .seed = ALL_BF16,
+                          .timed = true});
     c->label = (Label){NAMES[operation][backward],       SGB_BF16, SGB_TIER_SCALAR, s.m, s.k,
                        ((SgbRows *)c->descriptor)->inner};
     c->label.bytes = case_bytes(c);
@@ -134,4 +162,7 @@ static bool make_timed(Case *c, Draw *draw) {
 const Row rows_rows[] = {{"random shapes", EACH_VARIANT, make_random, 16 * SORTS, 109},
                          {"digest", DIGESTED, make_digested, SORTS *VALUES_KINDS},
                          {"rows", TIMED, make_timed, 2 * OPERATIONS, .shapes = SHAPES},
+                         {"contract 2", EACH_VARIANT, make_on_tree, 16 * SORTS, 109},
+                         {"digest", DIGESTED, make_digested, SORTS *VALUES_KINDS, .provisional = true},
+                         {"rows-2", TIMED, make_timed, 2 * OPERATIONS, .option = 2, .shapes = SHAPES},
                          {NULL}};

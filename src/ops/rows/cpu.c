@@ -56,6 +56,10 @@ SGB_FUSED_TASK(run_row)
 
 int32_t sgb_cpu_rows(const SgbCpu *cpu, const void *problem) {
     const SgbRowProblem *p = problem;
+    if (p->on_tree) {
+        sgb_cpu_tree(cpu, p);
+        return SGB_OK;
+    }
     for (const SgbRowArgs *args = p->parts; args < p->parts + p->count; args++)
         sgb_cpu_for(cpu, args->rows * args->inner, SGB_ROW_LANES + 4 * args->length, run_row_for(cpu), args);
     return SGB_OK;

@@ -6,7 +6,7 @@
 
 // A row kernel's slot is 2 (3 operation + type) + by_block. Unless it is specialised, it takes all forward or
 // all backward operations, and has the slot of the first.
-enum { SLOT_COLUMNS = 2 * 3 * SGB_WEIGHT_GRADIENT };
+enum { SLOT_COLUMNS = SGB_FIRST_TREE_SLOT - 1 };
 enum {
     MOST_BLOCKS = 1 << 24,
     COLUMN_THREADS = 512,
@@ -14,12 +14,11 @@ enum {
     LONGEST_FOR_A_WARP = 1024
 };
 
-// What takes a row or an output: a warp, a block, or threads that go down its column.
-typedef enum { BY_WARP, BY_BLOCK, BY_COLUMN, VARIANTS } Variant;
-static const char *const NAMES[VARIANTS + 1] = {"rows_warp", "rows_block", "column_sums"};
+const char *const sgb_row_variants[] = {"rows_warp",  "rows_block", "column_sums",
+                                        "tree_teams", "tree_folds", NULL};
 
 static int count_slots(void) {
-    return SLOT_COLUMNS + 1;
+    return SGB_ROW_SLOTS;
 }
 
 static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
@@ -28,9 +27,11 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
                                              "layer_norm", "softmax", "log_softmax"};
     const int type = slot / 2 % 3, operation = slot / 6;
     const bool backward = operation >= SGB_SUM_BACK;
+    if (slot >= SGB_FIRST_TREE_SLOT)
+        return sgb_describe_tree(slot, spec);
     if (slot == SLOT_COLUMNS) {
         sgb_start_spec(spec, SGB_FAMILY_ROWS, slot, "column_sums", "rows/column_sums.cu");
-        sgb_name_variant(spec, NAMES[BY_COLUMN], "");
+        sgb_name_variant(spec, sgb_row_variants[SGB_BY_COLUMN], "");
         spec->info.threads = COLUMN_THREADS;
         return true;
     }
@@ -41,7 +42,7 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
              slot & 1 ? "block" : "warp", TYPES[type]);
     if (device->specialized)
         sgb_specialize(spec, OPERATIONS[operation % SGB_SUM_BACK]);
-    sgb_name_variant(spec, NAMES[slot & 1], "");
+    sgb_name_variant(spec, sgb_row_variants[slot & 1], "");
     spec->info.dtypes = 1U << type;
     sgb_define(spec, "TYPE", type);
     sgb_define(spec, "FIRST_OPERATION", operation);
@@ -51,7 +52,7 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
 }
 
 static SgbVariantName name_variant(int index) {
-    return (SgbVariantName){NAMES[index], "", SGB_ANY_TIER};
+    return (SgbVariantName){sgb_row_variants[index], "", SGB_ANY_TIER};
 }
 
 const SgbKernelTable sgb_rows_kernels = {count_slots, describe, name_variant};
@@ -78,32 +79,40 @@ static bool needs_columns(const SgbRowArgs *args) {
     return args->inner > 1 || args->operation == SGB_WEIGHT_GRADIENT;
 }
 
-static Variant fastest(const SgbRowArgs *args) {
+static SgbRowVariant fastest(const SgbRowArgs *args) {
     if (needs_columns(args) || (args->operation <= SGB_MEAN && args->length <= OWN))
-        return BY_COLUMN;
-    return args->length > LONGEST_FOR_A_WARP ? BY_BLOCK : BY_WARP;
+        return SGB_BY_COLUMN;
+    return args->length > LONGEST_FOR_A_WARP ? SGB_BY_BLOCK : SGB_BY_WARP;
 }
 
-// The choice is the first part's Variant. A norm's parameter gradients after it are never forced.
+// The choice is the first part's SgbRowVariant. A norm's parameter gradients after it are never forced.
 int32_t sgb_choose_rows(SgbPlanner *planner, const void *problem, void *choice) {
     const SgbRowArgs *args = ((const SgbRowProblem *)problem)->parts;
+    if (((const SgbRowProblem *)problem)->on_tree)
+        return sgb_choose_tree(planner, problem, choice);
     const uint64_t forced = planner->force.variants;
-    const Variant variant = forced ? (Variant)__builtin_ctzll(forced) : fastest(args);
-    if (variant == BY_COLUMN ? !needs_columns(args) && args->operation > SGB_MEAN : needs_columns(args))
+    const SgbRowVariant variant = forced ? (SgbRowVariant)__builtin_ctzll(forced) : fastest(args);
+    if (variant > SGB_BY_COLUMN)
+        return sgb_uncovered(&planner->force, "this operation, which has no sum on contract 2's tree");
+    if (variant == SGB_BY_COLUMN ? !needs_columns(args) && args->operation > SGB_MEAN : needs_columns(args))
         return sgb_uncovered(&planner->force, "this operation with an inner size of %" PRId64, args->inner);
-    *(Variant *)choice = variant;
+    *(SgbRowVariant *)choice = variant;
     return SGB_OK;
 }
 
 void sgb_emit_rows(SgbSink *sink, const void *problem, const void *choice) {
     const SgbRowProblem *p = problem;
+    if (p->on_tree) {
+        sgb_emit_tree(sink, p, choice);
+        return;
+    }
     for (int i = 0; i < p->count; i++) {
-        const Variant variant = i == 0 ? *(const Variant *)choice : fastest(&p->parts[i]);
+        const SgbRowVariant variant = i == 0 ? *(const SgbRowVariant *)choice : fastest(&p->parts[i]);
         SgbStep step;
-        if (variant == BY_COLUMN)
+        if (variant == SGB_BY_COLUMN)
             start_columns(&step, &p->parts[i]);
         else
-            start_rows(&step, sink->device, &p->parts[i], variant == BY_BLOCK);
+            start_rows(&step, sink->device, &p->parts[i], variant == SGB_BY_BLOCK);
         sgb_emit(sink, SGB_FAMILY_ROWS, &step);
     }
 }
