@@ -8,6 +8,7 @@
 #include "sgemm_bi/binary.h"
 #include "sgemm_bi/core.h"
 #include "sgemm_bi/dense.h"
+#include "sgemm_bi/elementwise.h"
 #include "sgemm_bi/engine.h"
 #include "sgemm_bi/grouped.h"
 #include "sgemm_bi/kernels.h"

@@ -142,6 +142,18 @@ TEST(rows_keeps_its_layout) {
     AT(contract, 136, 4); AT(squared, 140, 4);
 }
 
+TEST(operand_keeps_its_layout) {
+    typedef SgbOperand Struct;
+    AT(base, 0, 8); AT(strides, 8, 64); AT(dtype, 72, 4); AT(value, 76, 4);
+}
+
+TEST(elementwise_keeps_its_layout) {
+    typedef SgbElementwise Struct;
+    AT(size, 0, 8); AT(out, 8, 80); AT(a, 88, 80); AT(b, 168, 80); AT(c, 248, 80); AT(sizes, 328, 64);
+    AT(rank, 392, 4); AT(function, 396, 4); AT(p, 400, 4); AT(q, 404, 4); AT(r, 408, 4);
+    AT(reserved, 412, 4); AT(force, 416, 8);
+}
+
 TEST(heads_keeps_its_layout) {
     typedef SgbHeads Struct;
     AT(base, 0, 8); AT(batch_stride, 8, 8); AT(head_stride, 16, 8); AT(row_stride, 24, 8);
@@ -217,6 +229,8 @@ int main(void) {
         cmocka_unit_test(qr_apply_keeps_its_layout),
         cmocka_unit_test(qr_materialize_keeps_its_layout),
         cmocka_unit_test(rows_keeps_its_layout),
+        cmocka_unit_test(operand_keeps_its_layout),
+        cmocka_unit_test(elementwise_keeps_its_layout),
         cmocka_unit_test(heads_keeps_its_layout),
         cmocka_unit_test(attention_keeps_its_layout),
         cmocka_unit_test(grouped_product_keeps_its_layout),
