@@ -15,6 +15,7 @@
 #include "sgemm_bi/plan.h"
 #include "sgemm_bi/qr.h"
 #include "sgemm_bi/quantized.h"
+#include "sgemm_bi/random.h"
 #include "sgemm_bi/rows.h"
 
 #endif

@@ -154,6 +154,12 @@ TEST(elementwise_keeps_its_layout) {
     AT(reserved, 412, 4); AT(force, 416, 8);
 }
 
+TEST(random_keeps_its_layout) {
+    typedef SgbRandom Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(seed, 16, 8); AT(count, 24, 8); AT(least, 32, 8); AT(most, 40, 8);
+    AT(distribution, 48, 4); AT(dtype, 52, 4); AT(p, 56, 4); AT(q, 60, 4); AT(force, 64, 8);
+}
+
 TEST(heads_keeps_its_layout) {
     typedef SgbHeads Struct;
     AT(base, 0, 8); AT(batch_stride, 8, 8); AT(head_stride, 16, 8); AT(row_stride, 24, 8);
@@ -231,6 +237,7 @@ int main(void) {
         cmocka_unit_test(rows_keeps_its_layout),
         cmocka_unit_test(operand_keeps_its_layout),
         cmocka_unit_test(elementwise_keeps_its_layout),
+        cmocka_unit_test(random_keeps_its_layout),
         cmocka_unit_test(heads_keeps_its_layout),
         cmocka_unit_test(attention_keeps_its_layout),
         cmocka_unit_test(grouped_product_keeps_its_layout),

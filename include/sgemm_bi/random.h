@@ -1,0 +1,29 @@
+/* Random numbers of contract 2 (SGB_FAMILY_RANDOM). An element depends on the seed and its index alone, and
+ * is the same on every GPU and on the CPU. */
+#ifndef SGEMM_BI_RANDOM_H
+#define SGEMM_BI_RANDOM_H
+
+#include "plan.h"
+
+#define SGB_FAMILY_RANDOM 0x100U
+
+#define SGB_RANDOM_UNIFORM 0   /* from p to below q */
+#define SGB_RANDOM_NORMAL 1    /* with the mean p and the standard deviation q */
+#define SGB_RANDOM_BERNOULLI 2 /* SGB_BOOL, true with the probability p */
+#define SGB_RANDOM_INTEGERS 3  /* SGB_I64, from `least` to `most`, both included */
+
+typedef struct SgbRandom {
+    uint64_t size;
+    uint64_t out; /* [count] */
+    uint64_t seed;
+    int64_t count;
+    int64_t least, most;
+    int32_t distribution, dtype;
+    float p, q;
+    const char *force; /* a CPU's instruction set, as in SgbEngineOptions, for this call alone */
+} SgbRandom;
+
+SGB_API int32_t sgb_random(const SgbEngine *engine, const SgbRandom *call, const SgbLaunch *launch);
+SGB_API int32_t sgb_random_plan(const SgbEngine *engine, const SgbRandom *call, SgbPlan **plan);
+
+#endif

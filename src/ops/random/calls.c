@@ -1,0 +1,119 @@
+// Random numbers: the entry point, the CPU's loops and the launch.
+#include "sgemm_bi/random.h"
+
+#include "cpu/runs.h"
+#include "random/args.h"
+#include "runtime/operation.h"
+
+_Static_assert(SGB_NORMAL == SGB_RANDOM_NORMAL && SGB_INTEGERS == SGB_RANDOM_INTEGERS,
+               "kernels and callers number the distributions alike");
+
+static int32_t check_parameters(const SgbRandom *r) {
+    if (r->distribution == SGB_RANDOM_INTEGERS && r->least > r->most)
+        return sgb_fail(SGB_ERR_INVALID_ARG, "least is %" PRId64 ", but most is %" PRId64, r->least, r->most);
+    const char *needed =
+        r->distribution == SGB_RANDOM_UNIFORM && !(r->p <= r->q && isfinite(r->q - r->p))
+            ? "finite ends in order"
+        : r->distribution == SGB_RANDOM_NORMAL && !(r->q >= 0) ? "a deviation that is not negative"
+        : r->distribution == SGB_RANDOM_BERNOULLI && !(r->p >= 0 && r->p <= 1) ? "a probability from 0 to 1"
+                                                                               : NULL;
+    return needed ? sgb_fail(SGB_ERR_INVALID_ARG, "p is %g and q is %g, but the distribution needs %s", r->p,
+                             r->q, needed)
+                  : SGB_OK;
+}
+
+static int32_t check(const void *descriptor, void *problem, SgbOutline *outline) {
+    const SgbRandom *r = descriptor;
+    const bool truths = r->distribution == SGB_RANDOM_BERNOULLI,
+               integers = r->distribution == SGB_RANDOM_INTEGERS;
+    SGB_TRY(sgb_check_choice("distribution", r->distribution, 0, SGB_RANDOM_INTEGERS, "an SGB_RANDOM_"));
+    SGB_TRY(truths     ? sgb_check_choice("dtype", r->dtype, SGB_BOOL, SGB_BOOL, "SGB_BOOL")
+            : integers ? sgb_check_choice("dtype", r->dtype, SGB_I64, SGB_I64, "SGB_I64")
+                       : sgb_check_dtype("dtype", r->dtype));
+    SGB_TRY(sgb_check_not_negative("count", r->count));
+    SGB_TRY(check_parameters(r));
+    outline->guarantee = sgb_contract_2_order();
+    const uint64_t range = truths ? (uint64_t)(r->p * 0x1p32F) : (uint64_t)r->most - (uint64_t)r->least + 1;
+    *(SgbRandomArgs *)problem = (SgbRandomArgs){
+        r->out, r->seed, r->count, (uint64_t)r->least, range, r->distribution, r->dtype, r->p, r->q};
+    return sgb_writes(outline, sgb_matrix_region("out", r->out,
+                                                 truths     ? 1
+                                                 : integers ? 8
+                                                            : sgb_type_size(r->dtype),
+                                                 1, r->count, 0));
+}
+
+static inline void draw_run(uint64_t seed, int64_t first, uint32_t draw, uint32_t *words) {
+    for (int i = 0; i < SGB_CPU_RUN / 4; i++) {
+        const SgbWords drawn = sgb_draw(seed, first / 4 + i, draw);
+        for (int j = 0; j < 4; j++)
+            words[4 * i + j] = drawn.at[j];
+    }
+}
+
+static void fill_run(const void *problem, int64_t run) {
+    const SgbRandomArgs args = *(const SgbRandomArgs *)problem;
+    const int64_t first = run * SGB_CPU_RUN, size = sgb_type_size(args.type);
+    const int count = (int)sgb_min(args.count - first, SGB_CPU_RUN);
+    uint32_t words[SGB_CPU_RUN], more[SGB_CPU_RUN];
+    float values[SGB_CPU_RUN];
+    draw_run(args.seed, first, 0, words);
+    switch (args.distribution) {
+    case SGB_INTEGERS:
+        draw_run(args.seed, first, 1, more);
+        for (int i = 0; i < count; i++)
+            ((uint64_t *)sgb_pointer(args.out))[first + i] = sgb_integer(&args, words[i], more[i]);
+        return;
+    case SGB_BERNOULLI:
+        for (int i = 0; i < count; i++)
+            ((unsigned char *)sgb_pointer(args.out))[first + i] = words[i] < args.range;
+        return;
+    case SGB_NORMAL:
+        for (int i = 0; i < SGB_CPU_RUN; i += 2) {
+            values[i] = sgb_normal(args.p, args.q, words[i], words[i + 1], 0.0);
+            values[i + 1] = sgb_normal(args.p, args.q, words[i], words[i + 1], 1.0);
+        }
+        break;
+    default:
+        for (int i = 0; i < SGB_CPU_RUN; i++)
+            values[i] = sgb_uniform(args.type, args.p, args.q, words[i]);
+    }
+    sgb_store_run(args.type, args.out + (uint64_t)(first * size), size, count, values);
+}
+
+SGB_FUSED_TASK(fill_run)
+
+static int32_t on_cpu(const SgbCpu *cpu, const void *problem) {
+    sgb_cpu_for(cpu, sgb_ceil_div(((const SgbRandomArgs *)problem)->count, SGB_CPU_RUN), 4 * SGB_CPU_RUN,
+                fill_run_for(cpu), problem);
+    return SGB_OK;
+}
+
+static void emit(SgbSink *sink, const void *problem, const void *choice) {
+    const SgbRandomArgs *args = problem;
+    SgbStep step;
+    (void)choice;
+    sgb_start_step(&step, args->distribution, args, sizeof *args);
+    sgb_spread_over_cells(&step, 1, 1, sgb_ceil_div(args->count, 8));
+    sgb_emit(sink, SGB_FAMILY_RANDOM, &step);
+}
+
+static int count_slots(void) {
+    return SGB_DISTRIBUTIONS;
+}
+
+static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
+    static const char *const NAMES[] = {"random_uniform", "random_normal", "random_bernoulli",
+                                        "random_integers"};
+    (void)device;
+    sgb_start_spec(spec, SGB_FAMILY_RANDOM, slot, NAMES[slot], "random/random.cu");
+    sgb_define(spec, "DISTRIBUTION", slot);
+    return true;
+}
+
+SGB_DESCRIPTOR(SgbRandom, force, offsetof(SgbRandom, force), .out = 1);
+SGB_OPERATION(random, SgbRandom, SgbRandomArgs, SGB_FAMILY_RANDOM, check, on_cpu, NULL, emit);
+
+static const SgbKernelTable kernels = {count_slots, describe, sgb_no_variant};
+const SgbOp sgb_random_op = {"random", SGB_FAMILY_RANDOM, &kernels,
+                             (const SgbOperation *const[]){&random_operation, NULL}};

@@ -1,0 +1,33 @@
+// The cases of the random numbers.
+#include "harness/table.h"
+
+enum { DISTRIBUTIONS = SGB_RANDOM_INTEGERS + 1 };
+
+static bool make(Case *c, Draw *draw) {
+    static const char *const NAMES[] = {"uniform", "normal", "bernoulli", "integers"};
+    const int distribution = draw->index % DISTRIBUTIONS, lap = draw->index / DISTRIBUTIONS;
+    const bool timed = draw->row->use == TIMED;
+    uint64_t fixed = (uint64_t)draw->index, *random = draw->row->use == DIGESTED ? &fixed : &draw->random;
+    const int dtype = distribution == SGB_RANDOM_BERNOULLI  ? SGB_BOOL
+                      : distribution == SGB_RANDOM_INTEGERS ? SGB_I64
+                                                            : lap % 3;
+    const int size = dtype == SGB_BOOL ? 1 : dtype == SGB_I64 ? 8 : sgb_type_size(dtype);
+    SgbRandom *r = case_start(c, "random", &(SgbRandom){.distribution = distribution, .dtype = dtype});
+    r->seed = random_bits(random);
+    r->count = timed ? draw->shape.m * draw->shape.k : random_size(random, 13);
+    r->p = (float)(lap % 9) / 8;
+    r->q = r->p + 1.5F;
+    r->least = lap % 5 == 4 ? INT64_MIN : -lap;
+    r->most = lap % 5 == 4 ? INT64_MAX : random_size(random, 40);
+    case_describe(c, "%s, %d elements of type %d", NAMES[distribution], (int)r->count, dtype);
+    case_output(c, "out", &r->out, r->count * size, lap % 2 * size);
+    c->label = (Label){NAMES[distribution], SGB_F32, SGB_TIER_SCALAR,       draw->shape.m,
+                       draw->shape.k,       1,       .bytes = case_bytes(c)};
+    return true;
+}
+
+const Row random_rows[] = {
+    {"random lengths", EACH_VARIANT, make, 30 * DISTRIBUTIONS, 41},
+    {"digest", DIGESTED, make, 10 * DISTRIBUTIONS, .provisional = true},
+    {"random", TIMED, make, DISTRIBUTIONS, .shapes = (const Shape[]){{4096, 4096, 1}, {0}}},
+    {NULL}};
