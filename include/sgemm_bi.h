@@ -17,5 +17,6 @@
 #include "sgemm_bi/quantized.h"
 #include "sgemm_bi/random.h"
 #include "sgemm_bi/rows.h"
+#include "sgemm_bi/scatter.h"
 
 #endif

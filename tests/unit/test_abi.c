@@ -160,6 +160,13 @@ TEST(random_keeps_its_layout) {
     AT(distribution, 48, 4); AT(dtype, 52, 4); AT(p, 56, 4); AT(q, 60, 4); AT(force, 64, 8);
 }
 
+TEST(scatter_keeps_its_layout) {
+    typedef SgbScatter Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(x, 16, 8); AT(targets, 24, 8); AT(sources, 32, 8);
+    AT(out_rows, 40, 8); AT(count, 48, 8); AT(width, 56, 8); AT(dtype, 64, 4); AT(out_dtype, 68, 4);
+    AT(alpha, 72, 4); AT(reserved, 76, 4); AT(force, 80, 8);
+}
+
 TEST(heads_keeps_its_layout) {
     typedef SgbHeads Struct;
     AT(base, 0, 8); AT(batch_stride, 8, 8); AT(head_stride, 16, 8); AT(row_stride, 24, 8);
@@ -238,6 +245,7 @@ int main(void) {
         cmocka_unit_test(operand_keeps_its_layout),
         cmocka_unit_test(elementwise_keeps_its_layout),
         cmocka_unit_test(random_keeps_its_layout),
+        cmocka_unit_test(scatter_keeps_its_layout),
         cmocka_unit_test(heads_keeps_its_layout),
         cmocka_unit_test(attention_keeps_its_layout),
         cmocka_unit_test(grouped_product_keeps_its_layout),
