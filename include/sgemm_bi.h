@@ -17,6 +17,7 @@
 #include "sgemm_bi/quantized.h"
 #include "sgemm_bi/random.h"
 #include "sgemm_bi/rows.h"
+#include "sgemm_bi/scan.h"
 #include "sgemm_bi/scatter.h"
 
 #endif

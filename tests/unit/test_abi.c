@@ -167,6 +167,12 @@ TEST(scatter_keeps_its_layout) {
     AT(alpha, 72, 4); AT(reserved, 76, 4); AT(force, 80, 8);
 }
 
+TEST(scan_keeps_its_layout) {
+    typedef SgbScan Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(x, 16, 8); AT(rows, 24, 8); AT(length, 32, 8); AT(inner, 40, 8);
+    AT(dtype, 48, 4); AT(out_dtype, 52, 4);
+}
+
 TEST(heads_keeps_its_layout) {
     typedef SgbHeads Struct;
     AT(base, 0, 8); AT(batch_stride, 8, 8); AT(head_stride, 16, 8); AT(row_stride, 24, 8);
@@ -246,6 +252,7 @@ int main(void) {
         cmocka_unit_test(elementwise_keeps_its_layout),
         cmocka_unit_test(random_keeps_its_layout),
         cmocka_unit_test(scatter_keeps_its_layout),
+        cmocka_unit_test(scan_keeps_its_layout),
         cmocka_unit_test(heads_keeps_its_layout),
         cmocka_unit_test(attention_keeps_its_layout),
         cmocka_unit_test(grouped_product_keeps_its_layout),
