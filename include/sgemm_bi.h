@@ -4,6 +4,7 @@
 #ifndef SGEMM_BI_H
 #define SGEMM_BI_H
 
+#include "sgemm_bi/adam.h"
 #include "sgemm_bi/attention.h"
 #include "sgemm_bi/binary.h"
 #include "sgemm_bi/core.h"

@@ -167,6 +167,14 @@ TEST(scatter_keeps_its_layout) {
     AT(alpha, 72, 4); AT(reserved, 76, 4); AT(force, 80, 8);
 }
 
+TEST(adam_keeps_its_layout) {
+    typedef SgbAdam Struct;
+    AT(size, 0, 8); AT(parameter, 8, 8); AT(grad, 16, 8); AT(mean, 24, 8); AT(square, 32, 8); AT(peak, 40, 8);
+    AT(count, 48, 8); AT(dtype, 56, 4); AT(grad_factor, 60, 4); AT(weight_decay, 64, 4); AT(shrink, 68, 4);
+    AT(mean_weight, 72, 4); AT(beta2, 76, 4); AT(square_weight, 80, 4); AT(correction, 84, 4);
+    AT(epsilon, 88, 4); AT(step_size, 92, 4); AT(force, 96, 8);
+}
+
 TEST(scan_keeps_its_layout) {
     typedef SgbScan Struct;
     AT(size, 0, 8); AT(out, 8, 8); AT(x, 16, 8); AT(rows, 24, 8); AT(length, 32, 8); AT(inner, 40, 8);
@@ -253,6 +261,7 @@ int main(void) {
         cmocka_unit_test(random_keeps_its_layout),
         cmocka_unit_test(scatter_keeps_its_layout),
         cmocka_unit_test(scan_keeps_its_layout),
+        cmocka_unit_test(adam_keeps_its_layout),
         cmocka_unit_test(heads_keeps_its_layout),
         cmocka_unit_test(attention_keeps_its_layout),
         cmocka_unit_test(grouped_product_keeps_its_layout),
