@@ -7,6 +7,7 @@
 #include "sgemm_bi/adam.h"
 #include "sgemm_bi/attention.h"
 #include "sgemm_bi/binary.h"
+#include "sgemm_bi/convolution.h"
 #include "sgemm_bi/core.h"
 #include "sgemm_bi/dense.h"
 #include "sgemm_bi/elementwise.h"

@@ -175,6 +175,14 @@ TEST(adam_keeps_its_layout) {
     AT(epsilon, 88, 4); AT(step_size, 92, 4); AT(force, 96, 8);
 }
 
+TEST(convolution_keeps_its_layout) {
+    typedef SgbConvolution Struct;
+    AT(size, 0, 8); AT(images, 8, 8); AT(maps, 16, 8); AT(weight, 24, 8); AT(bias, 32, 8); AT(batch, 40, 8);
+    AT(groups, 48, 8); AT(channels, 56, 8); AT(filters, 64, 8); AT(image_sizes, 72, 24);
+    AT(map_sizes, 96, 24); AT(taps, 120, 24); AT(stride, 144, 24); AT(padding, 168, 24);
+    AT(dilation, 192, 24); AT(result, 216, 4); AT(dtype, 220, 4); AT(force, 224, 8);
+}
+
 TEST(scan_keeps_its_layout) {
     typedef SgbScan Struct;
     AT(size, 0, 8); AT(out, 8, 8); AT(x, 16, 8); AT(rows, 24, 8); AT(length, 32, 8); AT(inner, 40, 8);
@@ -262,6 +270,7 @@ int main(void) {
         cmocka_unit_test(scatter_keeps_its_layout),
         cmocka_unit_test(scan_keeps_its_layout),
         cmocka_unit_test(adam_keeps_its_layout),
+        cmocka_unit_test(convolution_keeps_its_layout),
         cmocka_unit_test(heads_keeps_its_layout),
         cmocka_unit_test(attention_keeps_its_layout),
         cmocka_unit_test(grouped_product_keeps_its_layout),
