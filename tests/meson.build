@@ -37,7 +37,9 @@ test('search', executable('test_search', 'unit/test_search.c', dependencies: [su
   args: stubs, suite: 'host', env: test_env)
 
 test('programs', find_program('unit/test_programs.sh'),
-  args: [sgb, train_mlp, files('../LICENSE')], suite: 'host', env: test_env, timeout: 300)
+  args: [sgb, train_mlp, files('../LICENSE')], suite: ['host', 'programs'], env: test_env, timeout: 300)
+
+test('digests', find_program('unit/test_digests.sh'), args: sgb, suite: ['host', 'programs'], env: test_env, timeout: 300)
 
 test_compile = executable('test_compile', 'jit/test_compile.c', dependencies: [support_dep, internals_dep])
 test('compile', test_compile, args: ['sm_86', 'sm_90a'],

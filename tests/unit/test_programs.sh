@@ -24,12 +24,6 @@ expect 0 'arithmetic +ampere' "$sgb" info --device cpu-ampere
 expect 2 "no op 'sparse'" "$sgb" verify --family sparse
 expect 2 'takes no architecture' "$sgb" verify --device cpu --arch sm_80
 expect 0 'Suites: train .* attention grouped' "$sgb" --help
-report=$("$sgb" verify --device cpu --seed 5 && "$sgb" verify --device cpu-ampere)
-expect 0 '^[0-9]+ skipped because they need a GPU' echo "$report"
-# No release may change a digest, and the manual lists them all.
-digests=$(grep '^digest' <<<"$report" | sort -u)
-expect 0 '' diff <(sort "$here/../data/digests.txt") - <<<"$digests"
-expect 0 '' diff <(sed -n 's/^    digest/digest/p' "$here/../../docs/contract.md" | sort) - <<<"$digests"
 expect 0 'cache is off' "$sgb" cache --cache-dir ''
 
 expect 3 'add --device cpu' "$example" "$licence"
