@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sgemm_bi.torch import _private, _rows
-from sgemm_bi.torch._launch import DTYPES, BadInputError
-from sgemm_bi.torch._overrides import Override, Settings, require_ordinary
+from sgemm_bi.torch._launch import DTYPES, BadInputError, check_beside
+from sgemm_bi.torch._overrides import Override, Settings, require_covered_type, require_ordinary
 from sgemm_bi.torch._sharded import is_sharded, on_shards
 from sgemm_bi.torch._uncovered import Escape, NotCovered, is_inside_report
 
@@ -25,20 +26,15 @@ def _check_norm(
         )
 
 
-def _flat_norm(
-    x: Tensor,
-    shape: Sequence[int],
-    weight: Tensor | None,
-    bias: Tensor | None,
-    centred: bool,
-    epsilon: float,
-) -> tuple[Tensor, Tensor]:
-    weight, bias = (None if item is None else item.flatten() for item in (weight, bias))
-    y, statistics = _rows.norm_op(x.flatten(-len(shape)), weight, bias, centred, epsilon)
-    return y, statistics
+def _flat(shape: Sequence[int], x: Tensor, *parameters: Tensor | None) -> list[Any]:
+    return [
+        x.flatten(-len(shape)),
+        *(None if each is None else each.flatten() for each in parameters),
+    ]
 
 
 def _norm(
+    settings: Settings,
     x: Tensor,
     shape: Sequence[int],
     weight: Tensor | None,
@@ -50,11 +46,12 @@ def _norm(
     _check_norm(x, shape, weight, bias)
     if is_sharded(x, weight, bias):
         return on_shards(
-            lambda x, weight, bias: _norm(x, shape, weight, bias, centred, epsilon),
+            lambda x, weight, bias: _norm(settings, x, shape, weight, bias, centred, epsilon),
             (x, weight, bias),
             range(-x.ndim, -len(shape)),
         )
-    y = _flat_norm(x, shape, weight, bias, centred, epsilon)[0]
+    rows, weight, bias = _flat(shape, x, weight, bias)
+    y = _rows.norm(rows, weight, bias, centred, epsilon, settings.contract)
     return y if len(shape) == 1 else y.view(x.shape)
 
 
@@ -67,7 +64,7 @@ def _layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Tensor:
-    return _norm(x, shape, weight, bias, True, eps)
+    return _norm(settings, x, shape, weight, bias, True, eps)
 
 
 def _rms_norm(
@@ -78,7 +75,13 @@ def _rms_norm(
     eps: float | None = None,
 ) -> Tensor:
     return _norm(
-        x, shape, weight, None, False, torch.finfo(torch.float32).eps if eps is None else eps
+        settings,
+        x,
+        shape,
+        weight,
+        None,
+        False,
+        torch.finfo(torch.float32).eps if eps is None else eps,
     )
 
 
@@ -97,14 +100,43 @@ def _native_layer_norm(
         raise Escape(str(x.dtype))
     require_ordinary(x, weight, bias)
     _check_norm(x, shape, weight, bias)
-    y, statistics = _flat_norm(x, shape, weight, bias, True, eps)
-    # PyTorch's backward pass takes them in these types.
-    dtype = next(item.dtype for item in (weight, bias, x) if item is not None)
+    y, statistics = _rows.norm_op(*_flat(shape, x, weight, bias), True, eps, settings.contract)
+    dtype = statistics.dtype
+    if x.is_cpu and settings.contract == 1:  # PyTorch's backward pass takes them in this type
+        dtype = next(item.dtype for item in (weight, bias, x) if item is not None)
     sizes = *x.shape[: -len(shape)], *[1] * len(shape)
-    mean, rstd = (
-        row.view(sizes).to(dtype if x.is_cpu else row.dtype, copy=True) for row in statistics
-    )
+    mean, rstd = (row.view(sizes).to(dtype, copy=True) for row in statistics)
     return _private.reshaped_result(y, list(x.shape)), mean, rstd
+
+
+def native_layer_norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    shape: Sequence[int],
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    """Contract 2's."""
+    require_covered_type(x.dtype)
+    _check_norm(x, shape, weight, bias)
+    check_beside("the gradient", grad, x.dtype, "x", x)
+    if weight is not None:
+        check_beside("the weight", weight, weight.dtype, "x", x)
+    rows, flat_weight = _flat(shape, x, weight)
+    if grad.shape != x.shape or {mean.numel(), rstd.numel()} != {rows.shape[:-1].numel()}:
+        raise BadInputError(f"the gradient, mean or rstd does not suit x, which is {list(x.shape)}")
+    statistics = torch.stack([each.flatten().to(x.device, torch.float32) for each in (mean, rstd)])
+    dtype = next(item.dtype for item in (weight, bias, x) if item is not None)
+    results = _rows.norm_gradients(
+        grad, rows, statistics, flat_weight, dtype, True, list(wanted), 2
+    )
+    return tuple(
+        _private.reshaped_result(result, list(sizes)) if each else None
+        for result, sizes, each in zip(results, (x.shape, shape, shape), wanted, strict=True)
+    )
 
 
 OVERRIDES = (

@@ -14,7 +14,7 @@ from torch.nn import functional
 from sgemm_bi.torch import _private
 from sgemm_bi.torch._dense import check_product, product, product_into, quick_product
 from sgemm_bi.torch._grouped import grouped_op, grouped_product
-from sgemm_bi.torch._launch import DTYPES, BadInputError, check_beside, is_aligned
+from sgemm_bi.torch._launch import DTYPES, LARGEST_SINGLE, BadInputError, check_beside, is_aligned
 from sgemm_bi.torch._overrides import Override, Settings, fit_out, is_ordinary, require_covered_type
 from sgemm_bi.torch._uncovered import NotCovered
 from sgemm_bi.torch.linear import as_matrix, shaped_like
@@ -31,7 +31,6 @@ _RANKS = {
     "addbmm": (3, 3),
     "addmv": (2, 1),
 }
-_LARGEST_SCALE = 2.0**128 - 2.0**103  # from here on, rounding to float32 gives infinity
 # These multiply matrices in kernels of their own.
 _UNCOVERED = ("convolution", "mkldnn_rnn_layer", *_private.OTHER_GEMMS)
 
@@ -61,7 +60,7 @@ def _as_matrices(
 def _scale(name: str, value: complex) -> float:
     if not isinstance(value, int | float | complex):  # a symbol
         return float(value)
-    if value.imag or _LARGEST_SCALE <= abs(value.real) < math.inf:
+    if value.imag or LARGEST_SINGLE <= abs(value.real) < math.inf:
         raise BadInputError(f"{name} is {value}, which float32 cannot hold")
     return float(value.real)
 

@@ -25,10 +25,11 @@ def reduce(
     keepdim: bool = False,
     *,
     dtype: torch.dtype | None = None,
+    squared: bool = False,
 ) -> Tensor:
-    """The reduced dimensions make one row, in row-major order."""
+    """The reduced dimensions make one row, in row-major order. `squared` needs a `dtype`."""
     if dim and len(dim) == 1 and dim[0] in (-1, x.ndim - 1) and not (dtype or settings.tracing):
-        quick = _rows.quick_reduction(x, operation, keepdim)
+        quick = _rows.quick_reduction(x, operation, keepdim, settings.contract)
         if quick is not None:
             return quick
     dtype = dtype or x.dtype
@@ -45,7 +46,13 @@ def reduce(
     after = kept[len(before) :]
     sizes = [math.prod(x.shape[each] for each in part) for part in (before, dims, after)]
     run = _rows.reduce_op if settings.tracing else _rows.reduce_middle
-    reduced = run(x.permute(before + dims + after).reshape(sizes), operation, dtype)
+    reduced = run(
+        x.permute(before + dims + after).reshape(sizes),
+        operation,
+        dtype,
+        settings.contract,
+        squared,
+    )
     # Autograd must not take the result for a view.
     return _private.reshaped_result(reduced, shape)
 
@@ -56,14 +63,14 @@ def _along(
     require_covered_type(x.dtype)
     run = _rows.softmax_op if settings.tracing else _rows.softmax_last
     if x.dim() and _private.canonicalize_dim(x.dim(), dim) == x.dim() - 1:
-        result: Tensor = run(x, grad, operation, dtype)
+        result: Tensor = run(x, grad, operation, dtype, settings.contract)
         return result
     rows, grads = (
         None if item is None else torch.atleast_1d(item).transpose(dim, -1) for item in (x, grad)
     )
     assert rows is not None
-    result = run(rows, grads, operation, dtype).transpose(dim, -1).reshape(x.shape)
-    return result.clone(memory_format=torch.contiguous_format)
+    result = run(rows, grads, operation, dtype, settings.contract)
+    return result.transpose(dim, -1).reshape(x.shape).clone(memory_format=torch.contiguous_format)
 
 
 def softmax(operation: int, settings: Settings, x: Tensor, dim: int, to_float: bool) -> Tensor:

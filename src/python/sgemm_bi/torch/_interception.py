@@ -6,12 +6,17 @@ import collections
 import threading
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+
+import torch
 
 from sgemm_bi.torch import _private
 from sgemm_bi.torch._dispatch_table import Table
 
-COMPOSITE = "CompositeImplicitAutograd"
+COMPOSITE, AUTOCAST = "CompositeImplicitAutograd", "AutocastCPU"
+
+_NUMBERS = int, float, complex
 
 # Held while the mode changes. A signal handler or a finaliser may change it too.
 switching = threading.RLock()
@@ -25,6 +30,35 @@ def _computed_kernel(operator: Any, key: str) -> Any:
     return _private.computed_kernel(operator, "PrivateUse3" if key == COMPOSITE else key)
 
 
+def below_autocast(operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return operator.redispatch(keys & _private.keys_after(AUTOCAST), *args, **kwargs)
+
+
+def _as_tensor(number: complex, other: Any) -> torch.Tensor:
+    """One that is promoted with `other` as the number is."""
+    kind = {bool: torch.bool, int: torch.int64, float: torch.float64}.get(
+        type(number), torch.cdouble
+    )
+    tensor, dtype = (
+        torch.scalar_tensor(number, dtype=kind, device="cpu"),
+        torch.result_type(other, number),
+    )
+    return tensor if torch.result_type(other, tensor) == dtype else tensor.to(dtype)
+
+
+def _taking_numbers(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """A Python kernel is given the number in `x + 1`, but cannot pass it on as one."""
+
+    def call(keys: Any, a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(a, _NUMBERS):
+            a = _as_tensor(a, b)
+        if isinstance(b, _NUMBERS):
+            b = _as_tensor(b, a)
+        return stock(keys, a, b, *args, **kwargs)
+
+    return call
+
+
 class Registration:
     """The kernel must pass a call on to `stock` while `settings` is None."""
 
@@ -34,6 +68,11 @@ class Registration:
 
         beneath = _computed_kernel(operator, key)
         self.stock: Callable[..., Any] = missing if beneath is None else beneath.call_boxed
+        if key == AUTOCAST and not _private.has_own_kernel(operator.name(), key):
+            self.stock = partial(below_autocast, operator)
+        elif key != COMPOSITE and _private.starts_with_two_tensors(operator):
+            self.stock = _taking_numbers(self.stock)
+        self.key = key
         self.settings: Any = None
         self.table = Table(_private.operator_handle(operator))
         with warnings.catch_warnings():

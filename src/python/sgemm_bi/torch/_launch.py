@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
 from collections.abc import Callable
 
@@ -14,6 +15,8 @@ from sgemm_bi.engine import CPU_DEVICES, create_engine, get_cpu_arithmetic
 from sgemm_bi.torch import _private
 
 DTYPES = {torch.float32: _c.F32, torch.bfloat16: _c.BF16, torch.float16: _c.F16}
+
+LARGEST_SINGLE = 2.0**128 - 2.0**103  # from here on, rounding to float32 gives infinity
 
 # Far apart, and beyond any real memory.
 UNALLOCATED = tuple(i << 56 for i in range(1, 11))
@@ -100,6 +103,11 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
 def check_type(name: str, dtype: torch.dtype) -> None:
     if dtype not in DTYPES:
         raise BadInputError(f"{name} is {dtype}, not float32, bfloat16 or float16")
+
+
+def single(number: float) -> float:
+    """What can be packed as a float32, where a larger number is infinite."""
+    return number if abs(number) < LARGEST_SINGLE else number * math.inf
 
 
 def tier(dtype: int, tensor_cores: bool) -> int:

@@ -82,8 +82,8 @@ def dropout_seed(beside: Tensor) -> Tensor:
     if beside.is_cuda and (
         torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing()
     ):
-        return torch.randint(1 << 62, (1,), device=beside.device)
-    return torch.randint(1 << 62, (1,), device="cpu").to(beside.device, non_blocking=True)
+        return torch.randint(1 << 62, (), device=beside.device).view(1)
+    return torch.randint(1 << 62, (), device="cpu").view(1).to(beside.device, non_blocking=True)
 
 
 def _count_sequences(x: Inputs) -> int:

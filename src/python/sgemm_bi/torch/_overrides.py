@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from sgemm_bi.torch import _private
-from sgemm_bi.torch._interception import Registration
+from sgemm_bi.torch._interception import COMPOSITE, Registration
 from sgemm_bi.torch._launch import DTYPES, has_tangent
-from sgemm_bi.torch._uncovered import Escape, NotCovered, UncoveredError, inside_report, report
+from sgemm_bi.torch._uncovered import (
+    Escape,
+    NotCovered,
+    UncoveredError,
+    inside_report,
+    is_inside_report,
+    report,
+)
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,14 @@ class Settings:
     contract: int = 1
     allow: tuple[str, ...] = ()  # whole names of operators, with or without an overload
     tracing: bool = False  # only custom ops will do, as when the tensors have no memory
+
+
+def find_operator(qualified_name: str) -> Any:
+    """None if this PyTorch does not have it."""
+    namespace, _, name = qualified_name.partition("::")
+    packet, _, overload = name.partition(".")
+    found = getattr(getattr(torch.ops, namespace), packet, None)
+    return getattr(found, overload or "default", None)
 
 
 @dataclass(frozen=True)
@@ -35,6 +50,8 @@ class Override:
     run: Callable[..., Any]
     composite: bool = False
     keys: tuple[str, ...] = ("CPU", "CUDA")  # of one that is not composite
+    traced: bool = True  # otherwise graphs keep PyTorch's operator, which reaches `run` later
+    with_keys: bool = False  # `run` takes the dispatch keys after the settings
 
     @property
     def qualified_name(self) -> str:
@@ -42,13 +59,11 @@ class Override:
 
     @functools.cached_property
     def operator(self) -> Any:
-        namespace, _, name = self.qualified_name.partition("::")
-        packet, _, overload = name.partition(".")
-        found = getattr(getattr(torch.ops, namespace), packet, None)
-        return getattr(found, overload or "default", None)
+        return find_operator(self.qualified_name)
 
     def is_traced(self) -> bool:
-        return not self.composite and "CUDA" in self.keys and not _private.is_mutable(self.operator)
+        on_tensors = self.traced and not self.composite and "CUDA" in self.keys
+        return on_tensors and not _private.is_mutable(self.operator)
 
 
 def require_covered_type(dtype: torch.dtype) -> None:
@@ -84,25 +99,29 @@ def fit_out(out: torch.Tensor, shape: tuple[int, ...]) -> None:
 
 
 def _declined(override: Override, settings: Settings, why: NotCovered) -> None:
-    if why.args:
+    if why.args and not (settings.contract == 2 and is_inside_report()):
         name = override.qualified_name
         allowed = name in settings.allow or name.partition(".")[0] in settings.allow
         spared = isinstance(why, Escape) and settings.contract == 1
         report(name, why, settings.strict and not allowed and not spared)
 
 
-def make_kernel(override: Override, registration: Registration) -> Callable[..., Any]:
-    run, stock = override.run, registration.stock
+def make_kernel(choices: Mapping[int, Override], registration: Registration) -> Callable[..., Any]:
+    """`choices` has the override for each contract under which the kernel is opened."""
+    stock = registration.stock
     # PyTorch's own checks the arguments of these, and may accept more.
-    doubts = (ValueError, OverflowError) if override.composite else ()
+    doubts = (ValueError, OverflowError) if registration.key == COMPOSITE else ()
 
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         settings = registration.settings
         if settings is None:
             registration.step_aside()
             return stock(keys, *args, **kwargs)
+        override = choices[settings.contract]
         try:
-            return run(settings, *args, **kwargs)
+            if override.with_keys:
+                return override.run(settings, keys, *args, **kwargs)
+            return override.run(settings, *args, **kwargs)
         except NotCovered as why:
             declined = why.with_traceback(None)
         except doubts as error:

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
+import importlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from types import CodeType
 from typing import Any
@@ -30,6 +32,9 @@ MULTI_HEAD_ATTENTION, ENCODER_LAYER = (
     "_transformer_encoder_layer_fwd",
 )
 MAY_NEST = "_nested_tensor_from_mask_left_aligned"
+INDEX_PUT, CDIST, CDIST_BACKWARD = "_index_put_impl_", "_cdist_forward", "_cdist_backward"
+FUSED_ADAM, FUSED_ADAMW, FUSED_SGD = "_fused_adam_", "_fused_adamw_", "_fused_sgd_"
+FOREACH = "aten::_foreach_"
 # These multiply matrices in kernels of their own.
 OTHER_GEMMS = (
     "_cudnn_rnn",
@@ -52,6 +57,17 @@ def in_forward_ad() -> bool:
 
 def in_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    special = torch._C._dispatch_isTensorSubclassLike(tensor) or tensor._is_zerotensor()
+    return type(tensor) in (Tensor, torch.nn.Parameter) and not (special or tensor.is_neg())
+
+
+def are_plain(*tensors: Tensor | None) -> bool:
+    """Whether nothing traces or wraps them, so that a custom op would only take the host's time."""
+    traced = torch.compiler.is_compiling() or torch._C._is_tracing()
+    return not traced and all(each is None or _is_plain(each) for each in tensors)
 
 
 def resize_out(out: Tensor, shape: tuple[int, ...]) -> None:
@@ -111,6 +127,68 @@ def has_shared_kernel(name: str) -> bool:
     return any(has_own_kernel(name, key) for key in keys) and not handle.schema().is_mutable
 
 
+def is_shared(name: str) -> bool:
+    """Whether any kernel of it serves every device."""
+    keys = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+    return any(has_own_kernel(name, key) for key in keys)
+
+
+@functools.cache
+def _aten_overloads() -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for name in operator_names():
+        found.setdefault(name.partition(".")[0], []).append(name)
+    return found
+
+
+def overloads_of(packet: str) -> list[str]:
+    """The whole names of those that this PyTorch has."""
+    return _aten_overloads().get(f"aten::{packet}", [])
+
+
+def out_arguments(operator: Any) -> list[str]:
+    return [each.name for each in operator._schema.arguments if each.is_out]
+
+
+def starts_with_two_tensors(operator: Any) -> bool:
+    first = [str(each.type) for each in operator._schema.arguments[:2] if not each.kwarg_only]
+    return first == ["Tensor", "Tensor"]
+
+
+def run_shared_kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    return operator._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
+def promoted_type(*operands: Any) -> torch.dtype:
+    """`torch.result_type` of any number of tensors and numbers."""
+    common = torch._prims_common
+    kind = common.ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
+    return common.elementwise_dtypes(*operands, type_promotion_kind=kind)[1]
+
+
+def suggested_memory_format(tensor: Tensor) -> torch.memory_format:
+    return torch._prims_common.suggest_memory_format(tensor)
+
+
+def require(condition: Tensor, message: str) -> None:
+    """Raises on a CPU. On a GPU it is a device-side assertion, as PyTorch's own checks are."""
+    torch.ops.aten._assert_async.msg(condition, message)
+
+
+@functools.cache
+def keys_after(key: str) -> torch.DispatchKeySet:
+    return torch._C._dispatch_keyset_full_after(torch._C._dispatch_key_parse(key))
+
+
+def without_cpu_autocast() -> AbstractContextManager[object]:
+    return torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(torch.DispatchKey.AutocastCPU))
+
+
+def cdist_by_differences(a: Tensor, b: Tensor, p: float) -> Tensor:
+    result: Tensor = torch.ops.aten._cdist_forward(a, b, p, None)
+    return result
+
+
 def operator_handle(operator: Any) -> object:
     schema = operator._schema
     return torch._C._dispatch_find_schema_or_throw(schema.name, schema.overload_name)
@@ -153,14 +231,34 @@ def places_of_other_libraries(places: set[Place]) -> set[Place]:
 
 
 @contextlib.contextmanager
-def cache_key_tag_on_every_thread(tag: str) -> Iterator[None]:
-    """A newer PyTorch keeps what is assigned to the setting for that thread alone."""
-    entry = torch.compiler.config._config["cache_key_tag"]  # type: ignore[attr-defined]
-    before, entry.env_value_force = entry.env_value_force, tag
+def _on_every_thread(module: str, values: Mapping[str, object]) -> Iterator[None]:
+    """A newer PyTorch keeps what is assigned to a setting for that thread alone."""
+    entries = importlib.import_module(module)._config
+    before = {name: entries[name].env_value_force for name in values if name in entries}
     try:
+        for name in before:
+            entries[name].env_value_force = values[name]
         yield
     finally:
-        entry.env_value_force = before
+        for name, value in before.items():
+            entries[name].env_value_force = value
+
+
+def cache_key_tag_on_every_thread(tag: str) -> AbstractContextManager[None]:
+    return _on_every_thread("torch.compiler.config", {"cache_key_tag": tag})
+
+
+@contextlib.contextmanager
+def compiling_operators_as_they_are() -> Iterator[None]:
+    """Compiled code then calls the operators that eager code calls, with the same arguments."""
+    inductor = importlib.import_module("torch._inductor").lite_mode_options
+    dynamo = {"enable_dynamo_decompositions": False, "specialize_float": True}
+    with (
+        _on_every_thread("torch._inductor.config", {**inductor, "fallback_random": True}),
+        _on_every_thread("torch._dynamo.config", dynamo),
+        _on_every_thread("torch._functorch.config", {"backward_pass_autocast": "off"}),
+    ):
+        yield
 
 
 def aten_library() -> AbstractContextManager[torch.library.Library]:

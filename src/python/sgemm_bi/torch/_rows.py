@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sgemm_bi import _c
+from sgemm_bi.torch import _private
 from sgemm_bi.torch._launch import (
     DTYPES,
     UNALLOCATED,
@@ -36,6 +37,8 @@ def _launch(
     dweight: Tensor | None = None,
     dbias: Tensor | None = None,
     epsilon: float = 0.0,
+    contract: int,
+    squared: bool = False,
 ) -> None:
     """The outputs must be dense. A `grad` makes it the backward pass."""
     needs_dx, needs_dweight = x.requires_grad, weight is not None and weight.requires_grad
@@ -48,6 +51,7 @@ def _launch(
         "length": length,
         "inner": inner,
         "operation": operation,
+        "contract": contract,
         "parameter_dtype": DTYPES[(*parameters, x)[0].dtype],
     }
 
@@ -83,27 +87,41 @@ def _launch(
         dtype=DTYPES[x.dtype],
         out_dtype=out_dtype,
         epsilon=epsilon,
+        squared=squared,
         **sizes,
     )
     launch(x, call, later)
 
 
-def _empty_reduced(x: Tensor, operation: int, dtype: torch.dtype) -> Tensor:
+def _empty_reduced(
+    x: Tensor, operation: int, dtype: torch.dtype, contract: int = 1, squared: bool = False
+) -> Tensor:
     check_floating("x", x)
     check_type("dtype", dtype)
     rows, _, inner = x.shape
     return x.new_empty((rows, inner), dtype=dtype)
 
 
-def reduce_middle(x: Tensor, operation: int, dtype: torch.dtype) -> Tensor:
+def reduce_middle(
+    x: Tensor, operation: int, dtype: torch.dtype, contract: int = 1, squared: bool = False
+) -> Tensor:
     """The sums or means of x[rows, length, inner] along its length."""
     out = _empty_reduced(x, operation, dtype)
     if out.numel():
-        _launch(operation, x.shape[0], x.shape[1], x, out, inner=x.shape[2])
+        _launch(
+            operation,
+            x.shape[0],
+            x.shape[1],
+            x,
+            out,
+            inner=x.shape[2],
+            contract=contract,
+            squared=squared,
+        )
     return out
 
 
-def quick_reduction(x: Tensor, operation: int, keepdim: bool) -> Tensor | None:
+def quick_reduction(x: Tensor, operation: int, keepdim: bool, contract: int) -> Tensor | None:
     """Along the last dimension in the fewest steps. None unless x is dense and has elements."""
     dtype, start, count = DTYPES.get(x.dtype), x.data_ptr(), x.numel()
     if dtype is None or start % 4 or not (count and x.ndim and x.is_contiguous()):
@@ -118,12 +136,15 @@ def quick_reduction(x: Tensor, operation: int, keepdim: bool) -> Tensor | None:
         operation=operation,
         dtype=dtype,
         out_dtype=dtype,
+        contract=contract,
     )
     launch(out, call)
     return out
 
 
-def _empty_softmax(x: Tensor, grad: Tensor | None, operation: int, dtype: torch.dtype) -> Tensor:
+def _empty_softmax(
+    x: Tensor, grad: Tensor | None, operation: int, dtype: torch.dtype, contract: int = 1
+) -> Tensor:
     check_floating("x", x)
     check_type("dtype", dtype)
     if grad is not None:
@@ -133,16 +154,25 @@ def _empty_softmax(x: Tensor, grad: Tensor | None, operation: int, dtype: torch.
     return x.new_empty(x.shape, dtype=dtype)
 
 
-def softmax_last(x: Tensor, grad: Tensor | None, operation: int, dtype: torch.dtype) -> Tensor:
+def softmax_last(
+    x: Tensor, grad: Tensor | None, operation: int, dtype: torch.dtype, contract: int = 1
+) -> Tensor:
     """Along the last dimension. With a `grad`, x is the result, and this gives the gradient."""
     out = _empty_softmax(x, grad, operation, dtype)
     if out.numel():
-        _launch(operation, x.numel() // x.shape[-1], x.shape[-1], x, out, grad=grad)
+        _launch(
+            operation, x.numel() // x.shape[-1], x.shape[-1], x, out, grad=grad, contract=contract
+        )
     return out
 
 
 def _empty_normalised(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, centred: bool, epsilon: float
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    centred: bool,
+    epsilon: float,
+    contract: int = 1,
 ) -> tuple[Tensor, Tensor]:
     check_floating("x", x)
     parameters = [item for item in (weight, bias) if item is not None]
@@ -157,7 +187,12 @@ def _empty_normalised(
 
 
 def _normalise(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, centred: bool, epsilon: float
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    centred: bool,
+    epsilon: float,
+    contract: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """Along the last dimension. It also gives each row's mean and reciprocal deviation."""
     out, statistics = _empty_normalised(x, weight, bias, centred, epsilon)
@@ -173,6 +208,7 @@ def _normalise(
         mean=mean if centred else None,
         rstd=rstd,
         epsilon=epsilon,
+        contract=contract,
     )
     return out, statistics
 
@@ -185,12 +221,13 @@ def _empty_norm_gradients(
     dtype: torch.dtype,
     centred: bool,
     wanted: list[bool],
+    contract: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
     dweight, dbias = (x.new_empty(x.shape[-1] if each else 0, dtype=dtype) for each in wanted[1:])
     return x.new_empty(x.shape if wanted[0] else 0), dweight, dbias
 
 
-def _norm_gradients(
+def norm_gradients(
     grad: Tensor,
     x: Tensor,
     statistics: Tensor,
@@ -198,6 +235,7 @@ def _norm_gradients(
     dtype: torch.dtype,
     centred: bool,
     wanted: list[bool],
+    contract: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
     results = _empty_norm_gradients(grad, x, statistics, weight, dtype, centred, wanted)
     dx, dweight, dbias = (item if item.numel() else None for item in results)
@@ -214,12 +252,13 @@ def _norm_gradients(
         grad=grad,
         dweight=dweight,
         dbias=dbias,
+        contract=contract,
     )
     return results
 
 
 def _keep_for_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, bias, ctx.centred, ctx.epsilon = inputs
+    x, weight, bias, ctx.centred, ctx.epsilon, ctx.contract = inputs
     ctx.dtype = next(item.dtype for item in (weight, bias, x) if item is not None)
     ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(x, output[1], weight)
@@ -238,13 +277,41 @@ def _differentiable_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, T
     return dx, (grad * unit).sum_to_size(x.shape[-1:]), grad.float().sum_to_size(x.shape[-1:])
 
 
-def _norm_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _norm_backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     wanted = list(ctx.needs_input_grad[:3])
     if torch.is_grad_enabled():
         results = _differentiable_gradients(ctx, grad)
     else:
-        results = _norm_gradients_op(grad, *ctx.saved_tensors, ctx.dtype, ctx.centred, wanted)
-    return *(item if each else None for item, each in zip(results, wanted, strict=True)), None, None
+        x, statistics, weight = ctx.saved_tensors
+        run = (
+            norm_gradients
+            if _private.are_plain(grad, x, statistics, weight)
+            else _norm_gradients_op
+        )
+        results = run(grad, x, statistics, weight, ctx.dtype, ctx.centred, wanted, ctx.contract)
+    return (
+        *(item if each else None for item, each in zip(results, wanted, strict=True)),
+        None,
+        None,
+        None,
+    )
+
+
+class _EagerNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        output = _normalise(*inputs)
+        _keep_for_norm(ctx, inputs, output)
+        return output[0]
+
+    backward = staticmethod(_norm_backward)
+
+
+def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any) -> Tensor:
+    eager: Any = _EagerNorm
+    inputs = x, weight, bias, *options
+    y: Tensor = eager.apply(*inputs) if _private.are_plain(x, weight, bias) else norm_op(*inputs)[0]
+    return y
 
 
 def _keep_for_reduction(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -253,18 +320,25 @@ def _keep_for_reduction(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> No
 
 def _reduction_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     spread = grad[:, None].expand(ctx.shape)
-    return spread / ctx.shape[1] if ctx.operation == _c.ROW_MEAN else spread, None, None
+    return spread / ctx.shape[1] if ctx.operation == _c.ROW_MEAN else spread, None, None, None, None
 
 
 def _keep_for_softmax(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.dtype, ctx.is_backward, ctx.operation = inputs[0].dtype, inputs[1] is not None, inputs[2]
+    ctx.contract = inputs[4]
     ctx.save_for_backward(output)
 
 
 def _softmax_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if ctx.is_backward:
         raise NotImplementedError("a second derivative of softmax needs PyTorch's, under the mode")
-    return softmax_op(*ctx.saved_tensors, grad, ctx.operation, ctx.dtype), None, None, None
+    return (
+        softmax_op(*ctx.saved_tensors, grad, ctx.operation, ctx.dtype, ctx.contract),
+        None,
+        None,
+        None,
+        None,
+    )
 
 
 reduce_op = torch.library.custom_op("sgemm_bi::reduce", reduce_middle, mutates_args=())
@@ -278,9 +352,9 @@ norm_op.register_fake(_empty_normalised)
 norm_op.register_autograd(_norm_backward, setup_context=_keep_for_norm)
 _norm_gradients_op = torch.library.custom_op(
     "sgemm_bi::norm_backward",
-    _norm_gradients,
+    norm_gradients,
     mutates_args=(),
     schema="(Tensor grad, Tensor x, Tensor statistics, Tensor? weight, ScalarType dtype, "
-    "bool centred, bool[] wanted) -> (Tensor, Tensor, Tensor)",
+    "bool centred, bool[] wanted, int contract=1) -> (Tensor, Tensor, Tensor)",
 )
 _norm_gradients_op.register_fake(_empty_norm_gradients)

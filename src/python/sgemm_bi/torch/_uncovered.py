@@ -57,7 +57,10 @@ def report(operation: str, why: NotCovered, strict: bool) -> None:
     if isinstance(why, Escape) and is_inside_report():
         return
     if strict:
-        raise UncoveredError(f"sgemm-bi does not cover {what}, and the mode is strict")
+        raise UncoveredError(
+            f"sgemm-bi does not cover {what}, and the mode is strict. To let PyTorch run it, "
+            f'give the mode allow=["{operation}"]'
+        )
     _count(what, f"sgemm-bi does not cover {what}: PyTorch runs it, and it may depend on the batch")
 
 

@@ -3,20 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from sgemm_bi.torch import (
-    _aten_norms,
-    _aten_products,
-    _aten_rows,
-    _aten_transformer,
-    _escapes,
-    _private,
-    _sdpa,
-)
+from sgemm_bi.torch import _private
+from sgemm_bi.torch._contracts import overrides_of
 from sgemm_bi.torch._installation import Installation
 from sgemm_bi.torch._interception import switching
 from sgemm_bi.torch._launch import BadInputError
@@ -35,25 +27,11 @@ class _Block:
 # stands for what lies outside all blocks, and the last one's settings hold.
 _blocks = [_Block(None)]
 _applied: Settings | None = None
+_installation = Installation(overrides_of)
 
 
 def current_settings() -> Settings | None:
     return _applied
-
-
-@functools.cache
-def _installation() -> Installation:
-    covered = [
-        override
-        for module in (_aten_norms, _aten_products, _aten_rows, _aten_transformer, _sdpa)
-        for override in module.OVERRIDES
-    ]
-    return Installation([*covered, *_escapes.overrides(covered)])
-
-
-@functools.cache
-def _known_operators() -> set[str]:
-    return {each for name in _private.operator_names() for each in (name, name.partition(".")[0])}
 
 
 def _operator_name(given: object) -> str:
@@ -63,7 +41,7 @@ def _operator_name(given: object) -> str:
         qualified = not isinstance(given, str) or name.startswith("aten.")
         name = name.replace(".", "::", 1) if qualified else f"aten::{name}"
     name = name.removesuffix(".default")
-    if name not in _known_operators():
+    if not any(name in (each, each.partition(".")[0]) for each in _private.operator_names()):
         raise BadInputError(f"allow has {given!r}, which is no operator of PyTorch's")
     return name
 
@@ -72,6 +50,8 @@ def _settings(strict: bool, tensor_cores: bool, contract: int, allow: Iterable[o
     require_torch(2, 9, "the batch-invariant mode")
     if type(contract) is not int or contract not in (1, 2):
         raise BadInputError(f"contract is {contract!r}, not 1 or 2")
+    if contract == 2:
+        require_torch(2, 11, "contract 2's mode")
     names = map(_operator_name, [allow] if isinstance(allow, str) else allow)
     return Settings(strict, tensor_cores, contract, tuple(sorted(names)))
 
@@ -81,7 +61,7 @@ def _follow_newest_block() -> None:
     settings = _blocks[-1].settings
     if settings != _applied:
         _applied = settings  # first, so that leaving the block undoes what an error cut short
-        report_rivals(_installation().apply(settings))
+        report_rivals(_installation.apply(settings))
 
 
 def _change_own_block(settings: Settings | None) -> None:
@@ -127,8 +107,9 @@ def set_batch_invariant_mode(
     scalar tier, which gives the same bits on every GPU. float32 always does. Of the blocks that are
     open on any thread, the newest one's settings hold.
 
-    `contract=2` gives attention its one-pass order, which is provisional. `allow` names operators
-    that `strict` lets through with a warning and a count.
+    `contract=2`, which is provisional, covers or reports every operator, so that a whole run has
+    the same bits on a GPU and on a CPU. `allow` names operators that `strict` lets through with a
+    warning and a count.
     """
     block = _Block(
         _settings(strict, tensor_cores, contract, allow) if enabled else None,

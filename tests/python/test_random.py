@@ -1,0 +1,99 @@
+"""Contract 2's random numbers."""
+
+import math
+
+import pytest
+import torch
+from sgemm_bi import UncoveredError
+from support import assert_all_same, assert_same
+from torch import nn
+
+COUNT = 200_000
+
+
+def draws(device, generator=None):
+    where = {"device": device, "generator": generator}
+    weights = torch.rand(5, 40, **where)
+    return [
+        weights,
+        torch.randn(33, 7, dtype=torch.bfloat16, **where),
+        torch.randint(-5, 1000, (50,), dtype=torch.int32, **where),
+        torch.randint(1000, (), **where),
+        torch.randperm(100, **where),
+        torch.bernoulli(weights, generator=generator),
+        torch.normal(weights, weights, generator=generator),
+        weights.clone().exponential_(2, generator=generator),
+        *(
+            weights.multinomial(n, again, generator=generator)
+            for n, again in ((1, False), (9, False), (90, True))
+        ),
+        nn.init.trunc_normal_(weights.clone(), generator=generator),
+    ]
+
+
+def test_a_seed_a_state_and_a_generator_give_the_same_values_on_either_device(device, closed):
+    state, expected = torch.manual_seed(5).get_state(), draws("cpu")
+    torch.set_rng_state(state)
+    assert_all_same(draws(device), expected)
+    for kind in {"cpu", device}:
+        generator = torch.Generator(kind).manual_seed(5)
+        assert_all_same(draws(device, generator), expected)
+        state = generator.get_state()
+        later = draws(device, generator)
+        assert_all_same(draws(device, generator.set_state(state)), later)
+        assert not later[0].cpu().equal(expected[0])
+
+
+def test_values_follow_the_logical_order(device, closed):
+    expected = torch.randn(30, 7, device=device)
+    torch.manual_seed(0)
+    assert_same(torch.empty(7, 30, device=device).T.normal_(), expected)
+
+
+@pytest.mark.parametrize(
+    ("draw", "cdf"),
+    [
+        (lambda x: x.uniform_(-1, 3), lambda v: (v + 1) / 4),
+        (lambda x: x.normal_(1, 2), lambda v: (1 + math.erf((v - 1) / 8**0.5)) / 2),
+        (lambda x: x.exponential_(2), lambda v: 1 - math.exp(-2 * v)),
+        (lambda x: x.random_(0, 100000), lambda v: v / 100000),
+    ],
+)
+def test_a_distribution_passes_kolmogorovs_test(device, draw, cdf, closed):
+    values = draw(torch.empty(COUNT, device=device)).sort().values.tolist()
+    assert max(abs(cdf(value) - i / COUNT) for i, value in enumerate(values)) < 1.95 / COUNT**0.5
+
+
+def test_sampling_follows_the_weights(device, closed):
+    weights = torch.tensor([0, 1, 0, 2, 5, 0.0], device=device)
+    for tokens in weights.multinomial(COUNT, True), weights.expand(COUNT, -1).multinomial(1):
+        shares = tokens.flatten().bincount(minlength=6) / COUNT
+        assert (shares - weights / 8).abs().max() < 0.005 and not shares[weights == 0].any()
+    assert torch.randperm(1000, device=device).sort().values.tolist() == list(range(1000))
+
+
+def test_dropout_keeps_its_share_and_scales_it(device, closed):
+    y = torch.dropout(torch.ones(COUNT, device=device), 0.2, True)
+    assert y.unique().tolist() == [0, 1.25] and abs(y.mean() - 1) < 0.005
+
+
+def test_bad_arguments_are_refused(closed):
+    x = torch.zeros(3)
+    for bad in (
+        lambda: x.uniform_(1, 0),
+        lambda: x.normal_(0, -1),
+        lambda: x.bernoulli_(2),
+        lambda: x.random_(3, 3),
+        lambda: x.multinomial(1),
+        lambda: x.byte().random_(300),
+    ):
+        with pytest.raises(RuntimeError):
+            bad()
+    assert not x.any()
+
+
+@pytest.mark.gpu
+def test_a_draw_in_a_graph_capture_is_reported(closed):
+    x = torch.ones(5, device="cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(UncoveredError, match="capture"):
+        torch.dropout(x + 1, 0.5, True)
