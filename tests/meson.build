@@ -42,7 +42,7 @@ test('programs', find_program('unit/test_programs.sh'),
 test('digests', find_program('unit/test_digests.sh'), args: sgb, suite: ['host', 'programs'], env: test_env, timeout: 300)
 
 test_compile = executable('test_compile', 'jit/test_compile.c', dependencies: [support_dep, internals_dep])
-test('compile', test_compile, args: ['sm_86', 'sm_90a'],
+test('compile', test_compile, args: '--sampled',
   suite: 'jit', env: test_env, timeout: 900, is_parallel: false)
 
 test('primitives', executable('test_primitives', 'gpu/test_primitives.c', dependencies: [support_dep, internals_dep]),

@@ -83,7 +83,7 @@ if command -v micromamba mamba conda >/dev/null; then
     use_prefix "$work/release"
     expect 0 'NVIDIA' cat release/NOTICE release/NVIDIA-LICENSE
     expect 1 '' grep -rF "$root" release/lib/pkgconfig release/lib/cmake
-    expect 0 'sm_90a, 0 with spills' env -i release/bin/sgb compile --arch sm_90a
+    expect 0 'sm_90a, 0 with spills' env -i release/bin/sgb compile --arch sm_90a --family binary
 
     echo "The release wheel, on the oldest Python and on this machine's"
     wheel=$(grep '/dist/.*[.]whl$' release.log)

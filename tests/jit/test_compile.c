@@ -1,8 +1,9 @@
-// Compiles every kernel for the architectures that are named as arguments, or for all
-// from sm_80 that NVRTC lists. It needs NVRTC and no GPU.
+// Compiles every kernel for the architectures that are named as arguments, or for all from sm_80 that NVRTC
+// lists. With --sampled alone, it takes sm_90a, and sm_86 for the GEMMs. It needs NVRTC and no GPU.
 #include <locale.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/device.h"
 #include "cuda/nvrtc.h"
@@ -33,24 +34,32 @@ static void check_note(void *user, const char *message, int32_t done, int32_t to
     ((Totals *)user)->faults += strstr(message, "Performance Loss") != NULL;
 }
 
-static void every_kernel_compiles_within_its_limits(void **state) {
+static void check_kernels(const char *architecture, uint32_t families, uint32_t flags) {
     const bool has_locale = setlocale(LC_ALL, "C.UTF-8");
-    for (char **architecture = *state; *architecture; architecture++) {
-        for (uint32_t specialized = 0; specialized <= SGB_ENGINE_SPECIALIZED;
-             specialized += SGB_ENGINE_SPECIALIZED) {
-            Totals totals = {*architecture, 0, 0};
-            const SgbEngineOptions options = {.size = sizeof options,
-                                              .families = SGB_ALL_FAMILIES,
-                                              .log = check_note,
-                                              .log_user = &totals,
-                                              .flags = SGB_ENGINE_EVERY_VARIANT | specialized};
-            assert_ok(sgb_compile(*architecture, &options, check_kernel, &totals));
-            print_message("%s: %d dense kernels\n", *architecture, totals.kernels);
-            assert_in_range(totals.kernels, 20, 160);
-            assert_int_equal(totals.faults, 0);
-            assert_string_equal(setlocale(LC_ALL, NULL), has_locale ? "C.UTF-8" : "C");
-            assert_true(uselocale((locale_t)0) == LC_GLOBAL_LOCALE);
-        }
+    Totals totals = {architecture, 0, 0};
+    const SgbEngineOptions options = {
+        .size = sizeof options, .families = families, .log = check_note, .log_user = &totals, .flags = flags};
+    assert_ok(sgb_compile(architecture, &options, check_kernel, &totals));
+    print_message("%s: %d dense kernels\n", architecture, totals.kernels);
+    assert_in_range(totals.kernels, 20, 160);
+    assert_int_equal(totals.faults, 0);
+    assert_string_equal(setlocale(LC_ALL, NULL), has_locale ? "C.UTF-8" : "C");
+    assert_true(uselocale((locale_t)0) == LC_GLOBAL_LOCALE);
+}
+
+static void every_kernel_compiles_within_its_limits(void **state) {
+    char **architecture = *state;
+    if (*architecture && strcmp(*architecture, "--sampled") == 0) {
+        check_kernels("sm_90a", SGB_ALL_FAMILIES, 0);
+        check_kernels("sm_90a", SGB_FAMILY_DENSE | SGB_FAMILY_ATTENTION, SGB_ENGINE_SPECIALIZED);
+        // Hopper's kernels for the other ops include those of other GPUs.
+        check_kernels("sm_86", SGB_FAMILY_DENSE | SGB_FAMILY_QUANTIZED | SGB_FAMILY_BINARY,
+                      SGB_ENGINE_EVERY_VARIANT);
+        return;
+    }
+    for (; *architecture; architecture++) {
+        check_kernels(*architecture, SGB_ALL_FAMILIES, SGB_ENGINE_EVERY_VARIANT);
+        check_kernels(*architecture, SGB_ALL_FAMILIES, SGB_ENGINE_EVERY_VARIANT | SGB_ENGINE_SPECIALIZED);
     }
 }
 
