@@ -115,18 +115,15 @@ SGB_INLINE uint16_t sgb_round_bf16(float value) {
     return isnan(value) ? 0x7FFF : (uint16_t)sgb_shift_rounded(sgb_to_bits(value), 16);
 }
 
+// It has no branches, so loops over it can be vectorised.
 SGB_INLINE uint16_t sgb_round_f16(float value) {
     const uint32_t bits = sgb_to_bits(value), sign = bits >> 16 & 0x8000U;
     const uint32_t magnitude = bits & 0x7FFFFFFFU, exponent = magnitude >> 23;
-    if (isnan(value))
-        return 0x7FFF;
-    if (exponent > 127 + 15)
-        return (uint16_t)(sign | 0x7C00U);
-    if (exponent >= 127 - 14)
-        return (uint16_t)(sign | sgb_shift_rounded(magnitude - (112U << 23), 13));
-    if (exponent < 127 - 25)
-        return (uint16_t)sign;
-    return (uint16_t)(sign | sgb_shift_rounded((magnitude & 0x7FFFFFU) | 0x800000U, 126 - exponent));
+    const uint32_t least_normal = 127 - 14, vanishing = 127 - 26;
+    const uint32_t at_most = exponent < least_normal ? exponent : least_normal;
+    const uint32_t kept = at_most > vanishing ? at_most : vanishing;
+    const uint32_t rounded = sgb_shift_rounded(magnitude + 0x800000U - (at_most << 23), 126 - kept);
+    return (uint16_t)(magnitude > 0x7F800000U ? 0x7FFFU : sign | (rounded < 0x7C00U ? rounded : 0x7C00U));
 }
 
 #endif

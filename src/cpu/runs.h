@@ -4,7 +4,10 @@
 
 #include "common/numbers.h"
 
-enum { SGB_CPU_RUN = 256 };
+enum { SGB_CPU_RUN = 256, SGB_CACHE_LINE = 64 };
+
+// No vector then straddles two cache lines.
+#define SGB_CPU_ALIGNED _Alignas(SGB_CACHE_LINE)
 
 // The elements lie `step` bytes apart.
 static inline void sgb_load_run(int type, uint64_t from, int64_t step, int count, float *restrict values) {
@@ -14,6 +17,9 @@ static inline void sgb_load_run(int type, uint64_t from, int64_t step, int count
     else if (type == SGB_TYPE_BF16 && step == 2)
         for (int i = 0; i < count; i++)
             values[i] = sgb_widen(SGB_TYPE_BF16, halves[i]);
+    else if (type == SGB_TYPE_F16 && step == 2)
+        for (int i = 0; i < count; i++)
+            values[i] = sgb_widen(SGB_TYPE_F16, halves[i]);
     else if (type == SGB_TYPE_BOOL)
         for (int i = 0; i < count; i++)
             values[i] = (float)(((const unsigned char *)sgb_pointer(from))[i * step] != 0);
@@ -41,6 +47,9 @@ static inline void sgb_store_run(int type, uint64_t to, int64_t step, int count,
     else if (type == SGB_TYPE_BF16 && step == 2)
         for (int i = 0; i < count; i++)
             halves[i] = sgb_round_bf16(values[i]);
+    else if (type == SGB_TYPE_F16 && step == 2)
+        for (int i = 0; i < count; i++)
+            halves[i] = sgb_round_f16(values[i]);
     else
         for (int i = 0; i < count; i++)
             sgb_store(type, to + (uint64_t)(i * step), values[i]);
