@@ -31,23 +31,41 @@ static int32_t check(const void *descriptor, void *problem, SgbOutline *outline)
     return SGB_OK;
 }
 
+static inline void step_loop(const SgbAdamArgs *args, int count, const float *restrict grads,
+                             float *restrict parameters, float *restrict means, float *restrict squares,
+                             float *restrict peaks) {
+    for (int i = 0; i < count; i++) {
+        float parameter = parameters[i], mean = means[i], square = squares[i], peak = peaks[i];
+        sgb_adam_step(args, grads[i], &parameter, &mean, &square, &peak);
+        parameters[i] = sgb_from_bits(sgb_round_f32(parameter));
+        means[i] = sgb_from_bits(sgb_round_f32(mean));
+        squares[i] = sgb_from_bits(sgb_round_f32(square));
+        peaks[i] = sgb_from_bits(sgb_round_f32(peak));
+    }
+}
+
+// An array of f32 is changed where it lies, so that its loads overlap the arithmetic.
 static void step_run(const void *problem, int64_t run) {
     const SgbAdamArgs args = *(const SgbAdamArgs *)problem;
     const int count = (int)sgb_min(args.count - run * SGB_CPU_RUN, SGB_CPU_RUN),
               size = sgb_type_size(args.type);
     const uint64_t offset = (uint64_t)(run * SGB_CPU_RUN * size);
-    float values[SGB_ADAM_ARRAYS][SGB_CPU_RUN];
-    for (int j = 0; j < SGB_ADAM_ARRAYS; j++)
-        if (args.arrays[j])
-            sgb_load_run(args.type, args.arrays[j] + offset, size, count, values[j]);
+    SGB_CPU_ALIGNED float copies[SGB_ADAM_ARRAYS][SGB_CPU_RUN];
+    float *values[SGB_ADAM_ARRAYS];
+    for (int j = 0; j < SGB_ADAM_ARRAYS; j++) {
+        values[j] = copies[j];
+        if (!args.arrays[j])
+            sgb_fill_run(0.0F, count, copies[j]);
+        else if (args.type == SGB_TYPE_F32)
+            values[j] = sgb_pointer(args.arrays[j] + offset);
         else
-            sgb_fill_run(0.0F, count, values[j]);
-    for (int i = 0; i < count; i++)
-        sgb_adam_step(&args, values[SGB_ADAM_GRAD][i], &values[SGB_ADAM_PARAMETER][i],
-                      &values[SGB_ADAM_MEAN][i], &values[SGB_ADAM_SQUARE][i], &values[SGB_ADAM_PEAK][i]);
+            sgb_load_run(args.type, args.arrays[j] + offset, size, count, copies[j]);
+    }
+    step_loop(&args, count, values[SGB_ADAM_GRAD], values[SGB_ADAM_PARAMETER], values[SGB_ADAM_MEAN],
+              values[SGB_ADAM_SQUARE], values[SGB_ADAM_PEAK]);
     for (int j = SGB_ADAM_PARAMETER; j < SGB_ADAM_ARRAYS; j++)
-        if (args.arrays[j])
-            sgb_store_run(args.type, args.arrays[j] + offset, size, count, values[j]);
+        if (args.arrays[j] && args.type != SGB_TYPE_F32)
+            sgb_store_run(args.type, args.arrays[j] + offset, size, count, copies[j]);
 }
 
 SGB_FUSED_TASK(step_run)

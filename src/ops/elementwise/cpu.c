@@ -10,7 +10,7 @@ static void run_one(const void *problem, int64_t run) {
     run /= across;
     for (int i = 1; i < args->rank; run /= args->sizes[i++])
         index[i] = run % args->sizes[i];
-    float values[SGB_MOST_TENSORS][SGB_CPU_RUN];
+    SGB_CPU_ALIGNED float values[SGB_MOST_TENSORS][SGB_CPU_RUN];
     const float *in[SGB_MOST_TENSORS] = {values[0], values[1], values[2], values[3]};
     uint64_t at[SGB_MOST_TENSORS] = {0};
     for (int i = 0; i <= sgb_functions[args->function].operands; i++) {
