@@ -17,16 +17,33 @@ def test_a_long_sum_is_accurate(device, closed):
     assert abs(total / (0.1 * 2**24) - 1) < 1e-6
 
 
-@pytest.mark.parametrize("shape", [(1, 300001, 1), (2, 70001, 5), (1, 1500, 200)])
+def fold(x):
+    """Along the second of three dimensions."""
+    x = F.pad(x, (0, 0, 0, 2 ** x.shape[1].bit_length() - x.shape[1]))
+    while x.shape[1] > 1:
+        x = torch.add(*x.chunk(2, 1))
+    return x
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 300001, 1), (2, 70001, 5), (1, 1500, 200), (1, 300, 4100), (1, 2**22 + 9, 1)]
+)
 def test_threads_that_share_a_sum_keep_the_tree(device, shape, closed):
     x = randn(*shape, dtype=torch.float32, device=device)
-    folded = F.pad(x, (0, 0, 0, 2 ** shape[1].bit_length() - shape[1]))
-    while folded.shape[1] > 1:
-        folded = torch.add(*folded.chunk(2, 1))
+    folded, whole = fold(x), fold(x.view(1, -1, 1)).squeeze()
     threads = torch.get_num_threads()
-    for count in 1, 3, threads:
+    for count in 1, 3, 17, threads:
         torch.set_num_threads(count)
-        assert_all_same((x.sum(1, True), x.mean(1, True)), (folded, folded / shape[1]))
+        ours = x.sum(1, True), x.mean(1, True), x.sum()
+        assert_all_same(ours, (folded, folded / shape[1], whole))
+
+
+@pytest.mark.parametrize("length", [1, 2, 33, 2049, 4096, 4097, 6145, 20000])
+def test_a_softmaxs_gradient_keeps_the_tree(device, length, closed):
+    x = randn(3, length, dtype=torch.float32, device=device, grad=True)
+    y, grad = x.softmax(1), x.detach().flip(1)
+    expected = (grad - fold((grad * y)[..., None])[:, 0]) * y
+    assert_same(torch.autograd.grad(y, x, grad)[0], expected.detach())
 
 
 @pytest.mark.parametrize("length", [4096, 1000, 7])

@@ -28,8 +28,9 @@ def reduce(
     squared: bool = False,
 ) -> Tensor:
     """The reduced dimensions make one row, in row-major order. `squared` needs a `dtype`."""
-    if dim and len(dim) == 1 and dim[0] in (-1, x.ndim - 1) and not (dtype or settings.tracing):
-        quick = _rows.quick_reduction(x, operation, keepdim, settings.contract)
+    last = dim and len(dim) == 1 and dim[0] in (-1, x.ndim - 1)
+    if (last or not (dim or keepdim)) and not (dtype or settings.tracing):
+        quick = _rows.quick_reduction(x, operation, not last, keepdim, settings.contract)
         if quick is not None:
             return quick
     dtype = dtype or x.dtype

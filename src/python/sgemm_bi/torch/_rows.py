@@ -121,12 +121,14 @@ def reduce_middle(
     return out
 
 
-def quick_reduction(x: Tensor, operation: int, keepdim: bool, contract: int) -> Tensor | None:
-    """Along the last dimension in the fewest steps. None unless x is dense and has elements."""
+def quick_reduction(
+    x: Tensor, operation: int, whole: bool, keepdim: bool, contract: int
+) -> Tensor | None:
+    """Of all or the last dimension, in the fewest steps. None unless x is dense and not empty."""
     dtype, start, count = DTYPES.get(x.dtype), x.data_ptr(), x.numel()
     if dtype is None or start % 4 or not (count and x.ndim and x.is_contiguous()):
         return None
-    *shape, length = x.shape
+    *shape, length = [count] if whole else x.shape
     out = x.new_empty((*shape, 1) if keepdim else shape)
     call = _c.rows(
         out=out.data_ptr(),
