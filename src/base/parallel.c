@@ -1,5 +1,6 @@
 #include "base/parallel.h"
 
+#include <fenv.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -11,6 +12,8 @@
 
 // NVRTC recurses deeply, and some C libraries give a thread little stack.
 enum { STACK_BYTES = 8 << 20 };
+
+_Thread_local SgbPool *sgb_pool;
 
 typedef struct {
     SgbTask *run;
@@ -64,8 +67,50 @@ static void spread(Queue *queue, int threads, bool works) {
         join(helpers[--started]);
 }
 
+typedef struct {
+    Queue *queue;
+    pthread_t caller;
+    fenv_t mode;
+    atomic_int places, busy; // for helpers, and those at work
+} Team;
+
+// The pool's own wait could not ask the watch.
+static void await_helpers(const Team *team) {
+    const double soon = sgb_seconds() + 1e-3;
+    while (team->busy && !sgb_interrupted())
+        sgb_seconds() < soon ? sched_yield() : usleep(100);
+}
+
+static void take_part(void *argument) {
+    Team *team = argument;
+    if (pthread_equal(pthread_self(), team->caller)) {
+        work(team->queue);
+        await_helpers(team);
+    } else if (team->places-- > 0) {
+        fenv_t own;
+        fegetenv(&own);
+        fesetenv(&team->mode);
+        team->busy++;
+        help(team->queue);
+        team->busy--;
+        sgb_watcher.watch = NULL;
+        fesetenv(&own);
+    }
+}
+
+// All of the pool is woken, since a smaller team would end the other threads.
+static void borrow(Queue *queue, int threads) {
+    Team team = {queue, pthread_self(), .places = threads - 1};
+    fegetenv(&team.mode);
+    sgb_pool(take_part, &team, 0, 0);
+}
+
 void sgb_parallel_for(int64_t tasks, int threads, SgbTask *run, void *context) {
-    spread(&(Queue){run, context, tasks, sgb_watcher.watch}, threads, true);
+    Queue queue = {run, context, tasks, sgb_watcher.watch};
+    if (sgb_pool && tasks > 1 && threads > 1)
+        borrow(&queue, threads);
+    else
+        spread(&queue, threads, true);
 }
 
 void sgb_watched_for(int64_t tasks, int threads, SgbTask *run, void *context) {

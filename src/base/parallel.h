@@ -1,4 +1,4 @@
-// Spreads independent tasks over short-lived threads, and tells the time.
+// Spreads independent tasks over short-lived threads or a borrowed pool, and tells the time.
 #ifndef SGB_BASE_PARALLEL_H
 #define SGB_BASE_PARALLEL_H
 
@@ -8,6 +8,14 @@ enum { SGB_MAX_THREADS = 256 };
 
 // `worker` is below the number of threads, and no two tasks with the same one run at once.
 typedef void SgbTask(void *context, int64_t task, int worker);
+
+// OpenMP's GOMP_parallel. With 0 threads and no flags, it runs `member` on each of the caller's pool, and on
+// the caller.
+typedef void SgbPool(void (*member)(void *), void *argument, unsigned threads, unsigned flags);
+
+// While it is set, this thread's sgb_parallel_for starts no threads. They would have to share the cores with
+// the pool's, which spin between jobs.
+extern _Thread_local SgbPool *sgb_pool;
 
 // The calling thread works too, so this finishes even if no thread can be started. After an interrupt, the
 // remaining tasks are dropped.

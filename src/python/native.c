@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/interrupt.h"
+#include "base/parallel.h"
 #include "named_tensors.h"
 #include "runtime/plan.h"
 #include "sgb/cli.h"
@@ -217,8 +218,10 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *allocate = NULL, *later = Py_None;
     SgbLaunch launch = {.size = sizeof launch};
     SgbPlan *plan = NULL;
-    if (!PyArg_ParseTuple(arguments, "O&(O&O&)O&O|O", to_engine, &engine, to_operation, &operation,
-                          to_descriptor, &descriptor, to_unsigned, &launch.stream, &allocate, &later))
+    uint64_t pool = 0;
+    if (!PyArg_ParseTuple(arguments, "O&(O&O&)O&O|OO&", to_engine, &engine, to_operation, &operation,
+                          to_descriptor, &descriptor, to_unsigned, &launch.stream, &allocate, &later,
+                          to_unsigned, &pool))
         return NULL;
     launch.stream = launch.stream ? launch.stream : SGB_STREAM_LEGACY;
     int32_t status = sgb_operation_plan(operation, engine, descriptor, &plan);
@@ -227,7 +230,10 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const bool ready = later == Py_None || sgb_plan_is_loaded(plan) || load_together(engine, plan, later);
     PyObject *workspace = ready ? find_workspace(plan, allocate, &launch) : NULL, *result = NULL;
     if (workspace) {
+        SgbPool *const outer = sgb_pool;       // of the call that a signal handler interrupted
+        sgb_pool = (SgbPool *)(uintptr_t)pool; // NOLINT(performance-no-int-to-ptr)
         UNLOCKED(status, sgb_plan_run(plan, &launch));
+        sgb_pool = outer;
         result = finish(status);
         Py_DECREF(workspace);
     }

@@ -33,29 +33,34 @@ def zeros(*shape):
 @pytest.mark.parametrize(
     "call",
     [
-        lambda: zeros(8192, 8192) @ zeros(8192, 8192),
-        lambda: F.scaled_dot_product_attention(*[zeros(1, 16, 8192, 128)] * 3),
+        lambda n: zeros(n, n) @ zeros(n, n),
+        lambda n: F.scaled_dot_product_attention(*[zeros(1, 16, n, 128)] * 3),
         # Column-major, or the signal would come during PyTorch's transposing copy.
-        lambda: sgemm_bi.linalg.qr(torch.zeros(8192, 8192).mT),
+        lambda n: sgemm_bi.linalg.qr(torch.zeros(n, n).mT),
     ],
     ids=["gemm", "attention", "qr"],
 )
-def test_a_long_cpu_call_stops_at_once(mode, alarm, call):
-    alarm(1, signal.default_int_handler)
-    start = time.process_time()
-    with pytest.raises(KeyboardInterrupt):
-        call()
-    assert time.process_time() - start < 3
-    assert (torch.ones(2, 2) @ torch.ones(2, 2)).sum() == 8
+@pytest.mark.parametrize("contract", [1, 2])
+def test_a_long_cpu_call_stops_at_once(contract, alarm, call):
+    with sgemm_bi.set_batch_invariant_mode(strict=True, contract=contract):
+        call(8)  # or the signal could come during one of PyTorch's lazy imports
+        alarm(1, signal.default_int_handler)
+        start = time.process_time()
+        with pytest.raises(KeyboardInterrupt):
+            call(8192)
+        assert time.process_time() - start < 3
+        assert (torch.ones(2, 2) @ torch.ones(2, 2)).sum() == 8
 
 
-def test_a_handler_that_returns_does_not_disturb_the_call(mode, alarm):
+@pytest.mark.parametrize("contract", [1, 2])
+def test_a_handler_that_returns_does_not_disturb_the_call(contract, alarm):
     a, seen = randn(768, 768), []
-    expected = a @ a
-    alarm(0.02, lambda *_: seen.append((a[:1] @ a).clone()))
-    while not seen:
-        assert_same(a @ a, expected)
-    assert_same(seen[0], expected[:1])
+    with sgemm_bi.set_batch_invariant_mode(strict=True, contract=contract):
+        expected = a @ a
+        alarm(0.02, lambda *_: seen.append((a[:64] @ a).clone()))
+        while not seen:
+            assert_same(a @ a, expected)
+    assert_same(seen[0], expected[:64])
 
 
 COMPILING = """

@@ -2,6 +2,7 @@
 #include <locale.h>
 #include <stdio.h>
 
+#include "base/parallel.h"
 #include "support/fake_cuda.h"
 
 enum { THREADS = 8 };
@@ -87,6 +88,45 @@ static void upset_the_locale(void) {
     uselocale(other_locale);
 }
 
+enum { POOL = 6, TASKS = 2000 };
+
+typedef struct {
+    void (*member)(void *);
+    void *argument;
+} Call;
+
+static void *run_member(void *call) {
+    ((Call *)call)->member(((Call *)call)->argument);
+    return NULL;
+}
+
+static int pool_calls;
+
+static void pool(void (*member)(void *), void *argument, unsigned threads, unsigned flags) {
+    pthread_t others[POOL];
+    Call call = {member, argument};
+    pool_calls += !threads && !flags;
+    for (int i = 0; i < POOL; i++)
+        assert_int_equal(pthread_create(&others[i], NULL, run_member, &call), 0);
+    member(argument);
+    for (int i = 0; i < POOL; i++)
+        pthread_join(others[i], NULL);
+}
+
+static void add_task(void *totals, int64_t task, int worker) {
+    ((int64_t *)totals)[worker] += task + 1;
+    sched_yield();
+}
+
+TEST(a_larger_pool_lends_only_the_workers_that_were_asked_for) {
+    int64_t totals[POOL + 1] = {0};
+    sgb_pool = pool;
+    sgb_parallel_for(TASKS, 3, add_task, totals);
+    sgb_pool = NULL;
+    assert_int_equal(pool_calls, 1);
+    assert_int_equal(totals[0] + totals[1] + totals[2], TASKS * (TASKS + 1) / 2);
+}
+
 TEST(the_threads_locale_is_left_as_it_was_found) {
     other_locale = newlocale(LC_ALL_MASK, "C", (locale_t)0);
     fake_reset(80);
@@ -127,6 +167,7 @@ int main(void) {
         cmocka_unit_test(threads_share_one_engine_and_its_scratch),
         cmocka_unit_test(engines_share_a_process_and_a_cache),
         cmocka_unit_test(threads_share_a_cpu_engine),
+        cmocka_unit_test(a_larger_pool_lends_only_the_workers_that_were_asked_for),
         cmocka_unit_test(the_threads_locale_is_left_as_it_was_found),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -36,6 +36,7 @@ def run(
     stream: int,
     allocate: Callable[[int], tuple[object, int, int]] | None,
     later: Callable[[], list[tuple[str, bytes]]] | None = None,
+    pool: int = 0,
     /,
 ) -> None:
     """Plans and runs an operation, given as a function of `_c` gives it.
@@ -43,6 +44,7 @@ def run(
     `allocate` gets the workspace bytes that the plan wants, and gives an owner, an address and a
     size. The owner is dropped once the work is enqueued. A stream of 0 is CUDA's default stream.
     If it must compile, it asks `later` for calls that will follow, and compiles theirs meanwhile.
+    A `pool` is the address of GOMP_parallel, whose threads a CPU engine then uses.
     """
 
 def sgb(*arguments: bytes) -> int:

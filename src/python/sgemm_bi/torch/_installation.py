@@ -15,6 +15,7 @@ import torch
 import sgemm_bi
 from sgemm_bi.torch import _private
 from sgemm_bi.torch._interception import COMPOSITE, Interception
+from sgemm_bi.torch._launch import on_pytorchs_threads
 from sgemm_bi.torch._overrides import (
     Override,
     Settings,
@@ -127,6 +128,8 @@ class Installation:
         )
         self._undo.callback(_private.release_places, claimed)
         self._undo.enter_context(_separate_compiled_code(settings))
+        if settings.contract == 2:  # a program under contract 1 may count on having no pool to fork
+            self._undo.enter_context(on_pytorchs_threads())
         if self._contract not in (None, settings.contract) and _private.has_compiled():
             torch.compiler.reset()  # no switch is left for Dynamo to tell the contracts apart by
         self._contract = settings.contract

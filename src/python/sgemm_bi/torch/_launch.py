@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.autograd import forward_ad
@@ -23,6 +25,9 @@ UNALLOCATED = tuple(i << 56 for i in range(1, 11))
 
 _engines: dict[tuple[int, int], _native.Handle] = {}
 _creating = threading.Lock()
+
+_pools: dict[int, int] = {}  # by device, where the CPU is -1
+os.register_at_fork(after_in_child=_pools.clear)  # OpenMP's threads do not survive a fork
 
 
 class BadInputError(ValueError, RuntimeError):
@@ -73,6 +78,16 @@ def _engine(gpu: int) -> _native.Handle:
             if key not in _engines:
                 _engines[key] = create_engine(*key)
     return _engines[key]
+
+
+@contextlib.contextmanager
+def on_pytorchs_threads() -> Iterator[None]:
+    """Lets the CPU engine use PyTorch's OpenMP threads, if it has any, in place of its own."""
+    _pools[-1] = _private.address_of("GOMP_parallel")
+    try:
+        yield
+    finally:
+        _pools.clear()
 
 
 @functools.cache
@@ -129,4 +144,4 @@ def launch(
     """
     gpu = beside.get_device()
     stream = _private.current_stream(gpu) if gpu >= 0 else 0
-    _native.run(_engine(gpu), call, stream, _allocator(gpu), later)
+    _native.run(_engine(gpu), call, stream, _allocator(gpu), later, _pools.get(gpu, 0))

@@ -201,11 +201,16 @@ def register_kernel(operator: Any, key: str, kernel: Callable[..., Any]) -> Call
     return library.reset
 
 
+@functools.cache
+def address_of(symbol: str) -> int:
+    """Of a function in PyTorch or a library that it links, or 0."""
+    function = getattr(ctypes.CDLL(torch._C.__file__), symbol, None)
+    return ctypes.cast(function or 0, ctypes.c_void_p).value or 0
+
+
 def address_of_has_names() -> int:
     """Of at::impl::has_names, or 0 if this PyTorch has no named tensors."""
-    library = ctypes.CDLL(torch._C.__file__)
-    function = getattr(library, "_ZN2at4impl9has_namesEPKN3c1010TensorImplE", None)
-    return ctypes.cast(function or 0, ctypes.c_void_p).value or 0
+    return address_of("_ZN2at4impl9has_namesEPKN3c1010TensorImplE")
 
 
 def _entry_of(place: Place) -> str:
