@@ -32,6 +32,10 @@ typedef struct SgbRows {
     const char *force; /* as in SgbEngineOptions, for this call alone */
     int32_t contract;  /* 1 by default, or 2, which sums on a pairwise tree and may need workspace */
     int32_t squared;   /* 1 for a forward sum or mean of the squares, under contract 2 */
+    /* For a forward RMS norm of contract 2: the type that x is rounded to before the weight multiplies it, as
+     * in Llama. By default SGB_F32, which rounds nothing. */
+    int32_t normalized_dtype;
+    int32_t reserved_2; /* must be 0 */
 } SgbRows;
 
 /* It writes `mean` and `rstd` if they are given. */

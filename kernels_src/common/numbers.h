@@ -132,6 +132,13 @@ SGB_INLINE float sgb_widen(int type, uint16_t bits) {
     return type == SGB_TYPE_BF16 ? sgb_from_bits((uint32_t)bits << 16) : sgb_widen_f16(bits);
 }
 
+// What storing and loading it would give.
+SGB_INLINE float sgb_rounded_to(int type, float value) {
+    return type == SGB_TYPE_F32
+               ? value
+               : sgb_widen(type, type == SGB_TYPE_BF16 ? sgb_round_bf16(value) : sgb_round_f16(value));
+}
+
 SGB_INLINE float sgb_load(int type, uint64_t address) {
     if (type == SGB_TYPE_F32)
         return sgb_from_bits(*(const uint32_t *)sgb_pointer(address));

@@ -31,6 +31,7 @@ typedef struct {
     int64_t rows, length, inner;
     int32_t operation, type, out_type, parameter_type;
     float epsilon;
+    int32_t normalised_type;
 } SgbRowArgs;
 
 // What is known of a row.

@@ -51,4 +51,11 @@ SGB_INLINE void sgb_tree_end_pass(int operation, int pass, const SgbRowArgs *arg
         sgb_row_end_pass(operation, 0, args, total + 0.0F, state);
 }
 
+// `type` is the arguments' normalised_type, for a caller to make a constant of.
+SGB_INLINE float sgb_tree_result(int operation, int type, const SgbRowArgs *args, const SgbRowState *state,
+                                 SgbRowElement e, float bias) {
+    return operation == SGB_RMS ? sgb_rounded_to(type, sgb_normalised(state, e.x)) * e.weight
+                                : sgb_row_result(operation, args, state, e, bias);
+}
+
 #endif

@@ -13,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(256) SGB_KERNEL(const __grid_consta
                                        sgb_row_value(args.type, args.grad, index, 0.0F),
                                        sgb_row_value(args.parameter_type, args.weight, column, 1.0F)};
         sgb_row_store(&args, index,
-                      sgb_row_result(args.operation, &args, &state, element,
-                                     sgb_row_value(args.parameter_type, args.bias, column, 0.0F)));
+                      sgb_tree_result(args.operation, args.normalised_type, &args, &state, element,
+                                      sgb_row_value(args.parameter_type, args.bias, column, 0.0F)));
     });
 }

@@ -47,6 +47,8 @@ static void rows_case(Case *c, Sample s) {
     r->out_dtype = s.alike || seed % 2 ? r->dtype : (int32_t)(seed / 2 % 3);
     r->parameter_dtype = s.alike ? r->dtype : (int32_t)(seed / 6 % 3);
     r->epsilon = 1e-5F;
+    if (r->contract == 2 && !backward && r->operation == SGB_ROW_RMS_NORM && !s.timed)
+        r->normalized_dtype = (int32_t)(seed / 144 % 3);
     case_describe(c, "operation %d, %d x %d x %d %s, values %d", r->operation, (int)r->rows, (int)r->length,
                   (int)r->inner, type_name(r->dtype), s.values);
     const int64_t all = r->rows * r->length * r->inner;

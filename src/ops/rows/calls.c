@@ -16,7 +16,10 @@ static int32_t check_numbers(SgbRows *r, bool backward) {
     const bool may_square = r->contract == 2 && !backward && r->operation <= SGB_ROW_MEAN;
     SGB_TRY(sgb_check_choice("squared", r->squared, 0, may_square,
                              "0, or 1 for a forward sum or mean of contract 2"));
-    SGB_TRY(sgb_check_reserved(r->reserved));
+    const bool may_round = r->contract == 2 && !backward && r->operation == SGB_ROW_RMS_NORM;
+    SGB_TRY(sgb_check_choice("normalized_dtype", r->normalized_dtype, SGB_F32, may_round ? SGB_F16 : SGB_F32,
+                             "SGB_F32, or a 16-bit type for a forward RMS norm of contract 2"));
+    SGB_TRY(sgb_check_reserved(r->reserved | r->reserved_2));
     SGB_TRY(sgb_check_not_negative("rows", r->rows));
     SGB_TRY(sgb_check_not_negative("length", r->length));
     SGB_TRY(sgb_check_not_negative("inner", r->inner));
@@ -43,10 +46,22 @@ static SgbRegion parameter(const SgbRows *r, const char *name, uint64_t base) {
 }
 
 static SgbRowArgs args_of(const SgbRows *r) {
-    return (SgbRowArgs){
-        r->out,    r->x,      0,        r->weight,    r->bias,  r->mean,      r->rstd,
-        r->rows,   r->length, r->inner, r->operation, r->dtype, r->out_dtype, r->parameter_dtype,
-        r->epsilon};
+    return (SgbRowArgs){r->out,
+                        r->x,
+                        0,
+                        r->weight,
+                        r->bias,
+                        r->mean,
+                        r->rstd,
+                        r->rows,
+                        r->length,
+                        r->inner,
+                        r->operation,
+                        r->dtype,
+                        r->out_dtype,
+                        r->parameter_dtype,
+                        r->epsilon,
+                        r->normalized_dtype};
 }
 
 static int32_t check_forward(const void *given, void *problem, SgbOutline *outline) {

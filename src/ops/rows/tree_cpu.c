@@ -70,11 +70,11 @@ static inline void term_loop(int operation, int pass, int squared, const SgbRowS
         terms[i] = sgb_tree_term(operation, pass, squared, &low, element_at(operation, false, e, i));
 }
 
-static inline void result_loop(int operation, const SgbRowArgs *args, SgbRowState state, const Elements *e,
-                               int count, float *restrict results) {
+static inline void result_loop(int operation, int type, const SgbRowArgs *args, SgbRowState state,
+                               const Elements *e, int count, float *restrict results) {
     for (int i = 0; i < count; i++)
-        results[i] =
-            sgb_row_result(operation, args, &state, element_at(operation, true, e, i), e->runs[BIAS][i]);
+        results[i] = sgb_tree_result(operation, type, args, &state, element_at(operation, true, e, i),
+                                     e->runs[BIAS][i]);
 }
 
 // Each gets its own copy of those loops, with constants that let them be vectorised.
@@ -98,9 +98,13 @@ static inline void find_terms(int operation, int pass, int squared, const SgbRow
 static inline void find_results(const SgbRowArgs *args, SgbRowState state, const Elements *e, int count,
                                 float *restrict results) {
 #define RESULTS(OPERATION)                                                                                   \
-    if (args->operation == (OPERATION))                                                                      \
-        result_loop(OPERATION, args, state, e, count, results);
+    if (args->operation == (OPERATION) && args->normalised_type == SGB_TYPE_F32)                             \
+        result_loop(OPERATION, SGB_TYPE_F32, args, state, e, count, results);
     EACH_WITH_RESULTS(RESULTS)
+    if (args->normalised_type == SGB_TYPE_BF16)
+        result_loop(SGB_RMS, SGB_TYPE_BF16, args, state, e, count, results);
+    if (args->normalised_type == SGB_TYPE_F16)
+        result_loop(SGB_RMS, SGB_TYPE_F16, args, state, e, count, results);
 }
 
 static inline void join(int maximum, const float *restrict terms, int count, float *restrict sums) {
