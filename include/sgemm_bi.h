@@ -12,6 +12,7 @@
 #include "sgemm_bi/dense.h"
 #include "sgemm_bi/elementwise.h"
 #include "sgemm_bi/engine.h"
+#include "sgemm_bi/gated.h"
 #include "sgemm_bi/grouped.h"
 #include "sgemm_bi/kernels.h"
 #include "sgemm_bi/plan.h"
