@@ -23,5 +23,6 @@
 #include "sgemm_bi/rows.h"
 #include "sgemm_bi/scan.h"
 #include "sgemm_bi/scatter.h"
+#include "sgemm_bi/tokens.h"
 
 #endif

@@ -1,0 +1,135 @@
+// The arithmetic and the arguments of scoring and sampling. The host and the device both compile this file.
+#ifndef SGB_KERNELS_TOKENS_ARGS_H
+#define SGB_KERNELS_TOKENS_ARGS_H
+
+#include "common/elementary.h"
+#include "common/philox.h"
+#include "common/views.h"
+
+// A `grad` makes it the backward pass, whose `out` is the logits' gradient.
+typedef struct {
+    SgbView logits;
+    uint64_t out, tokens, statistics, grad;
+    int32_t all_rows, vocabulary;
+    SgbDivisor rows; // of one entry of the batch
+    float temperature;
+    int32_t depth; // on a GPU: a thread folds 4 << depth runs
+} SgbLogProbArgs;
+
+SGB_INLINE uint64_t sgb_logits_of(const SgbLogProbArgs *args, uint32_t row) {
+    const uint32_t entry = sgb_divide(row, &args->rows);
+    return sgb_address(&args->logits, entry, row - entry * args->rows.value, 0);
+}
+
+SGB_INLINE int64_t sgb_integer_at(uint64_t array, int64_t index) {
+    return ((const int64_t *)sgb_pointer(array))[index];
+}
+
+// Dividing by 1 would only take time.
+SGB_INLINE void sgb_divide_all(float *values, int count, float temperature) {
+    if (temperature != 1.0F)
+        for (int i = 0; i < count; i++)
+            values[i] /= temperature;
+}
+
+// `centre` is the largest logit over the temperature, and `total` the sum of the exponentials about that.
+SGB_INLINE void sgb_store_log_prob(const SgbLogProbArgs *args, uint32_t row, float centre, float total) {
+    const int64_t token = sgb_integer_at(args->tokens, row);
+    const float logarithm = sgb_log(total);
+    float result = token < 0 ? 0.0F : SGB_NAN;
+    if (token >= 0 && token < args->vocabulary) {
+        const float logit =
+            sgb_load(args->logits.type, sgb_logits_of(args, row) + (uint64_t)(token * args->logits.column));
+        result = logit / args->temperature - centre - logarithm;
+    }
+    sgb_store(SGB_TYPE_F32, args->out + 4ULL * row, result);
+    if (args->statistics) {
+        sgb_store(SGB_TYPE_F32, args->statistics + 8ULL * row, centre);
+        sgb_store(SGB_TYPE_F32, args->statistics + 8ULL * row + 4, logarithm);
+    }
+}
+
+// What the backward pass needs of a row. The token is -1 if the row is ignored.
+typedef struct {
+    float centre, logarithm, grad;
+    int32_t token;
+} SgbScored;
+
+SGB_INLINE SgbScored sgb_scored(const SgbLogProbArgs *args, uint32_t row) {
+    const int64_t token = sgb_integer_at(args->tokens, row);
+    const SgbScored scored = {sgb_load(SGB_TYPE_F32, args->statistics + 8ULL * row),
+                              sgb_load(SGB_TYPE_F32, args->statistics + 8ULL * row + 4),
+                              token < args->vocabulary ? sgb_load(SGB_TYPE_F32, args->grad + 4ULL * row)
+                                                       : SGB_NAN,
+                              token < 0                  ? -1
+                              : token < args->vocabulary ? (int32_t)token
+                                                         : 0};
+    return scored;
+}
+
+// Of a logit that has been divided by the temperature.
+SGB_INLINE float sgb_logit_gradient(const SgbScored *row, int column, float x) {
+    return fmaf(-sgb_exp(x - row->centre - row->logarithm), row->grad,
+                column == row->token ? row->grad : 0.0F);
+}
+
+typedef struct {
+    SgbView logits;
+    uint64_t tokens, seeds, positions;
+    int32_t rows, vocabulary, top_k; // the last is 0 if it would keep all
+    float temperature, top_p;        // likewise
+} SgbSampleArgs;
+
+// Orders numbers as unsigned integers do.
+SGB_INLINE uint32_t sgb_rank_of(float x) {
+    const uint32_t bits = sgb_to_bits(x + 0.0F);
+    return bits >> 31 ? ~bits : bits | 1U << 31;
+}
+
+// Weights are integers, so the order of their sums cannot show. The largest logit has 2^38.
+SGB_INLINE uint64_t sgb_token_weight(const SgbSampleArgs *args, float largest, float x) {
+    if (args->temperature == 0.0F)
+        return x == largest;
+    return (uint64_t)(sgb_exp(x / args->temperature - largest / args->temperature) * 0x1p38F);
+}
+
+SGB_INLINE int sgb_can_sample(const SgbSampleArgs *args, float largest) {
+    return fabsf(args->temperature == 0.0F ? largest : largest / args->temperature) < SGB_INFINITY;
+}
+
+// The weight that top_p keeps at least.
+SGB_INLINE uint64_t sgb_kept_weight(const SgbSampleArgs *args, uint64_t total) {
+    const uint64_t share = (uint64_t)((double)total * (double)args->top_p);
+    return share ? share : 1;
+}
+
+// The token is the first whose running sum of weights is above this.
+SGB_INLINE uint64_t sgb_drawn_weight(const SgbSampleArgs *args, int64_t row, uint64_t total) {
+    const uint64_t position = (uint64_t)sgb_integer_at(args->positions, row);
+    const SgbWords counter = {{(uint32_t)position, (uint32_t)(position >> 32), 0, 0}};
+    const SgbWords words = sgb_philox((uint64_t)sgb_integer_at(args->seeds, row), counter);
+    const double fraction = (double)((uint64_t)words.at[0] << 21 | words.at[1] >> 11) * 0x1p-53;
+    const uint64_t drawn = args->temperature == 0.0F ? 0 : (uint64_t)(fraction * (double)total);
+    return drawn < total ? drawn : total - 1;
+}
+
+// Radix selection finds, a byte at a time, the highest rank at and above which tokens weigh `wanted`.
+enum { SGB_RADIX = 256 };
+typedef struct {
+    uint32_t rank;
+    uint64_t wanted;
+} SgbSelection;
+
+SGB_INLINE int sgb_is_candidate(const SgbSelection *selection, int shift, uint32_t rank) {
+    return (rank ^ selection->rank) >> shift < SGB_RADIX;
+}
+
+// `sums` has the candidates' weight for each value of the byte at `shift`.
+SGB_INLINE void sgb_select_byte(SgbSelection *selection, int shift, const uint64_t *sums) {
+    uint32_t byte = SGB_RADIX - 1;
+    for (; byte > 0 && sums[byte] < selection->wanted; byte--)
+        selection->wanted -= sums[byte];
+    selection->rank |= byte << shift;
+}
+
+#endif
