@@ -139,7 +139,7 @@ TEST(rows_keeps_its_layout) {
     AT(rstd, 48, 8); AT(grad, 56, 8); AT(dweight, 64, 8); AT(dbias, 72, 8); AT(rows, 80, 8);
     AT(length, 88, 8); AT(inner, 96, 8); AT(operation, 104, 4); AT(dtype, 108, 4); AT(out_dtype, 112, 4);
     AT(parameter_dtype, 116, 4); AT(epsilon, 120, 4); AT(reserved, 124, 4); AT(force, 128, 8);
-    AT(contract, 136, 4); AT(squared, 140, 4);
+    AT(contract, 136, 4); AT(squared, 140, 4); AT(normalized_dtype, 144, 4); AT(reserved_2, 148, 4);
 }
 
 TEST(operand_keeps_its_layout) {
@@ -218,7 +218,40 @@ TEST(grouped_product_keeps_its_layout) {
     AT(out_dtype, 120, 4); AT(tier, 124, 4); AT(transposed, 128, 4); AT(reserved, 132, 4); AT(force, 136, 8);
 }
 
+TEST(gated_keeps_its_layout) {
+    typedef SgbGated Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(gate, 16, 8); AT(up, 24, 8); AT(grad, 32, 8); AT(dgate, 40, 8);
+    AT(dup, 48, 8); AT(rows, 56, 8); AT(length, 64, 8); AT(ld, 72, 8); AT(activation, 80, 4);
+    AT(dtype, 84, 4); AT(force, 88, 8);
+}
+
+TEST(rope_keeps_its_layout) {
+    typedef SgbRope Struct;
+    AT(size, 0, 8); AT(q_out, 8, 32); AT(q, 40, 32); AT(k_out, 72, 32); AT(k, 104, 32); AT(cos, 136, 32);
+    AT(sin, 168, 32); AT(batch, 200, 8); AT(heads, 208, 8); AT(num_kv_heads, 216, 8); AT(positions, 224, 8);
+    AT(head_dim, 232, 8); AT(rotary_dim, 240, 8); AT(dtype, 248, 4); AT(out_dtype, 252, 4);
+    AT(table_dtype, 256, 4); AT(reserved, 260, 4);
+}
+
+TEST(log_probs_keeps_its_layout) {
+    typedef SgbLogProbs Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(logits, 16, 8); AT(tokens, 24, 8); AT(statistics, 32, 8);
+    AT(grad, 40, 8); AT(dlogits, 48, 8); AT(batch, 56, 8); AT(rows, 64, 8); AT(vocabulary, 72, 8);
+    AT(batch_stride, 80, 8); AT(row_stride, 88, 8); AT(dtype, 96, 4); AT(temperature, 100, 4);
+    AT(force, 104, 8);
+}
+
+TEST(sample_keeps_its_layout) {
+    typedef SgbSample Struct;
+    AT(size, 0, 8); AT(tokens, 8, 8); AT(logits, 16, 8); AT(seeds, 24, 8); AT(positions, 32, 8);
+    AT(rows, 40, 8); AT(vocabulary, 48, 8); AT(row_stride, 56, 8); AT(top_k, 64, 8); AT(dtype, 72, 4);
+    AT(temperature, 76, 4); AT(top_p, 80, 4); AT(reserved, 84, 4);
+}
+
 TEST(constants_keep_their_values) {
+    IS(SGB_FAMILY_GATED, 8192); IS(SGB_FAMILY_ROPE, 16384); IS(SGB_FAMILY_TOKENS, 32768);
+    IS(SGB_ACTIVATION_SILU, 0); IS(SGB_ACTIVATION_GELU, 1); IS(SGB_ACTIVATION_GELU_TANH, 2);
+    IS(SGB_ACTIVATION_GELU_NEW, 3); IS(SGB_MAX_VOCABULARY, 16777216);
     IS(SGB_OK, 0); IS(SGB_ERR_CUDA, 1); IS(SGB_ERR_UNCOVERED, 2); IS(SGB_ERR_DTYPE, 3);
     IS(SGB_ERR_UNSUPPORTED_ARCH, 4); IS(SGB_ERR_INVALID_ARG, 5); IS(SGB_ERR_PANIC, 6);
     IS(SGB_ERR_NO_MEMORY, 7); IS(SGB_ERR_NOT_LOADED, 8); IS(SGB_ERR_IO, 9); IS(SGB_F32, 0); IS(SGB_BF16, 1);
@@ -274,6 +307,10 @@ int main(void) {
         cmocka_unit_test(heads_keeps_its_layout),
         cmocka_unit_test(attention_keeps_its_layout),
         cmocka_unit_test(grouped_product_keeps_its_layout),
+        cmocka_unit_test(gated_keeps_its_layout),
+        cmocka_unit_test(rope_keeps_its_layout),
+        cmocka_unit_test(log_probs_keeps_its_layout),
+        cmocka_unit_test(sample_keeps_its_layout),
         cmocka_unit_test(constants_keep_their_values),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -198,5 +198,9 @@ const Row attention_rows[] = {
     {"contract 2", EACH_VARIANT, make_online, ONLINE_CASES, 67},
     {"contract 2, plain", EACH_VARIANT, make_online, 288, .option = ONLINE_PLAIN},
     {"contract 2, long caches", EACH_VARIANT, make_online, 16 * ONLINE_LAYOUTS, .option = ONLINE_LONG_CACHE},
+    {"digest", DIGESTED, make_online_digested, 4 * SCALAR_KINDS *ONLINE_LAYOUTS, .tier = SGB_TIER_SCALAR,
+     .provisional = true},
+    {"digest", DIGESTED, make_online_digested, 8 * (KINDS - SCALAR_KINDS) * ONLINE_LAYOUTS,
+     .tier = SGB_TIER_TENSOR, .provisional = true},
     {"contract 2's every weight", COMPARED, make_every_weight, 2},
     {NULL}};

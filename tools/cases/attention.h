@@ -15,6 +15,9 @@ enum { ONLINE_PLAIN = 1, ONLINE_LONG_CACHE };
 
 bool make_online(Case *c, Draw *draw);
 
+// A fixed choice among those, for the row's tier.
+bool make_online_digested(Case *c, Draw *draw);
+
 // Every weight that the grid can give, in the forward pass and in the backward.
 bool make_every_weight(Case *c, Draw *draw);
 

@@ -269,6 +269,16 @@ bool make_online(Case *c, Draw *draw) {
     return true;
 }
 
+bool make_online_digested(Case *c, Draw *draw) {
+    const bool tensor = draw->row->tier == SGB_TIER_TENSOR;
+    const int kinds = tensor ? KINDS - SCALAR_KINDS : SCALAR_KINDS, i = draw->index / 2, lap = i / kinds;
+    const int sort =
+        lap % ONLINE_LAYOUTS + ONLINE_LAYOUTS * (i % 3 * 3 + lap) % (ONLINE_LAYOUTS * ONLINE_HEAD_DIMS);
+    Draw fixed = {draw->row, 2 * (tensor * SCALAR_KINDS + i % kinds + KINDS * sort) + draw->index % 2,
+                  (uint64_t)draw->index, true, draw->producer};
+    return make_online(c, &fixed);
+}
+
 // Query i gives its second key the exponent -i / 1024, and its first key 0. Only the second has a value.
 bool make_every_weight(Case *c, Draw *draw) {
     enum { WIDTH = 8, QUERIES = 128 << 10 };

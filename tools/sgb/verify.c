@@ -12,10 +12,10 @@ typedef struct {
     SgbHash hash;
 } Digest;
 
-enum { PROVISIONAL = SGB_TIER_TENSOR + 1 }; // the digest after those of the tiers
+enum { TIERS = SGB_TIER_TENSOR + 1 };
 
 typedef struct {
-    Digest digests[SGB_OP_COUNT][PROVISIONAL + 1];
+    Digest digests[SGB_OP_COUNT][2 * TIERS];
     Score total;
     int kernels, reached;
 } Results;
@@ -31,13 +31,13 @@ static void print_score(const char *op, const char *name, const Score *score) {
     fflush(stdout);
 }
 
-// Gives how many of its kernels ran. `digests` are by tier.
+// Gives how many of its kernels ran. `digests` are by contract, and then by tier.
 static int verify_op(const Comparison *comparison, const Table *table, Digest *digests, Score *total) {
     Score digested = {0};
     int reached = 0;
     for (const Row *row = table->rows; row->name; row++) {
         if (row->use == DIGESTED) {
-            Digest *digest = &digests[row->provisional ? PROVISIONAL : row->tier];
+            Digest *digest = &digests[row->provisional * TIERS + row->tier];
             *digest = digest->exists ? *digest : (Digest){true, sgb_hash_start()};
             add_score(&digested, compare_row(comparison, table, row, &digest->hash));
         } else if (row->use != TIMED) {
@@ -96,6 +96,16 @@ static void verify_specialized(Comparison comparison, SgbEngineOptions options, 
     sgb_engine_destroy(engine);
 }
 
+static void print_digests(const Results *results, int first, const char *title, const char *arithmetic) {
+    for (int op = 0; op < SGB_OP_COUNT; op++)
+        for (int tier = SGB_TIER_SCALAR; tier < TIERS; tier++) {
+            const Digest *digest = &results->digests[op][first + tier];
+            if (digest->exists)
+                printf("%s %s %s%-6s %s\n", title, sgb_ops[op]->name, tier ? "tensor-" : "scalar ",
+                       tier ? arithmetic : "", sgb_hash_finish(digest->hash).text);
+        }
+}
+
 int run_verify(const Arguments *arguments) {
     const double start = sgb_seconds();
     SgbEngineOptions options = arguments->engine;
@@ -122,17 +132,8 @@ int run_verify(const Arguments *arguments) {
         if (total->skipped[i])
             printf("%d skipped because %s\n", total->skipped[i], SKIP_REASONS[i]);
     printf("%s in %.1f s\n", total->differ ? "FAILED" : "passed", sgb_seconds() - start);
-    for (int op = 0; op < SGB_OP_COUNT; op++)
-        for (int tier = SGB_TIER_SCALAR; tier <= SGB_TIER_TENSOR; tier++) {
-            const SgbDigest digest = sgb_hash_finish(results.digests[op][tier].hash);
-            if (results.digests[op][tier].exists)
-                printf("digest %s %s%-6s %s\n", sgb_ops[op]->name, tier ? "tensor-" : "scalar ",
-                       tier ? arithmetic : "", digest.text);
-        }
-    for (int op = 0; op < SGB_OP_COUNT; op++)
-        if (results.digests[op][PROVISIONAL].exists)
-            printf("provisional contract-2 %s %s\n", sgb_ops[op]->name,
-                   sgb_hash_finish(results.digests[op][PROVISIONAL].hash).text);
+    print_digests(&results, 0, "digest", arithmetic);
+    print_digests(&results, TIERS, "provisional contract-2", arithmetic);
     sgb_engine_destroy(reference);
     sgb_engine_destroy(engine);
     return total->differ ? EXIT_FAILURE : EXIT_SUCCESS;
