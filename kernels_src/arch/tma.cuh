@@ -58,6 +58,20 @@ struct Box {
     }
 };
 
+// A ragged map lets a box of ROWS rows end at any row of a matrix. Its second dimension has ROWS rows, its
+// third steps one row at a time, and it starts ROWS rows before the matrix. These are its last two
+// coordinates.
+struct Ragged {
+    int skipped, end;
+};
+
+// Rows from `end` on are loaded as zeros, and are not stored.
+template <int ROWS>
+SGB_INLINE Ragged ragged(int first, int end) {
+    const int count = sgb_between(end - first, 0, ROWS);
+    return {ROWS - count, sgb_min(first + count, end)};
+}
+
 SGB_INLINE void request_map(const SgbTensorMap &map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }

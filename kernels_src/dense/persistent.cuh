@@ -197,35 +197,45 @@ SGB_INLINE void request_maps(const SgbOperandMaps &maps, bool k_major, int64_t s
         request_map(maps.edge);
 }
 
-SGB_INLINE void set_up(const SgbTmaGemmArgs &args) {
+template <class Request>
+SGB_INLINE void set_up(const SgbTmaGemmArgs &args, Request request) {
     const Block block(args);
     block.ring.init(1, SHARERS * 4 << block.paired());
-    if (threadIdx.x == GROUPS * 128) {
-        request_maps(args.a_maps, args.layouts != SGB_TN, args.gemm.epilogue.m, SGB_TILE_M);
-        request_maps(args.b_maps, args.layouts == SGB_NT, args.gemm.epilogue.n, SGB_TILE_N);
-        if (args.store != SGB_STORE_GENERAL)
-            request_map(args.out_map);
-    }
+    if (threadIdx.x == GROUPS * 128)
+        request();
     __syncthreads();
     if (block.paired())
         sync_cluster_relaxed();
 }
 
-// The warps that multiply call consume(warp).
-template <class Consume>
-SGB_INLINE void run_block(const SgbTmaGemmArgs &args, Consume consume) {
+// One thread calls request() for the maps, one warp produce(), and those that multiply consume(warp). Beside
+// two warpgroups, the first keeps KEPT registers.
+template <int KEPT, class Request, class Produce, class Consume>
+SGB_INLINE void run_roles(const SgbTmaGemmArgs &args, Request request, Produce produce, Consume consume) {
     const int warp = warp_index();
-    set_up(args);
+    set_up(args, request);
     if (warp >= SGB_WARPS_M) {
         if constexpr (LENDS_REGISTERS)
-            shrink_registers<GROUPS == 2 ? 24 : 32>();
+            shrink_registers<GROUPS == 2 ? KEPT : 32>();
         if (warp == SGB_WARPS_M)
-            Producer(args).work();
+            produce();
     } else {
         if constexpr (LENDS_REGISTERS)
-            grow_registers<GROUPS == 2 ? 240 : 160>();
+            grow_registers<GROUPS == 2 ? (504 - KEPT) / 2 : 160>();
         consume(warp);
     }
     if (args.paired)
         sync_cluster(); // the other block may still arrive at this one's barriers
+}
+
+template <class Consume>
+SGB_INLINE void run_block(const SgbTmaGemmArgs &args, Consume consume) {
+    const auto request = [&] {
+        request_maps(args.a_maps, args.layouts != SGB_TN, args.gemm.epilogue.m, SGB_TILE_M);
+        request_maps(args.b_maps, args.layouts == SGB_NT, args.gemm.epilogue.n, SGB_TILE_N);
+        if (args.store != SGB_STORE_GENERAL)
+            request_map(args.out_map);
+    };
+    run_roles<24>(
+        args, request, [&] { Producer(args).work(); }, consume);
 }

@@ -6,8 +6,8 @@
 #include "dense/epilogue.cuh"
 
 // A warp has 16 rows of each of SLABS slabs of 64 rows, and COLUMNS columns. Without ANY_STORE the planner
-// never asks for the general epilogue.
-template <int SLABS, int COLUMNS, int BUFFERS, bool ANY_STORE>
+// never asks for the general epilogue. With RAGGED the output's map is a ragged one.
+template <int SLABS, int COLUMNS, int BUFFERS, bool ANY_STORE, bool RAGGED = false>
 struct TmaEpilogue {
     using Chains = float[SLABS][COLUMNS / 2];
     using Part = Piece<16, power_of_two_in(COLUMNS, 32)>;
@@ -16,6 +16,7 @@ struct TmaEpilogue {
     const SgbTmaGemmArgs &args;
     uint32_t buffers;
     int next = 0;
+    int end = 0;                       // with RAGGED, of the rows that are written
     float bias[ceil_div(COLUMNS, 32)]; // beta C for columns lane, lane + 32 and so on
 
     SGB_METHOD bool scales(const Destination &to) const {
@@ -49,6 +50,11 @@ struct TmaEpilogue {
         // Otherwise the formula leaves a chain as it is: tensor cores never return -0.
         if (scales(to))
             scale(chains, to.args.alpha);
+        copy(chains, to);
+    }
+
+    // By TMA, with no addend and no scaling.
+    SGB_METHOD void copy(const Chains &chains, const Destination &to) {
         if (to.args.out.type == SGB_TYPE_F32)
             copy_wide(chains, to);
         else
@@ -102,6 +108,10 @@ struct TmaEpilogue {
     }
 
     SGB_METHOD Box<3> box(const Destination &to, int slab, int column) const {
+        if constexpr (RAGGED) {
+            const Ragged rows = ragged<16>((int)to.row + 64 * slab, end);
+            return {&args.out_map, {(int)to.column + column, rows.skipped, rows.end}};
+        }
         return {&args.out_map, {(int)to.column + column, (int)to.row + 64 * slab, (int)to.matrix}};
     }
 

@@ -16,6 +16,11 @@ typedef struct {
     SgbGroups groups;
 } SgbGroupedArgs;
 
+typedef struct {
+    SgbTmaGemmArgs tma;
+    SgbGroups groups;
+} SgbTmaGroupedArgs;
+
 // Of the group that starts at `start`, within `size`, whatever its offset holds. One more group takes what is
 // left.
 SGB_INLINE int32_t sgb_group_end(const SgbGroups *groups, int32_t group, int32_t start, int32_t size) {

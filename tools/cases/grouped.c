@@ -90,9 +90,28 @@ static bool make_random(Case *c, Draw *draw) {
     g->out_dtype = random_one_in(random, 2) ? SGB_F32 : g->dtype;
     g->segment =
         g->operation == SGB_BACKWARD_DW && g->out_dtype == SGB_F32 ? 64 * random_between(random, 0, 2) : 0;
-    s.skew = random_one_in(random, 2) ? 0 : (int)random_between(random, 1, 2);
+    s.skew = random_one_in(random, 3) ? (int)random_between(random, 1, 2) : 0;
+    if (!s.skew && !random_one_in(random, 4)) // as TMA needs of an output
+        *(is_along_n(g) ? &g->n : &g->k) = sgb_round_up(is_along_n(g) ? g->n : g->k, 8);
     s.values = random_values(random);
     s.seed = random_bits(random);
+    grouped_case(c, &s);
+    return true;
+}
+
+// Groups that span several bands of rows, or more tiles than there are blocks.
+static bool make_large(Case *c, Draw *draw) {
+    Sample s = of_sort(SCALAR_KINDS + draw->index / LAYOUTS % 2, draw->index);
+    SgbGroupedProduct *g = &s.sizes;
+    const bool many = draw->index / LAYOUTS % 3 == 0, dw = g->operation == SGB_BACKWARD_DW;
+    if (draw->small)
+        return false;
+    g->m = random_between(&draw->random, 5000, dw ? 6000 : 20000);
+    g->k = dw && !many ? 512 : 8 * random_between(&draw->random, 8, 40);
+    g->n = dw && !many ? 512 : 8 * random_between(&draw->random, 8, 40);
+    g->groups = many ? 150 : 4;
+    g->out_dtype = g->dtype;
+    s.seed = random_bits(&draw->random);
     grouped_case(c, &s);
     return true;
 }
@@ -136,6 +155,7 @@ static bool make_timed(Case *c, Draw *draw) {
 
 const Row grouped_rows[] = {
     {"random shapes and offsets", EACH_VARIANT, make_random, 12 * KINDS *LAYOUTS, 61},
+    {"large groups, and many", EACH_VARIANT, make_large, 3 * LAYOUTS},
     {"digest", DIGESTED, make_digested, SCALAR_KINDS *LAYOUTS *VALUES_KINDS, .tier = SGB_TIER_SCALAR},
     {"digest", DIGESTED, make_digested, (KINDS - SCALAR_KINDS) * LAYOUTS *VALUES_KINDS,
      .tier = SGB_TIER_TENSOR},

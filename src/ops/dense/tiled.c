@@ -82,7 +82,7 @@ static void add_operand_maps(SgbStep *step, size_t offset, const SgbStored *oper
                     (int)(operand->rows % extent));
 }
 
-static void add_output_map(SgbStep *step, const SgbTiled *gemm) {
+void sgb_add_output_map(SgbStep *step, const SgbTiled *gemm) {
     const SgbGemmProblem *p = &gemm->problem;
     const int size = sgb_type_size(p->out.type);
     const SgbStored rows = {{p->out.base, p->m > 1 ? p->out.row : p->n * size, p->out.batch, 16},
@@ -93,7 +93,7 @@ static void add_output_map(SgbStep *step, const SgbTiled *gemm) {
                 sgb_power_of_two_in((uint64_t)gemm->variant->tile_n, 128 / size), 16);
 }
 
-static void start_persistent(SgbStep *step, const SgbTiled *gemm) {
+void sgb_start_persistent(SgbStep *step, const SgbTiled *gemm, int a_rows) {
     const SgbVariant *v = gemm->variant;
     const SgbGemmProblem *p = &gemm->problem;
     const int paired = gemm->tiling.paired, cluster = 1 + paired;
@@ -101,10 +101,7 @@ static void start_persistent(SgbStep *step, const SgbTiled *gemm) {
                            .paired = paired,
                            .layouts = sgb_dense_layouts(p),
                            .store = sgb_tma_store(p),
-                           .a_rows = v->tile_m};
-    // With few rows the same shared memory holds more, smaller stages.
-    if (v->tile_m == 64 && p->a_layout == SGB_K_MAJOR)
-        args.a_rows = (int32_t)sgb_min(64, sgb_round_up(p->m, 8));
+                           .a_rows = a_rows};
     args.stages =
         (int32_t)sgb_min(v->stages * (v->tile_m + v->tile_n) / (args.a_rows + v->tile_n), SGB_TMA_MAX_STAGES);
     args.output_steps = args.store == SGB_STORE_ADD ? OUTPUT_STEPS : 0;
@@ -116,17 +113,25 @@ static void start_persistent(SgbStep *step, const SgbTiled *gemm) {
     step->block[0] = (uint32_t)sgb_variant_threads(v);
     step->cluster = (uint32_t)cluster;
     step->shared_bytes = (uint32_t)gemm->shared_bytes;
+}
+
+static void start_with_maps(SgbStep *step, const SgbTiled *gemm) {
+    const SgbVariant *v = gemm->variant;
+    const SgbGemmProblem *p = &gemm->problem;
+    // With few rows the same shared memory holds more, smaller stages.
+    const bool shrinks = v->tile_m == 64 && p->a_layout == SGB_K_MAJOR;
+    sgb_start_persistent(step, gemm, shrinks ? (int)sgb_min(64, sgb_round_up(p->m, 8)) : v->tile_m);
     add_operand_maps(step, offsetof(SgbTmaGemmArgs, a_maps), &gemm->a, p->a_layout, v->tile_m, v->tile_k,
                      false);
     add_operand_maps(step, offsetof(SgbTmaGemmArgs, b_maps), &gemm->b, p->b_layout, v->tile_n, v->tile_k,
-                     paired);
-    if (args.store != SGB_STORE_GENERAL)
-        add_output_map(step, gemm);
+                     gemm->tiling.paired);
+    if (sgb_tma_store(p) != SGB_STORE_GENERAL)
+        sgb_add_output_map(step, gemm);
 }
 
 void sgb_tiled_step(SgbStep *step, const SgbTiled *gemm, const void *extra, size_t extra_bytes) {
     const bool persistent = gemm->variant->backend == SGB_WGMMA;
-    (persistent ? start_persistent : sgb_start_blocks)(step, gemm);
+    (persistent ? start_with_maps : sgb_start_blocks)(step, gemm);
     if (extra_bytes)
         memcpy(step->args + (persistent ? sizeof(SgbTmaGemmArgs) : sizeof(SgbGemmArgs)), extra, extra_bytes);
 }

@@ -23,6 +23,10 @@ void sgb_tiled_step(SgbStep *step, const SgbTiled *gemm, const void *extra, size
 // Only the SgbGemmArgs, with a block for each tile.
 void sgb_start_blocks(SgbStep *step, const SgbTiled *gemm);
 
+// Only the SgbTmaGemmArgs, without their maps.
+void sgb_start_persistent(SgbStep *step, const SgbTiled *gemm, int a_rows);
+void sgb_add_output_map(SgbStep *step, const SgbTiled *gemm);
+
 // Asks for a tensor map at `offset` in the arguments. The box's width counts elements.
 void sgb_add_map(SgbStep *step, size_t offset, const SgbStored *rows, int element_bytes, int box_width,
                  int box_rows);
