@@ -8,7 +8,7 @@ if meson.version().version_compare('>= 1.3')
     install_tag: 'python-runtime',
     install_dir: [python.get_install_dir() / 'sgemm_bi', false])
   # sgb is inside the extension too, so that a wheel holds NVRTC at most once.
-  python.extension_module('_native', 'native.c', 'named_tensors.c', '../cuda/nvrtc_linked.c', interface[1],
+  python.extension_module('_native', 'native.c', 'kept_calls.c', 'named_tensors.c', '../cuda/nvrtc_linked.c', interface[1],
     command_sources,
     c_args: nvrtc_choice,
     include_directories: tool_headers,
@@ -20,7 +20,7 @@ if meson.version().version_compare('>= 1.3')
     subdir: 'sgemm_bi',
     install: true)
   install_subdir('sgemm_bi', install_dir: python.get_install_dir(),
-    exclude_directories: ['__pycache__', 'torch/__pycache__'],
+    exclude_directories: ['__pycache__', 'torch/__pycache__', 'torch/_hf/__pycache__'],
     exclude_files: '_c.py') # the linter keeps a copy there while it runs
 else
   error('The Python package needs Meson 1.3 or later. `pip install .` fetches it.')

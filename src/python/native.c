@@ -10,6 +10,7 @@
 
 #include "base/interrupt.h"
 #include "base/parallel.h"
+#include "kept_calls.h"
 #include "named_tensors.h"
 #include "runtime/plan.h"
 #include "sgb/cli.h"
@@ -94,6 +95,7 @@ static int to_descriptor(PyObject *bytes, void *descriptor) {
 }
 
 static void destroy(PyObject *capsule) {
+    sgb_forget_calls();
     sgb_engine_destroy(PyCapsule_GetPointer(capsule, CAPSULE));
     Py_XDECREF(PyCapsule_GetContext(capsule));
 }
@@ -223,6 +225,7 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
                           to_descriptor, &descriptor, to_unsigned, &launch.stream, &allocate, &later,
                           to_unsigned, &pool))
         return NULL;
+    SgbPool *const threads = (SgbPool *)(uintptr_t)pool; // NOLINT(performance-no-int-to-ptr)
     launch.stream = launch.stream ? launch.stream : SGB_STREAM_LEGACY;
     int32_t status = sgb_operation_plan(operation, engine, descriptor, &plan);
     if (status != SGB_OK)
@@ -230,14 +233,14 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const bool ready = later == Py_None || sgb_plan_is_loaded(plan) || load_together(engine, plan, later);
     PyObject *workspace = ready ? find_workspace(plan, allocate, &launch) : NULL, *result = NULL;
     if (workspace) {
-        SgbPool *const outer = sgb_pool;       // of the call that a signal handler interrupted
-        sgb_pool = (SgbPool *)(uintptr_t)pool; // NOLINT(performance-no-int-to-ptr)
+        SgbPool *const outer = sgb_pool; // of the call that a signal handler interrupted
+        sgb_pool = threads;
         UNLOCKED(status, sgb_plan_run(plan, &launch));
         sgb_pool = outer;
         result = finish(status);
         Py_DECREF(workspace);
     }
-    sgb_plan_destroy(plan);
+    sgb_note_launch(plan, threads);
     return result;
 }
 
@@ -265,12 +268,37 @@ static PyObject *named_tensor_kernel(PyObject *Py_UNUSED(module), PyObject *argu
     return PyLong_FromUnsignedLongLong(sgb_named_tensor_kernel(python, has_names, find_stock));
 }
 
+static PyObject *keeping_kernel(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const char *path = NULL;
+    uint64_t python = 0, plain_keys = 0;
+    if (!PyArg_ParseTuple(arguments, "yO&O&", &path, to_unsigned, &python, to_unsigned, &plain_keys))
+        return NULL;
+    return PyLong_FromUnsignedLongLong(sgb_keeping_kernel(path, python, plain_keys));
+}
+
+static PyObject *keep_call(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    int count = 0;
+    uint64_t stock = 0;
+    if (!PyArg_ParseTuple(arguments, "iO&", &count, to_unsigned, &stock))
+        return NULL;
+    sgb_keep_call(count, stock);
+    Py_RETURN_NONE;
+}
+
+static PyObject *forget_calls(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    sgb_forget_calls();
+    Py_RETURN_NONE;
+}
+
 static PyObject *version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
     return PyUnicode_FromString(sgb_version());
 }
 
 static PyMethodDef methods[] = {{"create", create, METH_VARARGS},
+                                {"forget_calls", forget_calls, METH_NOARGS},
                                 {"info", info, METH_O},
+                                {"keep_call", keep_call, METH_VARARGS},
+                                {"keeping_kernel", keeping_kernel, METH_VARARGS},
                                 {"layer", layer, METH_VARARGS},
                                 {"named_tensor_kernel", named_tensor_kernel, METH_VARARGS},
                                 {"run", run, METH_VARARGS},

@@ -27,6 +27,7 @@ def set_cpu_arithmetic(family: str) -> None:
     if family not in CPU_DEVICES:
         raise ValueError(f"the arithmetic is {family!r}, not 'hopper' or 'ampere'")
     _cpu_arithmetic = family
+    _native.forget_calls()
 
 
 def get_cpu_arithmetic() -> str:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgemm_bi.torch._launch import BadInputError, check_beside
+from sgemm_bi.torch._launch import BadInputError, check_beside, needs_gradient
 from sgemm_bi.torch._online_attention import Inputs, Options, attend
 from sgemm_bi.torch._rotary import rotated
 from sgemm_bi.torch.linear import refuse_tangents
@@ -56,7 +56,7 @@ def _widened(sinks: Tensor | None) -> Tensor | None:
 
 
 def _no_gradient(why: str, *tensors: Tensor | None) -> None:
-    if torch.is_grad_enabled() and any(item is not None and item.requires_grad for item in tensors):
+    if needs_gradient(*tensors):
         raise BadInputError(f"an input needs a gradient, but {why} has no backward pass")
 
 
@@ -78,7 +78,12 @@ def flash_attn_func(
     """It is always deterministic. `return_attn_probs` gives (out, log-sum-exp, None)."""
     queries, keys, values = map(_by_head, "qkv", (q, k, v))
     x = Inputs(queries, keys, values, sinks=_widened(sinks), alibi_slopes=alibi_slopes)
-    out, lse = attend(x, _options(q, softmax_scale, causal, window_size, softcap, dropout_p))
+    out, lse = attend(
+        x,
+        _options(q, softmax_scale, causal, window_size, softcap, dropout_p),
+        None,
+        return_attn_probs,
+    )
     return (out.transpose(1, 2), lse, None) if return_attn_probs else out.transpose(1, 2)
 
 
@@ -120,9 +125,10 @@ def flash_attn_varlen_func(
         block_table=block_table,
     )
     options = _options(q, softmax_scale, causal, window_size, softcap, dropout_p)
-    out, lse = attend(x, options._replace(most_queries=max_seqlen_q, most_keys=max_seqlen_k))
+    options = options._replace(most_queries=max_seqlen_q, most_keys=max_seqlen_k)
+    out, lse = attend(x, options, None, return_attn_probs)
     out = out.squeeze(0).transpose(0, 1)
-    return (out, lse[0], None) if return_attn_probs else out
+    return (out, lse[0], None) if return_attn_probs and lse is not None else out
 
 
 @torch.no_grad()
@@ -186,5 +192,5 @@ def flash_attn_with_kvcache(
         new_k=new_k,
         new_v=new_v,
     )
-    out, lse = attend(x, options)
+    out, lse = attend(x, options, None, return_softmax_lse)
     return (out.transpose(1, 2), lse) if return_softmax_lse else out.transpose(1, 2)

@@ -17,6 +17,7 @@ from sgemm_bi.torch._grouped import grouped_op, grouped_product
 from sgemm_bi.torch._launch import DTYPES, LARGEST_SINGLE, BadInputError, check_beside, is_aligned
 from sgemm_bi.torch._overrides import Override, Settings, fit_out, is_ordinary, require_covered_type
 from sgemm_bi.torch._uncovered import NotCovered
+from sgemm_bi.torch._versions import has_torch
 from sgemm_bi.torch.linear import as_matrix, shaped_like
 
 # By the operator's name: the dimensions of its two factors.
@@ -33,6 +34,8 @@ _RANKS = {
 }
 # These multiply matrices in kernels of their own.
 _UNCOVERED = ("convolution", "mkldnn_rnn_layer", *_private.OTHER_GEMMS)
+# The tests confirm when its linear adds the bias in the GEMM.
+_STOCK_IS_KNOWN = not has_torch(2, 17)
 
 
 def _can_write(out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None) -> bool:
@@ -131,7 +134,7 @@ def _product_overrides(name: str) -> Iterator[Override]:
 
     run: Callable[..., Tensor] = functools.partial(_multiply, name) if "add" in name else plain
     for overload in ("", ".out", ".dtype", ".dtype_out"):
-        yield Override(name + overload, _mm if name + overload == "mm" else run)
+        yield Override(name + overload, _mm if name + overload == "mm" else run, kept=not overload)
     if "add" in name:
         yield Override(f"{name}_", in_place)
 
@@ -145,6 +148,9 @@ def _linear(settings: Settings, x: Tensor, weight: Tensor, bias: Tensor | None =
         and weight.dim() in (1, 2)
     ):
         raise NotCovered  # it comes back as mm, bmm, mv or dot
+    fuses = _STOCK_IS_KNOWN and _private.are_plain(x, weight, bias) and bias.dim() == 1
+    if fuses and min(x.dim(), weight.dim()) > 1 and x.is_contiguous() and bias.is_contiguous():
+        raise NotCovered  # it comes back as addmm
     if bias.dim() >= weight.dim():
         shape = (*(x.shape[:-1] or (1,)), *weight.shape[:-1])
         bias = bias.expand(shape).reshape(as_matrix(x).shape[0], *weight.shape[:-1])
@@ -209,7 +215,7 @@ def _decline(settings: Settings, *args: Any, **kwargs: Any) -> None:
 
 OVERRIDES = (
     *(override for name in _RANKS for override in _product_overrides(name)),
-    Override("linear", _linear, composite=True),
+    Override("linear", _linear, composite=True, kept=True),
     Override(_private.GROUPED_MM, _grouped_mm),
     Override("linear.out", _linear_out),
     Override(_private.ADDMM_ACTIVATION, _addmm_activation),

@@ -119,9 +119,9 @@ def _overrides() -> Iterator[Override]:
         (_private.LOG_SOFTMAX, "out", _c.ROW_LOG_SOFTMAX),
     ):
         forward, backward = partial(softmax, operation), partial(_softmax_backward, operation)
-        yield Override(name, forward)
+        yield Override(name, forward, kept=True)
         yield Override(f"{name}.out", _with_out(forward, "out", False))
-        yield Override(f"{name}_backward_data", backward)
+        yield Override(f"{name}_backward_data", backward, kept=True)
         yield Override(f"{name}_backward_data.out", _with_out(backward, out, False))
     yield Override("silu", _silu, keys=("CPU",))
     yield Override("silu_", lambda settings, x: x.copy_(_silu(settings, x)), keys=("CPU",))

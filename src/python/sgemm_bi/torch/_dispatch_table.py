@@ -16,9 +16,12 @@ not as described, nothing is written, and the Python kernel passes calls on.
 from __future__ import annotations
 
 import ctypes
+import functools
+import os
 from collections.abc import Sequence
 
-from sgemm_bi.torch import _named_tensors
+from sgemm_bi import _native
+from sgemm_bi.torch import _named_tensors, _private
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
@@ -41,6 +44,12 @@ def _is_stateless(functor: int) -> bool:
     return b"CompileTimeFunctionPointer" in name
 
 
+@functools.cache
+def _keeping(python: int) -> int:
+    path = os.fsencode(_private.extension_path())
+    return _native.keeping_kernel(path, python, _private.plain_dispatch_keys()) or python
+
+
 class Table:
     """One operator's table. Make it from the operator's handle, just before registering."""
 
@@ -55,8 +64,9 @@ class Table:
         self._entries: list[int] = []
         self._stock: dict[int, Sequence[int]] = {}
         self.covers_python_kernel = False
+        self.stock_function = 0  # PyTorch's boxed one, if its calls can be kept
 
-    def find(self, name: str, kernel: object) -> None:
+    def find(self, name: str, kernel: object, keeps_calls: bool) -> None:
         """Takes the registered kernel, as `torch.library.get_kernel` gives it."""
         entry, words, before = [_member(kernel, i) for i in range(4)], self._words[:], self._before
         self._functor, self._before = entry[0], ()
@@ -66,7 +76,10 @@ class Table:
         self._entries = [i for i in starts if words[i : i + 4] == entry]
         self._stock = {i: before[i + 1 : i + 4] for i in self._entries if _is_stateless(before[i])}
         for stock in list(self._stock.values())[:1]:
-            self._ours = _named_tensors.guarded(name, self._functor, entry[1], stock[0]), 0, 0
+            ours = _named_tensors.guarded(name, self._functor, entry[1], stock[0])
+            self._ours = _keeping(ours) if keeps_calls else ours, 0, 0
+            if keeps_calls and len({each[0] for each in self._stock.values()}) == 1:
+                self.stock_function = stock[0]
         # Between two Python kernels only the functor differs, which changes in one store.
         self.covers_python_kernel = any(before[i + 1] == entry[1] for i in self._entries)
 

@@ -76,12 +76,16 @@ def each_overload(packet: str, function: Function) -> Iterator[Override]:
 
 
 def every_form(
-    packet: str, function: Function, keys: tuple[str, ...] = DEVICES, takes_out_type: bool = False
+    packet: str,
+    function: Function,
+    keys: tuple[str, ...] = DEVICES,
+    takes_out_type: bool = False,
+    kept: bool = False,
 ) -> Iterator[Override]:
     for name in with_own_kernels(packet):
         outs = _private.out_arguments(find_operator(name))
         run = _into(function, outs, takes_out_type) if outs else _functional(function)
-        yield Override(name, run, keys=keys, traced=False)
+        yield Override(name, run, keys=keys, traced=False, kept=kept and not outs)
     for name in with_own_kernels(f"{packet}_"):
         yield Override(name, _in_place(function), keys=keys, traced=False)
 

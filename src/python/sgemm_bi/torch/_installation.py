@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 import sgemm_bi
+from sgemm_bi import _native
 from sgemm_bi.torch import _private
 from sgemm_bi.torch._interception import COMPOSITE, Interception
 from sgemm_bi.torch._launch import on_pytorchs_threads
@@ -114,10 +115,11 @@ class Installation:
         for interception in self._open.difference(chosen):
             interception.close()
         self._open = set(chosen)
-        if settings is None:
-            return rivals
         for interception in chosen:
             interception.open(settings)
+        _native.forget_calls()
+        if settings is None:
+            return rivals
         # Then `torch.library` refuses a second kernel, unless it is told to allow one.
         claimed = _private.claim_places(
             {

@@ -74,12 +74,13 @@ class Registration:
             self.stock = _taking_numbers(self.stock)
         self.key = key
         self.settings: Any = None
+        self.plain_arguments = _private.count_plain_arguments(operator) * (key != AUTOCAST)
         self.table = Table(_private.operator_handle(operator))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             self.remove = _private.register_kernel(operator, key, make_kernel(self))
         self.kernel = _computed_kernel(operator, key)
-        self.table.find(operator.name(), self.kernel)
+        self.table.find(operator.name(), self.kernel, self.plain_arguments > 0)
 
     def step_aside(self) -> None:
         """PyTorch puts the kernel back in the table when another library's is removed."""

@@ -67,6 +67,12 @@ def has_tangent(*tensors: torch.Tensor | None) -> bool:
     )
 
 
+def needs_gradient(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(
+        each is not None and each.requires_grad for each in tensors
+    )
+
+
 def engine_for(device: torch.device) -> _native.Handle:
     return _engine(device.index if device.type == "cuda" else -1)
 

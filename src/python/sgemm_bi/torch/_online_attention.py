@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sgemm_bi import _c
+from sgemm_bi.torch import _private
 from sgemm_bi.torch._attention import (
     BY_POSITION,
     check_mask,
@@ -28,6 +29,7 @@ from sgemm_bi.torch._launch import (
     check_floating,
     dense,
     launch,
+    needs_gradient,
     tier,
 )
 from sgemm_bi.torch._rows import reduce_op
@@ -45,6 +47,7 @@ class Inputs(NamedTuple):
     cu_seqlens_k: Tensor | None = None
     key_lengths: Tensor | None = None
     key_starts: Tensor | None = None
+    first_positions: Tensor | None = None
     block_table: Tensor | None = None
     new_k: Tensor | None = None
     new_v: Tensor | None = None
@@ -132,6 +135,7 @@ def _check(x: Inputs, options: Options) -> None:
     _check_array("cu_seqlens_k", x.cu_seqlens_k, torch.int32, q, (batch + 1,))
     _check_array("cache_seqlens", x.key_lengths, torch.int32, q, (batch,))
     _check_array("cache_leftpad", x.key_starts, torch.int32, q, (batch,))
+    _check_array("first_positions", x.first_positions, torch.int32, q, (batch,))
     if x.block_table is not None:
         _check_array(
             "block_table", x.block_table, torch.int32, q, (batch, *x.block_table.shape[-1:])
@@ -141,7 +145,9 @@ def _check(x: Inputs, options: Options) -> None:
         _check_array(name, new, q.dtype, q, (batch, k.shape[1], *count, cache.shape[3]))
 
 
-def _launch(x: Inputs, options: Options, out: Tensor, statistics: Tensor, **results: Any) -> None:
+def _launch(
+    x: Inputs, options: Options, out: Tensor, statistics: Tensor | None, **results: Any
+) -> None:
     """`results` are further fields of the descriptor. A `dout` makes it the backward pass."""
     q, k, v, out = map(rows_of, (x.q, x.k, x.v, out))
     if x.new_k is not None and (k is not x.k or v is not x.v):
@@ -152,7 +158,7 @@ def _launch(x: Inputs, options: Options, out: Tensor, statistics: Tensor, **resu
     new_k, new_v = (None if item is None else rows_of(item) for item in (x.new_k, x.new_v))
     arrays = {
         name: dense(item)
-        for name, item in zip(x._fields[4:12], x[4:12], strict=True)
+        for name, item in zip(x._fields[4:-2], x[4:-2], strict=True)
         if item is not None
     }
     fields: dict[str, Any] = {
@@ -181,7 +187,7 @@ def _launch(x: Inputs, options: Options, out: Tensor, statistics: Tensor, **resu
         q=heads_of(q),
         k=heads_of(k),
         v=heads_of(v),
-        statistics=statistics.data_ptr(),
+        statistics=address(statistics),
         batch=_count_sequences(x),
         heads=q.shape[1],
         key_heads=k.shape[1],
@@ -239,6 +245,8 @@ def _empty_gradients(grad: Tensor, out: Tensor, statistics: Tensor, *args: Any) 
 def _gradients(grad: Tensor, out: Tensor, statistics: Tensor, *args: Any) -> list[Tensor]:
     """Those of the mask and of the sinks have a term for every query."""
     x, options, _ = _split(args)
+    if not options.dropout:  # without which the origin only groups the terms
+        x = x._replace(first_positions=None)
     dq, dk, dv, dmask, dsinks = results = _empty_gradients(grad, out, statistics, *args)
     for result in results if x.cu_seqlens_q is not None or not out.numel() else ():
         result.zero_()
@@ -321,12 +329,19 @@ _gradients_op.register_fake(_empty_gradients)
 _gradients_op.register_autograd(lambda ctx, grads: refuse_second_derivative(ctx))
 
 
-def attend(x: Inputs, options: Options, order: list[int] | None = None) -> tuple[Tensor, Tensor]:
+def attend(
+    x: Inputs, options: Options, order: list[int] | None = None, wants_lse: bool = True
+) -> tuple[Tensor, Tensor | None]:
     """Gives the result and the log-sum-exp. New keys and values are first written to the cache."""
     if not 0 <= options.dropout <= 1:
         raise BadInputError(f"dropout_p is {options.dropout}, outside 0 to 1")
     if options.dropout:
         x = x._replace(seed=dropout_seed(x.q))
+    if not (wants_lse or needs_gradient(*x[:6])) and _private.are_plain(*x):
+        _check(x, options)
+        out = empty_heads(x.q, (*x.q.shape[:3], x.v.shape[3]), order or BY_POSITION)
+        _launch(x, options, out if x.cu_seqlens_q is None else out.zero_(), None)
+        return out, None
     out, _, lse = (_attend_op if x.new_k is None else _append_op)(
         *x, *options, order or BY_POSITION
     )

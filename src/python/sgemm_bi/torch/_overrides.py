@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from sgemm_bi import _native
 from sgemm_bi.torch import _private
 from sgemm_bi.torch._interception import COMPOSITE, Registration
 from sgemm_bi.torch._launch import DTYPES, has_tangent
@@ -52,6 +53,9 @@ class Override:
     keys: tuple[str, ...] = ("CPU", "CUDA")  # of one that is not composite
     traced: bool = True  # otherwise graphs keep PyTorch's operator, which reaches `run` later
     with_keys: bool = False  # `run` takes the dispatch keys after the settings
+    # What `run` does depends only on types, layouts and numbers, and it changes nothing that it has
+    # launched a kernel on. So kept_calls.c may repeat a single launch, or a quiet refusal.
+    kept: bool = False
 
     @property
     def qualified_name(self) -> str:
@@ -112,6 +116,10 @@ def make_kernel(choices: Mapping[int, Override], registration: Registration) -> 
     # PyTorch's own checks the arguments of these, and may accept more.
     doubts = (ValueError, OverflowError) if registration.key == COMPOSITE else ()
 
+    def keep(args: Any, kwargs: Any, stock_function: int) -> None:
+        if complex not in map(type, (*args, *kwargs.values())):  # which lives on the heap
+            _native.keep_call(registration.plain_arguments, stock_function)
+
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         settings = registration.settings
         if settings is None:
@@ -121,7 +129,10 @@ def make_kernel(choices: Mapping[int, Override], registration: Registration) -> 
         try:
             if override.with_keys:
                 return override.run(settings, keys, *args, **kwargs)
-            return override.run(settings, *args, **kwargs)
+            result = override.run(settings, *args, **kwargs)
+            if override.kept:
+                keep(args, kwargs, 0)
+            return result
         except NotCovered as why:
             declined = why.with_traceback(None)
         except doubts as error:
@@ -136,7 +147,10 @@ def make_kernel(choices: Mapping[int, Override], registration: Registration) -> 
             _declined(override, settings, NotCovered(reason))
             return result
         if not declined.args:
-            return stock(keys, *args, **kwargs)
+            result = stock(keys, *args, **kwargs)
+            if override.kept and registration.table.stock_function:
+                keep(args, kwargs, registration.table.stock_function)
+            return result
         _declined(override, settings, declined)
         with inside_report():
             return stock(keys, *args, **kwargs)

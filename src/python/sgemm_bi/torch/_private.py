@@ -1,4 +1,4 @@
-"""Every use of a name that PyTorch keeps private, so that a new PyTorch is met in this one place.
+"""Every use of a name that PyTorch or transformers keeps private, so a new one is met only here.
 
 What only the mode needs is looked up when it is called, since the layers work on older versions.
 """
@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch._prims_common import canonicalize_dim as canonicalize_dim
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
@@ -89,6 +90,11 @@ def hide_from_dynamo(code: CodeType) -> None:
     eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
 
 
+def hide_subclass_from_dynamo(kind: type[Tensor]) -> None:
+    """It then passes instances on as it would any object."""
+    importlib.import_module("torch._dynamo").config.nontraceable_tensor_subclasses.add(kind)
+
+
 def has_compiled() -> bool:
     return "torch._dynamo" in sys.modules
 
@@ -155,6 +161,27 @@ def starts_with_two_tensors(operator: Any) -> bool:
     return first == ["Tensor", "Tensor"]
 
 
+def count_plain_arguments(operator: Any) -> int:
+    """0 unless it gives one new tensor, and takes only tensors and numbers."""
+    schema, plain = operator._schema, ("Tensor", "int", "float", "bool", "number")
+    types = [
+        str(each.type).removeprefix("Optional[").removesuffix("]") for each in schema.arguments
+    ]
+    gives_tensor = [str(each.type) for each in schema.returns] == ["Tensor"]
+    return len(types) * (gives_tensor and not schema.is_mutable and set(types) <= set(plain))
+
+
+def plain_dispatch_keys() -> int:
+    """The bits of the keys that a call on ordinary tensors may have."""
+    names = "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "ADInplaceOrView", "BackendSelect"
+    keys = (torch.DispatchKeySet(torch._C._dispatch_key_parse(name)) for name in names)
+    return int(functools.reduce(torch.DispatchKeySet.__or__, keys).raw_repr())
+
+
+def extension_path() -> str:
+    return torch._C.__file__
+
+
 def run_shared_kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return operator._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
 
@@ -204,7 +231,7 @@ def register_kernel(operator: Any, key: str, kernel: Callable[..., Any]) -> Call
 @functools.cache
 def address_of(symbol: str) -> int:
     """Of a function in PyTorch or a library that it links, or 0."""
-    function = getattr(ctypes.CDLL(torch._C.__file__), symbol, None)
+    function = getattr(ctypes.CDLL(extension_path()), symbol, None)
     return ctypes.cast(function or 0, ctypes.c_void_p).value or 0
 
 
@@ -293,6 +320,30 @@ def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
     given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
     written = (each for each in parameters if each.alias_info and each.alias_info.is_write)
     return tree_leaves([given.get(each.name) for each in written])
+
+
+def pre_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_pre_hooks.values())
+
+
+# Members of transformers' modules. The last is the `forward` that Accelerate's hooks wrap.
+EXPERT_GATE, FIRST_POSITIONS = "_apply_gate", "_prepare_position_ids_for_generation"
+IS_STATEFUL, OWN_LOSS, WRAPPED_FORWARD = "_is_stateful", "_loss_function", "_old_forward"
+
+
+def attention_of(model: Any) -> str:
+    return str(model.config._attn_implementation)
+
+
+def set_attention(model: Any, name: str) -> None:
+    """Of this model alone, and whether or not its layers call an attention function."""
+    model.config._attn_implementation_internal = name
+
+
+def attention_support(model: Any) -> tuple[bool, bool, bool]:
+    """Whether it calls an attention function, which may be PyTorch's, or another than its own."""
+    others = model._supports_flash_attn or model._supports_attention_backend
+    return model._can_set_attn_implementation(), model._supports_sdpa, others
 
 
 class HookedModule(nn.Module):

@@ -117,7 +117,7 @@ def _sdpa(
     ) -> Tensor:
         if settings.contract == 2 and v.shape[3]:
             options = Options(factor, causal, dropout=dropout, tensor_cores=settings.tensor_cores)
-            return attend(Inputs(q, k, v, mask), options, order)[0]
+            return attend(Inputs(q, k, v, mask), options, order, False)[0]
         out: Tensor = attention_op(q, k, v, mask, causal, factor, settings.tensor_cores, order)[0]
         return out
 
@@ -163,4 +163,4 @@ def _sdpa(
     return out.reshape((*batch, *out.shape[1:])[-rank:])
 
 
-OVERRIDES = (Override("scaled_dot_product_attention", _sdpa, composite=True),)
+OVERRIDES = (Override("scaled_dot_product_attention", _sdpa, composite=True, kept=True),)

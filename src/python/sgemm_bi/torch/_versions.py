@@ -9,8 +9,12 @@ except ModuleNotFoundError as error:
     ) from error
 
 
+def has_torch(major: int, minor: int) -> bool:
+    return tuple(map(int, torch.__version__.split(".")[:2])) >= (major, minor)
+
+
 def require_torch(major: int, minor: int, feature: str) -> None:
-    if tuple(map(int, torch.__version__.split(".")[:2])) < (major, minor):
+    if not has_torch(major, minor):
         raise RuntimeError(
             f"{feature} needs PyTorch {major}.{minor} or later, and this is {torch.__version__}"
         )
