@@ -14,9 +14,11 @@ from sgemm_bi.torch.mode import (
     is_batch_invariant_mode_enabled,
     set_batch_invariant_mode,
 )
+from sgemm_bi.torch.models import prepare_model
 from sgemm_bi.torch.quantized import QuantizedWeight, quantize, quantized_linear
 from sgemm_bi.torch.quantized_modules import QuantizedLinear, quantize_model
 from sgemm_bi.torch.replay import digest, fingerprint
+from sgemm_bi.torch.tokens import Sampler, sample, token_log_probs
 
 __all__ = [
     "BinaryLinear",
@@ -26,6 +28,7 @@ __all__ = [
     "QuantizedLinear",
     "QuantizedWeight",
     "RowParallelLinear",
+    "Sampler",
     "UncoveredError",
     "UncoveredWarning",
     "binary_matmul",
@@ -38,13 +41,16 @@ __all__ = [
     "get_cpu_arithmetic",
     "is_batch_invariant_mode_enabled",
     "pack_signs",
+    "prepare_model",
     "quantize",
     "quantize_model",
     "quantized_linear",
     "replicate_biases",
+    "sample",
     "set_batch_invariant_mode",
     "set_cpu_arithmetic",
     "sign_weight",
+    "token_log_probs",
     "uncovered_operations",
     "unpack_signs",
 ]

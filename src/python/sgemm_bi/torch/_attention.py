@@ -23,13 +23,15 @@ from sgemm_bi.torch._launch import (
 BY_POSITION = [0, 2, 1, 3]
 
 
-def empty_heads(q: Tensor, shape: Sequence[int], order: list[int]) -> Tensor:
+def empty_heads(
+    q: Tensor, shape: Sequence[int], order: list[int], dtype: torch.dtype | None = None
+) -> Tensor:
     if sorted(order) != [0, 1, 2, 3] or order[3] != 3:
         raise BadInputError(f"order is {order}, not 0, 1 and 2 in some order and then 3")
     strides, step = [0] * 4, 1
     for dim in reversed(order):
         strides[dim], step = step, step * shape[dim]
-    return q.new_empty_strided(shape, strides)
+    return q.new_empty_strided(shape, strides, dtype=dtype)
 
 
 def rows_of(tensor: Tensor) -> Tensor:

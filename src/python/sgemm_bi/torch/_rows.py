@@ -21,7 +21,7 @@ from sgemm_bi.torch._launch import (
 )
 
 
-def _launch(
+def launch_rows(
     operation: int,
     rows: int,
     length: int,
@@ -108,7 +108,7 @@ def reduce_middle(
     """The sums or means of x[rows, length, inner] along its length."""
     out = _empty_reduced(x, operation, dtype)
     if out.numel():
-        _launch(
+        launch_rows(
             operation,
             x.shape[0],
             x.shape[1],
@@ -162,7 +162,7 @@ def softmax_last(
     """Along the last dimension. With a `grad`, x is the result, and this gives the gradient."""
     out = _empty_softmax(x, grad, operation, dtype)
     if out.numel():
-        _launch(
+        launch_rows(
             operation, x.numel() // x.shape[-1], x.shape[-1], x, out, grad=grad, contract=contract
         )
     return out
@@ -199,7 +199,7 @@ def _normalise(
     """Along the last dimension. It also gives each row's mean and reciprocal deviation."""
     out, statistics = _empty_normalised(x, weight, bias, centred, epsilon)
     mean, rstd = (statistics if centred else statistics.zero_()).unbind()
-    _launch(
+    launch_rows(
         _c.ROW_LAYER_NORM if centred else _c.ROW_RMS_NORM,
         len(rstd),
         x.shape[-1],
@@ -242,7 +242,7 @@ def norm_gradients(
     results = _empty_norm_gradients(grad, x, statistics, weight, dtype, centred, wanted)
     dx, dweight, dbias = (item if item.numel() else None for item in results)
     mean, rstd = dense(statistics).unbind()
-    _launch(
+    launch_rows(
         _c.ROW_LAYER_NORM if centred else _c.ROW_RMS_NORM,
         len(rstd),
         x.shape[-1],

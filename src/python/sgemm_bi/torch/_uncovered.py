@@ -9,6 +9,9 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from contextvars import ContextVar
 
+# What `prepare_model` reports, by names that `allow` takes.
+PADDING, RECURRENCE, LENGTH = MODEL_LIMITS = "model::padding", "model::recurrence", "model::length"
+
 _counts: Counter[str] = Counter()
 _counting = threading.Lock()
 _reported = ContextVar("reported", default=False)

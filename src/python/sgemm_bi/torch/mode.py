@@ -13,7 +13,7 @@ from sgemm_bi.torch._installation import Installation
 from sgemm_bi.torch._interception import switching
 from sgemm_bi.torch._launch import BadInputError
 from sgemm_bi.torch._overrides import Settings
-from sgemm_bi.torch._uncovered import report_rivals
+from sgemm_bi.torch._uncovered import MODEL_LIMITS, report_rivals
 from sgemm_bi.torch._versions import require_torch
 
 
@@ -41,7 +41,9 @@ def _operator_name(given: object) -> str:
         qualified = not isinstance(given, str) or name.startswith("aten.")
         name = name.replace(".", "::", 1) if qualified else f"aten::{name}"
     name = name.removesuffix(".default")
-    if not any(name in (each, each.partition(".")[0]) for each in _private.operator_names()):
+    if name not in MODEL_LIMITS and not any(
+        name in (each, each.partition(".")[0]) for each in _private.operator_names()
+    ):
         raise BadInputError(f"allow has {given!r}, which is no operator of PyTorch's")
     return name
 

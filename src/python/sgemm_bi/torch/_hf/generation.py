@@ -1,0 +1,52 @@
+"""Keeps `generate` and `generate_batch` on a prepared model's own attention."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from sgemm_bi.torch import _private
+from sgemm_bi.torch._hf.inputs import first_position
+from sgemm_bi.torch._hf.patching import replace
+from sgemm_bi.torch._hf.routing import ADDITIVE, KERNELS, NAMES
+from sgemm_bi.torch._launch import BadInputError
+
+# Continuous batching gives lengths in place of masks only to a name with "flash" in it.
+_WHILE_BATCHING = f"{KERNELS}_flash"
+
+
+def _keep_attention(model: PreTrainedModel, attn_implementation: Any, *_: Any, **__: Any) -> None:
+    if KERNELS not in str(attn_implementation):
+        raise BadInputError(
+            f"a prepared model cannot change its attention to {attn_implementation!r}"
+        )
+
+
+def _init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
+    name = _private.attention_of(model)
+    _private.set_attention(model, _WHILE_BATCHING)
+    try:
+        return type(model).init_continuous_batching(model, *args, **kwargs)
+    finally:
+        _private.set_attention(model, name)
+
+
+def _eager_call(model: PreTrainedModel, compile_config: Any = None) -> Any:
+    """Compiling would fuse nothing under contract 2, and would break its graph at each layer."""
+    return model.__call__
+
+
+def _shifted_positions(model: Any, first: int, *args: Any, **kwargs: Any) -> Any:
+    return getattr(type(model), _private.FIRST_POSITIONS)(model, *args, **kwargs) + first
+
+
+def adapt(model: PreTrainedModel) -> None:
+    name = _private.attention_of(model)
+    if name in NAMES:
+        replace(model, "get_compiled_call", _eager_call)
+        replace(model, "set_attn_implementation", _keep_attention)
+    if name in (KERNELS, ADDITIVE) and hasattr(model, "init_continuous_batching"):
+        replace(model, "init_continuous_batching", _init_continuous_batching)
+    if hasattr(model, _private.FIRST_POSITIONS) and (first := first_position(model)):
+        replace(model, _private.FIRST_POSITIONS, _shifted_positions, first)

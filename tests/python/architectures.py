@@ -1,0 +1,132 @@
+"""Tiny models of transformers' architectures, and the trials that a prepared one must pass."""
+
+import inspect
+
+import torch
+import transformers
+from support import assert_same
+
+VOCABULARY = 120
+
+# Each configuration takes those of these names that it knows.
+SIZES = {
+    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    64: "hidden_size n_embd d_model embedding_size word_embed_proj_dim dim pooler_hidden_size "
+    "emb_dim",
+    96: "intermediate_size n_inner d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim hidden_dim "
+    "ffn_hidden_size intermediate_size_mlp",
+    32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
+    "kv_lora_rank q_lora_rank image_size",
+    16: "head_dim d_kv v_head_dim qk_nope_head_dim linear_key_head_dim linear_value_head_dim "
+    "hidden_size_per_layer_input global_head_dim",
+    8: "qk_rope_head_dim rotary_dim patch_size num_mel_bins",
+    4: "num_attention_heads n_head n_heads num_heads attention_heads encoder_attention_heads "
+    "decoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts "
+    "linear_num_value_heads",
+    2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers "
+    "num_decoder_layers num_key_value_heads num_experts_per_tok moe_k linear_num_key_heads "
+    "eos_token_id",
+    1: "n_group topk_group first_k_dense_replace pad_token_id bos_token_id",
+    0: "num_kv_shared_layers decoder_start_token_id",
+    20: "sliding_window local_attention window_size attention_chunk_size",
+    256: "max_position_embeddings n_positions max_seq_len max_target_positions",
+}
+
+
+def tiny(name, auto="ForCausalLM", device="cpu", dtype=torch.bfloat16, **settings):
+    """Its weights are large enough for every input to show in the result."""
+    kind, attention = transformers.CONFIG_MAPPING[name], settings.pop("attn_implementation", None)
+    known = inspect.signature(kind.__init__).parameters
+    sizes = {each: size for size, names in SIZES.items() for each in names.split() if each in known}
+    if "kv_lora_rank" in sizes:
+        sizes["num_key_value_heads"] = 4
+        sizes.pop("head_dim", None)
+    if "is_decoder" in known and auto == "ForCausalLM":
+        sizes["is_decoder"] = True
+    model = getattr(transformers, f"AutoModel{auto}").from_config(
+        kind(**sizes | settings), dtype=dtype, attn_implementation=attention
+    )
+    with torch.no_grad():
+        for each in model.parameters():
+            each.add_(torch.randn_like(each), alpha=0.1)
+    return model.to(device).eval()
+
+
+def padded(sequences, places, device):
+    """Each sequence gets padding before the token at its place."""
+    width = max(map(len, sequences)) + 3
+    tokens = torch.ones(len(sequences), width, dtype=torch.int64)
+    mask = torch.zeros_like(tokens)
+    for row, (each, place) in enumerate(zip(sequences, places, strict=True)):
+        columns = torch.arange(len(each))
+        columns[place:] += width - len(each)
+        tokens[row, columns], mask[row, columns] = each.cpu(), 1
+    return {"input_ids": tokens.to(device), "attention_mask": mask.to(device)}
+
+
+def sequences_of(*lengths, device="cpu"):
+    generator = torch.Generator().manual_seed(1)
+    return [
+        torch.randint(3, VOCABULARY, (each,), generator=generator).to(device) for each in lengths
+    ]
+
+
+def run(model, **inputs):
+    """An encoder-decoder's padding goes to its encoder."""
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = (
+            inputs["input_ids"].new_tensor([[0, 5, 9, 7]]).expand(len(inputs["input_ids"]), -1)
+        )
+    return model(**inputs)[0]
+
+
+def ignores_padding(model, place):
+    sequences = sequences_of(37, 22, device=model.device)
+    batch = padded(sequences, [place, place], model.device)
+    for each, out, mask in zip(
+        sequences, run(model, **batch), batch["attention_mask"], strict=True
+    ):
+        kept = out if model.config.is_encoder_decoder else out[mask.bool()]
+        assert_same(kept, run(model, input_ids=each[None])[0])
+
+
+def decodes_alike(model, place=0, steps=4, **options):
+    """Each rollout has the logits of a teacher-forced pass on its sequence alone."""
+    prompts = sequences_of(23, 18, device=model.device)
+    place = 99 if model.config.is_encoder_decoder and place == 0 else place
+    batch = (
+        {"input_ids": prompts[0][None]}
+        if place is None
+        else padded(prompts, [place, place], model.device)
+    )
+    rollout = model.generate(
+        **batch,
+        max_new_tokens=steps,
+        min_new_tokens=steps,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+        **options,
+    )
+    for prompt, tokens, logits in zip(
+        prompts, rollout.sequences, torch.stack(rollout.logits, 1), strict=False
+    ):
+        if model.config.is_encoder_decoder:
+            forced = model(input_ids=prompt[None], decoder_input_ids=tokens[None]).logits
+        else:
+            forced = model(input_ids=torch.cat([prompt, tokens[-steps:]])[None]).logits
+        assert_same(logits, forced[0, -steps - 1 : -1].float())
+
+
+TRIALS = {
+    "right": lambda model: ignores_padding(model, 99),
+    "left": lambda model: ignores_padding(model, 0),
+    "middle": lambda model: ignores_padding(model, 9),
+    "cache": lambda model: decodes_alike(model, None),
+    "rollout": decodes_alike,
+    "static": lambda model: decodes_alike(model, cache_implementation="static"),
+}
+
+
+def distance(a, b):
+    return float((a.float() - b.float()).norm() / b.float().norm())
