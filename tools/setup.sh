@@ -62,9 +62,9 @@ need_nvrtc() {
 }
 
 # need_python: sets $venv to an environment with PyTorch and what the Python tests and checks use.
-# SGB_TORCH picks another version of PyTorch, which gets an environment of its own.
+# SGB_TORCH and SGB_TRANSFORMERS pick other versions, which get an environment of their own.
 need_python() {
-    venv=$root/build-venv${SGB_TORCH:+-$SGB_TORCH}
+    venv=$root/build-venv${SGB_TORCH:+-$SGB_TORCH}${SGB_TRANSFORMERS:+-$SGB_TRANSFORMERS}
     [ ! -f "$venv/ready" ] || return 0
     python3 -m ensurepip --version >/dev/null 2>&1 || install_packages python3-venv
     python3 -c 'import os, sysconfig; exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' ||
@@ -73,6 +73,6 @@ need_python() {
     # uv unpacks PyTorch's gigabytes several times as fast as pip.
     "$venv/bin/pip" install --quiet --disable-pip-version-check uv
     "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" -r "$root/tests/python/requirements.txt" \
-        "torch==${SGB_TORCH:-2.11}.*"
+        "torch==${SGB_TORCH:-2.11}.*" "transformers==${SGB_TRANSFORMERS:-5.27}.*"
     touch "$venv/ready"
 }

@@ -44,7 +44,7 @@ sys.setswitchinterval(1e-4)
 threads = [threading.Thread(target=compute, args=(i,)) for i in range(6)]
 for thread in threads:
     thread.start()
-for i in range(1000):
+for i in range(int(sys.argv[2])):
     with sgemm_bi.set_batch_invariant_mode(strict=True, tensor_cores=i % 2 == 0):
         WORK[0]()
 stop.set()
@@ -54,8 +54,9 @@ print(wrong, min(rounds) > 10)
 """
 
 
-def test_a_thousand_switches_beside_computing_threads(device):
-    assert run_python(SWITCHING, device) == "[] True"
+@pytest.mark.parametrize("count", ["200", "1000"], ids=["some", "a_thousand"])
+def test_switches_beside_computing_threads(device, count):
+    assert run_python(SWITCHING, device, count) == "[] True"
 
 
 def test_a_call_while_another_thread_imports_dtensor(device, mode, monkeypatch):
