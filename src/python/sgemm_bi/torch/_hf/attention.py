@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sgemm_bi.torch._hf.limits import report_limit, require_mode
 from sgemm_bi.torch._hf.masks import LazyMask, made_dense
 from sgemm_bi.torch._hf.patching import uncompiled
-from sgemm_bi.torch._hf.patterns import Layout, Order, Rule
+from sgemm_bi.torch._hf.patterns import Layout, Order, Rule, is_capturing
 from sgemm_bi.torch._launch import DTYPES, BadInputError, needs_gradient
 from sgemm_bi.torch._online_attention import Inputs, Options, attend
 from sgemm_bi.torch._uncovered import LENGTH
@@ -109,6 +109,8 @@ def _of_given_lengths(
             positions = given["position_ids"].flatten()
             first = positions[starts[:-1].clamp(max=len(positions) - 1)]
             arrays["first_positions"] = (first - ends.diff() + starts.diff()).int()
+    if is_capturing(x.q):  # a replay may have longer sequences, which the kernels would cut short
+        longest[1] = 0
     options = options._replace(most_queries=int(longest[0] or 0), most_keys=int(longest[1] or 0))
     return _run(x, options, rule, Layout(arrays))
 

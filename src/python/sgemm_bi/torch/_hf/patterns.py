@@ -81,7 +81,7 @@ def _order_of(real: Tensor) -> Order:
     )
 
 
-def _is_capturing(tensor: Tensor) -> bool:
+def is_capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
@@ -184,7 +184,7 @@ class Pattern:
         real = columns < self._filled(self.end if rule.causal else self.keys)[:, None]
         if padding is not None:
             real &= padding[:, self.dropped : self.dropped + self.keys]
-        if not _is_capturing(real):
+        if not is_capturing(real):
             lost = ~real[:, : self.keys - self.queries].all(1) & (
                 arrays.get("first_positions", 0) > 0
             )
