@@ -265,11 +265,14 @@ def test_lora_under_autocast(device, first):
         assert all(each.any() for each in step(model, **labelled(device)))
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing(device, reentrant):
-    model = prepare_model(tiny("mistral", device=device)).train()
+def test_gradient_checkpointing(device, reentrant, dropout):
+    model = prepare_model(tiny("mistral", device=device, attention_dropout=dropout)).train()
+    torch.manual_seed(0)
     expected = step(model, **labelled(device))
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    torch.manual_seed(0)
     assert_all_same(step(model, **labelled(device)), expected)
 
 

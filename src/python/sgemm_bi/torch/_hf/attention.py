@@ -170,7 +170,9 @@ def attention(
         and position_bias is None
         and (not rule.causal or pattern.queries == q.shape[2])
     ):
-        return _run(x, options, rule, pattern.layout(rule, needs_gradient(q, k, v, s_aux))), None
+        # A reentrant checkpoint's first pass has no gradient, but must drop what its second drops.
+        trains = dropout > 0 or needs_gradient(q, k, v, s_aux)
+        return _run(x, options, rule, pattern.layout(rule, trains)), None
     causal = causal and attention_mask is None and q.shape[2] > 1
     return _with_dense_mask(
         x, options._replace(causal=causal, end_aligned=not causal), attention_mask, position_bias
