@@ -1,6 +1,7 @@
 """prepare_model beside the features and the libraries that it is used with."""
 
 import copy
+import inspect
 import pickle
 import runpy
 import sys
@@ -263,6 +264,14 @@ def test_lora_under_autocast(device, first):
     with torch.autocast(device, torch.bfloat16):
         decodes_alike(model.eval())
         assert all(each.any() for each in step(model, **labelled(device)))
+
+
+@torch.no_grad()
+def test_lora_on_a_model_without_a_head(device):
+    model = tiny("gpt_neox", "", device)
+    signature = inspect.signature(model.forward)
+    ignores_padding(with_lora(prepare_model(model)).eval(), 0)
+    assert inspect.signature(model.forward) == signature
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.3])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import torch
@@ -26,36 +27,45 @@ Limit = tuple[Callable[[Tensor], Tensor], str]
 
 @dataclass(eq=False)
 class _Watch:
-    """Runs before a model, whose arguments have these names."""
+    """Takes the place of a model's `forward`, which PEFT calls without running its hooks."""
 
+    model: nn.Module
+    inner: Callable[..., Any] | None  # another library's replacement
     names: list[str]
     first_position: int | None
     limits: list[Limit]
     has_own_window: bool = False  # which ends at the last key, even of a static cache
 
+    @property
+    def __wrapped__(self) -> Any:
+        """Also gives `inspect` the model's signature."""
+        return self.inner or MethodType(type(self.model).forward, self.model)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = self.completed(args, kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
     @uncompiled
-    def __call__(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
+    def completed(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         require_mode()
         given = dict(zip(self.names, args, strict=False)) | kwargs
         mask = given.get("attention_mask")
         cache: Any = given.get("cache", given.get("past_key_values"))
         is_static = getattr(cache, "is_compileable", False)
         if is_static and self.has_own_window:
-            report_limit(
-                PADDING, f"a static cache, where {type(model).__name__} has its own window"
-            )
+            report_limit(PADDING, f"a static cache, where {type(self.model).__name__} has a window")
         if isinstance(mask, dict):  # of a static cache, by the type of layer
             mask = next(iter(mask.values()), None)
         real = mask.pattern.given["attention_mask"] if isinstance(mask, LazyMask) else mask
         if not isinstance(real, Tensor) or real.dim() != 2:
-            return None
+            return args, kwargs
         for shows, reason in self.limits:
             if shows(real.bool()):
                 report_limit(PADDING, reason)
         tokens = given.get("input_ids")
         tokens = given.get("inputs_embeds") if tokens is None else tokens
         if self.first_position is None or tokens is None or given.get("position_ids") is not None:
-            return None
+            return args, kwargs
         positions = (real.bool().cumsum(1) - 1).clamp_(min=0).to(
             tokens.device
         ) + self.first_position
@@ -128,16 +138,21 @@ def _limits_of(model: PreTrainedModel, names: list[str]) -> Iterator[Limit]:
         yield has_gaps, f"padding inside a sequence, where {kind} measures distances by index"
 
 
+class _ModeCheck:
+    """A hook, which leaves `forward` to the trainers that wrap it."""
+
+    @uncompiled
+    def __call__(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        require_mode()
+
+
 def watch(model: PreTrainedModel) -> None:
     """A model that holds another one leaves the mask to that."""
-    names, inner = parameters_of(model), list(model.modules())[1:]
-    if not _reads_mask(model) or any(
-        isinstance(each, PreTrainedModel) and "attention_mask" in parameters_of(each)
-        for each in inner
-    ):
-        add_pre_hook(model, _Watch(names, None, []))
-    else:
+    if not add_pre_hook(model, _ModeCheck()):  # it has been prepared
+        return
+    models = [each for each in model.modules() if isinstance(each, PreTrainedModel)][1:]
+    if _reads_mask(model) and not any("attention_mask" in parameters_of(each) for each in models):
+        names, inner = parameters_of(model), vars(model).get("forward")
         first = first_position(model) if "position_ids" in names else None
-        add_pre_hook(
-            model, _Watch(names, first, list(_limits_of(model, names)), _has_own_window(model))
-        )
+        limits = list(_limits_of(model, names))
+        model.forward = _Watch(model, inner, names, first, limits, _has_own_window(model))

@@ -44,10 +44,12 @@ def replace(module: nn.Module, name: str, function: Callable[..., Any], *options
     setattr(module, _slot(module, name), Method(function, module, *options))
 
 
-def add_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
-    """Unless the module has one of that type."""
-    if not any(type(each) is type(hook) for each in _private.pre_hooks_of(module)):
+def add_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
+    """False if the module has one of that type already."""
+    is_new = all(type(each) is not type(hook) for each in _private.pre_hooks_of(module))
+    if is_new:
         module.register_forward_pre_hook(hook, with_kwargs=True)
+    return is_new
 
 
 def stand_in(module: nn.Module, **members: Any) -> Any:
