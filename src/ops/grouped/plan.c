@@ -8,7 +8,8 @@
 #include "sgemm_bi/dense.h"
 
 // Of those that take a GEMM, the last that is for as many rows as an average group has runs it, or else the
-// first.
+// first. The wgmma kernels have not run on a GPU, so they wait to be forced.
+enum { ONLY_FORCED = INT32_MAX };
 static const struct {
     const char *variant;
     int type, rows;
@@ -16,10 +17,10 @@ static const struct {
                {"gemm_fma_widen_32x64", SGB_TYPE_16},
                {"gemm_mma_16x32", SGB_TYPE_16},
                {"gemm_mma_64x128", SGB_TYPE_16, 17},
-               {"gemm_wgmma_64x128", SGB_TYPE_16},
-               {"gemm_wgmma_128x128", SGB_TYPE_16, 64},
-               {"gemm_wgmma_128x192", SGB_TYPE_16, 1 << 30},
-               {"gemm_wgmma_128x256", SGB_TYPE_16, 256}};
+               {"gemm_wgmma_64x128", SGB_TYPE_16, ONLY_FORCED},
+               {"gemm_wgmma_128x128", SGB_TYPE_16, ONLY_FORCED},
+               {"gemm_wgmma_128x192", SGB_TYPE_16, ONLY_FORCED},
+               {"gemm_wgmma_128x256", SGB_TYPE_16, ONLY_FORCED}};
 
 enum { PAIRED_ROWS = 1024 }; // in an average group, from which two blocks share their weights
 enum { LAYOUTS = SGB_TN + 1 };
