@@ -20,18 +20,20 @@ PADDING, EARLY = ("right", "left", "middle"), {"left", "middle"}
 TEXT = [
     *((name, "ForCausalLM", tuple(TRIALS)) for name in DECODERS.split()),
     *((name, "ForMaskedLM", PADDING) for name in ENCODERS.split()),
-    *((name, "ForSeq2SeqLM", (*PADDING, "cache", "rollout")) for name in ("t5", "bart")),
+    *((name, "ForSeq2SeqLM", (*PADDING, "cache", "rollout")) for name in ("t5", "longt5", "bart")),
 ]
 REPORTED = {
     "gpt_neo": {"middle", "static"},
     "t5": {"middle"},
     "mpnet": {"middle"},
     "bart": EARLY,
+    "longt5": EARLY,
     "deberta-v2": EARLY,
     "mobilebert": set(PADDING),
 }
 SETTINGS = {
     "t5": {"decoder_start_token_id": 0},
+    "longt5": {"decoder_start_token_id": 0},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "gemma2": {"attn_logit_softcapping": 2.0},
 }

@@ -131,6 +131,8 @@ def _limits_of(model: PreTrainedModel, names: list[str]) -> Iterator[Limit]:
         yield has_early_padding, f"{early} {kind} has attention of its own"
     if any(getattr(each, "attn_temperature_tuning", False) for each in modules):
         yield has_early_padding, f"{early} {kind} scales its queries by their index"
+    if any(hasattr(each, "block_len") for each in modules):
+        yield has_early_padding, f"{early} {kind} cuts its sequence into blocks"
     has_bias = any(hasattr(each, "relative_attention_bias") for each in modules)
     if "position_ids" not in names and not (has_bias or any(map(alibi.is_routed, modules))):
         yield has_early_padding, f"{early} {kind} takes no position_ids"
