@@ -36,6 +36,10 @@ static void add_logits(Case *c, const Logits *l, const uint64_t *field) {
         fill_matrix(c, first, l->dtype, l->rows, l->vocabulary, l->pitch, l->values, (uint64_t)l->vocabulary);
 }
 
+static void label(Case *c, const Logits *l, const char *name) {
+    c->label = (Label){name, l->dtype, SGB_TIER_SCALAR, l->rows, l->vocabulary, 1, .bytes = case_bytes(c)};
+}
+
 // The backward pass takes any statistics that keep its exponentials in range.
 static bool make_log_probs(Case *c, Draw *draw) {
     uint64_t fixed = (uint64_t)draw->index;
@@ -67,13 +71,7 @@ static bool make_log_probs(Case *c, Draw *draw) {
     } else {
         case_output(c, "out", &p->out, 4 * l.rows, 0);
     }
-    c->label = (Label){backward ? "log_probs_bwd" : "log_probs",
-                       l.dtype,
-                       SGB_TIER_SCALAR,
-                       l.rows,
-                       l.vocabulary,
-                       1,
-                       .bytes = case_bytes(c)};
+    label(c, &l, backward ? "log_probs_bwd" : "log_probs");
     return true;
 }
 
@@ -91,13 +89,7 @@ static bool make_sample(Case *c, Draw *draw) {
     fill_bytes(c, case_input(c, "seeds", &s->seeds, 8 * l.rows, 0), 8 * l.rows, 1 + (uint64_t)draw->index);
     fill_bytes(c, case_input(c, "positions", &s->positions, 8 * l.rows, 0), 8 * l.rows, 0);
     case_output(c, "tokens", &s->tokens, 8 * l.rows, 0);
-    c->label = (Label){s->top_k ? "sample_top" : "sample",
-                       l.dtype,
-                       SGB_TIER_SCALAR,
-                       l.rows,
-                       l.vocabulary,
-                       1,
-                       .bytes = case_bytes(c)};
+    label(c, &l, s->top_k ? "sample_top" : "sample");
     return true;
 }
 
