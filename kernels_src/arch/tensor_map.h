@@ -5,6 +5,7 @@
 #include "common/views.h"
 
 enum { SGB_MAX_MAP_RANK = 5 };
+enum { SGB_RAGGED_ROWS = 1 << 30 }; // see tma.cuh
 
 typedef struct {
     SGB_ALIGNED(64) uint64_t opaque[16];

@@ -58,18 +58,27 @@ struct Box {
     }
 };
 
-// A ragged map lets a box of ROWS rows end at any row of a matrix. Its second dimension has ROWS rows, its
-// third steps one row at a time, and it starts ROWS rows before the matrix. These are its last two
-// coordinates.
+// A ragged map lets a box end at any row of a matrix. Its second dimension has SGB_RAGGED_ROWS rows, its
+// third steps one row at a time, and its fourth goes back by SGB_RAGGED_ROWS rows, through a product that
+// wraps around. Its base cannot go back instead: a box that lacks rows faults unless the base is mapped.
 struct Ragged {
-    int skipped, end;
+    int skipped, end; // the second and third coordinates
 };
 
-// Rows from `end` on are loaded as zeros, and are not stored.
+// For a box of ROWS rows. Those from `end` on are loaded as zeros, and are not stored.
 template <int ROWS>
 SGB_INLINE Ragged ragged(int first, int end) {
     const int count = sgb_between(end - first, 0, ROWS);
-    return {ROWS - count, sgb_min(first + count, end)};
+    return {SGB_RAGGED_ROWS - count, sgb_min(first + count, end)};
+}
+
+// In a map of matrices, or in a ragged one.
+template <bool RAGGED>
+SGB_INLINE auto box_at(const SgbTensorMap *map, int first, int second, int third) {
+    if constexpr (RAGGED)
+        return Box<4>{map, {first, second, third, SGB_RAGGED_ROWS}};
+    else
+        return Box<3>{map, {first, second, third}};
 }
 
 SGB_INLINE void request_map(const SgbTensorMap &map) {

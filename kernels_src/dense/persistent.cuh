@@ -44,11 +44,12 @@ struct Operand {
         return K_MAJOR ? ATOMS * inside * ROW_BYTES : ceil_div(inside, WIDTH) * atom_bytes();
     }
 
+    template <bool RAGGED = false>
     SGB_METHOD void load(const SgbOperandMaps &maps, int index, int term, int matrix, int inside, uint32_t to,
                          Barrier full, bool shared) const {
         const bool at_edge = K_MAJOR && inside < EXTENT;
-        const Box<3> corner{at_edge ? &maps.edge : &maps.tile,
-                            {K_MAJOR ? term : index, K_MAJOR ? index : term, matrix}};
+        const auto corner = box_at<RAGGED>(at_edge ? &maps.edge : &maps.tile, K_MAJOR ? term : index,
+                                           K_MAJOR ? index : term, matrix);
         if (shared && !at_edge) {
             const int half = (int)(blockIdx.x % 2) * (rows() / 2); // of every atom's rows
 #pragma unroll

@@ -107,12 +107,10 @@ struct TmaEpilogue {
         return buffer;
     }
 
-    SGB_METHOD Box<3> box(const Destination &to, int slab, int column) const {
-        if constexpr (RAGGED) {
-            const Ragged rows = ragged<16>((int)to.row + 64 * slab, end);
-            return {&args.out_map, {(int)to.column + column, rows.skipped, rows.end}};
-        }
-        return {&args.out_map, {(int)to.column + column, (int)to.row + 64 * slab, (int)to.matrix}};
+    SGB_METHOD auto box(const Destination &to, int slab, int column) const {
+        const int row = (int)to.row + 64 * slab;
+        const Ragged rows = RAGGED ? ragged<16>(row, end) : Ragged{row, (int)to.matrix};
+        return box_at<RAGGED>(&args.out_map, (int)to.column + column, rows.skipped, rows.end);
     }
 
     SGB_METHOD void copy_wide(const Chains &chains, const Destination &to) {

@@ -104,10 +104,10 @@ struct GroupProducer : Block {
             ring.await_empty();
             if (elected()) {
                 ring.full().expect(a.loaded_bytes(rows) + b.loaded_bytes(columns));
-                b.load(args.b_maps, tile.column, term, BY_ROWS ? tile.group : terms.end, columns,
-                       start(ring.stage) + a_bytes(), ring.full(), paired());
-                a.load(args.a_maps, tile.row, term, BY_ROWS ? 0 : terms.end, rows, start(ring.stage),
-                       ring.full(), false);
+                b.load<!BY_ROWS>(args.b_maps, tile.column, term, BY_ROWS ? tile.group : terms.end, columns,
+                                 start(ring.stage) + a_bytes(), ring.full(), paired());
+                a.load<!BY_ROWS>(args.a_maps, tile.row, term, BY_ROWS ? 0 : terms.end, rows,
+                                 start(ring.stage), ring.full(), false);
             }
             ring.advance();
         }

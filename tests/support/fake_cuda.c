@@ -247,6 +247,7 @@ static int cuTensorMapEncodeTiled(void *map, int type, uint32_t rank, uint64_t b
         require(sizes[i] && box[i] >= 1 && box[i] <= 256 && steps[i] == 1 &&
                     (i == 0 || strides[i - 1] % 16 == 0),
                 __func__);
+    memcpy(map, &base, sizeof base);
     return RESULT;
 }
 

@@ -16,7 +16,7 @@ typedef struct {
     CuHandle context;
     bool pdl;
     unsigned cluster;
-    _Alignas(64) unsigned char args[SGB_MAX_ARGS_BYTES];
+    _Alignas(64) unsigned char args[SGB_MAX_ARGS_BYTES]; // where a tensor map opens with its base
 } FakeLaunch;
 
 typedef struct {

@@ -160,6 +160,26 @@ TEST(a_call_has_a_bounded_number_of_regions) {
     assert_int_equal(outline.count, SGB_MOST_REGIONS);
 }
 
+// TMA faults where a box lacks rows and the map's base is not mapped.
+TEST(a_ragged_map_starts_at_its_matrix) {
+    start(90);
+    Call call = loaded_call(GROUPED_PRODUCT);
+    SgbGroupedProduct *d = &call.d.grouped;
+    d->dtype = d->out_dtype = SGB_BF16;
+    d->tier = SGB_TIER_TENSOR;
+    d->m = d->k = d->n = 64;
+    for (int i = 0; i < 2; i++) {
+        d->operation = i ? SGB_BACKWARD_DW : SGB_FORWARD;
+        assert_ok(run_with(&call, 0));
+        SgbTmaGemmArgs args;
+        assert_non_null(strstr(fake.launches[i].kernel, "grouped_wgmma"));
+        memcpy(&args, fake.launches[i].args, sizeof args);
+        assert_int_equal(args.a_maps.tile.opaque[0], i ? d->b : d->a);
+        assert_int_equal(args.b_maps.tile.opaque[0], i ? d->a : d->b);
+        assert_int_equal(args.out_map.opaque[0], d->out);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_teardown(an_op_must_be_loaded_and_brings_those_that_it_needs, stop),
@@ -168,6 +188,7 @@ int main(void) {
         cmocka_unit_test_teardown(the_guarantee_is_the_operations_own, stop),
         cmocka_unit_test_teardown(the_engines_force_reaches_every_op_wherever_it_covers_the_call, stop),
         cmocka_unit_test_teardown(a_released_descriptor_without_force_is_taken, stop),
+        cmocka_unit_test_teardown(a_ragged_map_starts_at_its_matrix, stop),
         cmocka_unit_test_teardown(a_call_has_a_bounded_number_of_regions, stop),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -7,22 +7,26 @@
 #include "ops/dense/tiled.h"
 #include "sgemm_bi/dense.h"
 
-// Of those that take a GEMM, the last that is for as many rows as an average group has runs it, or else the
-// first. The wgmma kernels have not run on a GPU, so they wait to be forced.
-enum { ONLY_FORCED = INT32_MAX };
+// A wgmma kernel runs the GEMMs that it takes. Of the others, the last that is for as many rows as an average
+// group has runs it, or else the first.
 static const struct {
     const char *variant;
     int type, rows;
+    int wave[2]; // the relative time of a wave of tiles, alone and in pairs
 } KERNELS[] = {{"gemm_fma_32x64", SGB_TYPE_F32},
                {"gemm_fma_widen_32x64", SGB_TYPE_16},
                {"gemm_mma_16x32", SGB_TYPE_16},
                {"gemm_mma_64x128", SGB_TYPE_16, 17},
-               {"gemm_wgmma_64x128", SGB_TYPE_16, ONLY_FORCED},
-               {"gemm_wgmma_128x128", SGB_TYPE_16, ONLY_FORCED},
-               {"gemm_wgmma_128x192", SGB_TYPE_16, ONLY_FORCED},
-               {"gemm_wgmma_128x256", SGB_TYPE_16, ONLY_FORCED}};
+               {"gemm_wgmma_64x128", SGB_TYPE_16, .wave = {210}},
+               {"gemm_wgmma_128x128", SGB_TYPE_16, .wave = {278, 240}},
+               {"gemm_wgmma_128x192", SGB_TYPE_16, .wave = {335, 325}},
+               {"gemm_wgmma_128x256", SGB_TYPE_16, .wave = {446, 420}}};
 
-enum { PAIRED_ROWS = 1024 }; // in an average group, from which two blocks share their weights
+typedef struct {
+    int slot;
+    bool paired;
+} Choice;
+
 enum { LAYOUTS = SGB_TN + 1 };
 
 static const SgbVariant *variant_of(int slot) {
@@ -86,19 +90,35 @@ static int64_t average_rows(const SgbGemmProblem *p) {
     return shares_rows(p) ? p->m / sgb_max(p->batch, 1) : p->m;
 }
 
-// Each group of rows starts a unit of its own.
-static SgbTiling tiling_of(const SgbGemmProblem *p, int slot) {
-    const SgbVariant *v = variant_of(slot);
-    SgbTiling tiling = sgb_tiling(p, v, false);
-    if (shares_rows(p)) {
-        tiling.paired = v->traits & SGB_PAIRS && average_rows(p) >= PAIRED_ROWS;
-        tiling.down = sgb_ceil_div(p->m, v->tile_m << tiling.paired) + sgb_min(p->batch, p->m - 1);
-        tiling.units = sgb_times(tiling.down, tiling.across);
-    }
+// Each group of rows starts a unit of its own, so these are the most units that there can be.
+static SgbTiling tiling_of(const SgbGemmProblem *p, Choice choice) {
+    const SgbVariant *v = variant_of(choice.slot);
+    SgbTiling tiling = {choice.paired, sgb_ceil_div(p->m, v->tile_m << choice.paired),
+                        sgb_ceil_div(p->n, v->tile_n), 1};
+    tiling.down += shares_rows(p) ? sgb_min(p->batch, p->m - 1) : 0;
+    tiling.units = sgb_times(sgb_times(tiling.down, tiling.across), shares_rows(p) ? 1 : p->batch);
     return tiling;
 }
 
-// A ragged map starts some rows before its matrix, so those must be short.
+// The offsets are on the device, so it takes each group's last unit to be half full.
+static double expected_time(const SgbDevice *device, const SgbGemmProblem *p, Choice choice) {
+    const SgbTiling most = tiling_of(p, choice);
+    const int64_t groups = sgb_min(p->batch, p->m);
+    const int64_t units = shares_rows(p)
+                              ? sgb_times(sgb_max(most.down - sgb_ceil_div(groups, 2), groups), most.across)
+                              : most.units;
+    return (double)sgb_ceil_div(units, sgb_max(device->multiprocessors >> choice.paired, 1)) *
+           KERNELS[choice.slot / LAYOUTS].wave[choice.paired];
+}
+
+static bool is_better(const SgbDevice *device, const SgbGemmProblem *p, Choice later, Choice earlier) {
+    if (variant_of(later.slot)->backend != SGB_WGMMA)
+        return average_rows(p) >= KERNELS[later.slot / LAYOUTS].rows;
+    return variant_of(earlier.slot)->backend != SGB_WGMMA ||
+           expected_time(device, p, later) < expected_time(device, p, earlier);
+}
+
+// A ragged map's last stride is 2^34 less a row, so rows must be shorter than that.
 static bool suits_tma(const SgbGemmProblem *p) {
     const SgbOperandArgs a = sgb_stored_a(p).args, b = sgb_stored_b(p).args;
     return a.base && b.base && a.alignment == 16 && b.alignment == 16 &&
@@ -106,35 +126,39 @@ static bool suits_tma(const SgbGemmProblem *p) {
            sgb_tma_store(p) == SGB_STORE_COPY;
 }
 
-// The choice is a slot.
 int32_t sgb_choose_grouped_gemm(SgbPlanner *planner, const void *problem, void *choice) {
     const SgbGemmProblem *p = &((const SgbGroupedProblem *)problem)->dense;
     const bool by_tma = suits_tma(p);
-    int chosen = -1;
+    Choice chosen = {-1};
     for (int slot = (int)sgb_dense_layouts(p); slot < count_slots(); slot += LAYOUTS) {
         const SgbVariant *v = variant_of(slot);
         const int index = slot / LAYOUTS;
-        if (is_filled(slot) && sgb_variant_tier(v) == p->tier && sgb_force_allows(&planner->force, index) &&
-            (KERNELS[index].type == SGB_TYPE_F32) == (p->b.type == SGB_TYPE_F32) &&
-            (v->backend != SGB_WGMMA || (by_tma && has_variant(planner->device, index))) &&
-            (chosen < 0 || average_rows(p) >= KERNELS[index].rows))
-            chosen = slot;
+        if (!is_filled(slot) || sgb_variant_tier(v) != p->tier || !sgb_force_allows(&planner->force, index) ||
+            (KERNELS[index].type == SGB_TYPE_F32) != (p->b.type == SGB_TYPE_F32) ||
+            (v->backend == SGB_WGMMA && !(by_tma && has_variant(planner->device, index))))
+            continue;
+        for (int paired = 0; paired <= (KERNELS[index].wave[1] > 0); paired++)
+            if (chosen.slot < 0 || is_better(planner->device, p, (Choice){slot, paired}, chosen))
+                chosen = (Choice){slot, paired};
     }
-    if (chosen < 0 || tiling_of(p, chosen).units > SGB_MAX_UNITS)
+    if (chosen.slot < 0 || tiling_of(p, chosen).units > SGB_MAX_UNITS)
         return sgb_uncovered(&planner->force,
                              "%" PRId64 " groups with an output of %" PRId64 " x %" PRId64
                              " in this layout and type",
                              p->batch, p->m, p->n);
-    *(int *)choice = chosen;
+    *(Choice *)choice = chosen;
     return SGB_OK;
 }
 
 // kernels_src/arch/tma.cuh describes it.
-static void make_ragged(SgbMapSpec *map, int rows) {
-    map->base -= (uint64_t)rows * map->strides[0];
+static void make_ragged(SgbMapSpec *map) {
+    map->rank = 4;
+    map->sizes[3] = SGB_RAGGED_ROWS + 1;
     map->sizes[2] = map->sizes[1] + 1;
-    map->sizes[1] = (uint64_t)rows;
+    map->sizes[1] = SGB_RAGGED_ROWS;
+    map->strides[2] = UINT64_MAX / SGB_RAGGED_ROWS + 1 - map->strides[0];
     map->strides[1] = map->strides[0];
+    map->box[3] = 1;
 }
 
 // The boxes are the atoms of Operand in kernels_src/dense/persistent.cuh.
@@ -149,19 +173,25 @@ static void start_wgmma(SgbStep *step, const SgbTiled *gemm, const SgbGroups *gr
                 (p->b_layout == SGB_K_MAJOR ? v->tile_n : v->tile_k) >> gemm->tiling.paired);
     sgb_add_output_map(step, gemm);
     if (shares_rows(p)) {
-        make_ragged(&step->maps[2], 16);
+        make_ragged(&step->maps[2]);
     } else {
-        make_ragged(&step->maps[0], v->tile_k);
-        make_ragged(&step->maps[1], v->tile_k);
+        make_ragged(&step->maps[0]);
+        make_ragged(&step->maps[1]);
     }
 }
 
 void sgb_emit_grouped_gemm(SgbSink *sink, const void *problem, const void *choice) {
     const SgbGroupedProblem *grouped = problem;
     const SgbGemmProblem *p = &grouped->dense;
-    const int slot = *(const int *)choice;
-    const SgbTiled gemm = {sink->device,    variant_of(slot),   *p,   sgb_stored_a(p),
-                           sgb_stored_b(p), tiling_of(p, slot), slot, shared_bytes(slot)};
+    const int slot = ((const Choice *)choice)->slot;
+    const SgbTiled gemm = {sink->device,
+                           variant_of(slot),
+                           *p,
+                           sgb_stored_a(p),
+                           sgb_stored_b(p),
+                           tiling_of(p, *(const Choice *)choice),
+                           slot,
+                           shared_bytes(slot)};
     SgbStep step;
     if (gemm.variant->backend == SGB_WGMMA)
         start_wgmma(&step, &gemm, &grouped->groups);
