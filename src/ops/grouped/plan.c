@@ -18,9 +18,8 @@ static const struct {
                {"gemm_mma_16x32", SGB_TYPE_16},
                {"gemm_mma_64x128", SGB_TYPE_16, 17},
                {"gemm_wgmma_64x128", SGB_TYPE_16, .wave = {210}},
-               {"gemm_wgmma_128x128", SGB_TYPE_16, .wave = {278, 240}},
-               {"gemm_wgmma_128x192", SGB_TYPE_16, .wave = {335, 325}},
-               {"gemm_wgmma_128x256", SGB_TYPE_16, .wave = {446, 420}}};
+               {"gemm_wgmma_128x192", SGB_TYPE_16, .wave = {335, 305}},
+               {"gemm_wgmma_128x256", SGB_TYPE_16, .wave = {480, 450}}};
 
 typedef struct {
     int slot;
