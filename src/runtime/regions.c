@@ -67,12 +67,15 @@ typedef struct {
     uint64_t width, period;
 } Runs;
 
-static Runs runs_of(const SgbRegion *r) {
+// A run is a row, or with `joined` it spans the axis of the lesser stride.
+static Runs runs_of(const SgbRegion *r, bool joined) {
     const uint64_t size = (uint64_t)r->element_bytes, pitch = r->rows > 1 ? (uint64_t)r->pitch : 0;
     const uint64_t stride = r->matrices > 1 ? (uint64_t)r->stride : 0;
-    if (stride < pitch) // the matrices interleave
-        return (Runs){((uint64_t)(r->matrices - 1) * stride + (uint64_t)r->columns) * size, pitch * size};
-    return (Runs){(uint64_t)r->columns * size, common_divisor(pitch, stride) * size};
+    if (!joined)
+        return (Runs){(uint64_t)r->columns * size, common_divisor(pitch, stride) * size};
+    const uint64_t lesser =
+        stride < pitch ? (uint64_t)(r->matrices - 1) * stride : (uint64_t)(r->rows - 1) * pitch;
+    return (Runs){(lesser + (uint64_t)r->columns) * size, (stride < pitch ? pitch : stride) * size};
 }
 
 int32_t sgb_check_apart(const SgbRegion *written, const SgbRegion *other) {
@@ -83,10 +86,12 @@ int32_t sgb_check_apart(const SgbRegion *written, const SgbRegion *other) {
     const uint64_t distance = high->base - low->base;
     if (distance >= (uint64_t)span_bytes(low))
         return SGB_OK;
-    const Runs below = runs_of(low), above = runs_of(high);
-    const uint64_t period = common_divisor(below.period, above.period);
-    if (period && distance % period >= below.width && distance % period + above.width <= period)
-        return SGB_OK;
+    for (int joined = 0; joined < 4; joined++) {
+        const Runs below = runs_of(low, joined & 1), above = runs_of(high, joined & 2);
+        const uint64_t period = common_divisor(below.period, above.period);
+        if (period && distance % period >= below.width && distance % period + above.width <= period)
+            return SGB_OK;
+    }
     return sgb_fail(
         SGB_ERR_INVALID_ARG,
         "%s (%" PRId64 " bytes at 0x%" PRIx64 ") overlaps %s (%" PRId64 " bytes at 0x%" PRIx64 ")",

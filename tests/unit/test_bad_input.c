@@ -190,6 +190,21 @@ TEST(columns_of_one_matrix_and_interleaved_heads_are_apart) {
     array_free(&wide);
 }
 
+// A decoding step's queries and keys lie side by side in each row of one buffer.
+TEST(heads_of_one_position_are_apart_from_the_rest_of_their_rows) {
+    const Array wide = array_filled(SGB_F32, 24, 0); // 3 x 2 x 2 x 2
+    const SgbHeads ones = {inputs.device}, queries = {wide.device, 8, 2, 8};
+    SgbRope r = {sizeof r, queries, ones, {wide.device + 12, 8, 2, 8}, ones, ones, ones, 3, 2, 2, 1, 2};
+    assert_ok(sgb_engine_load(subject.engine, SGB_FAMILY_ROPE));
+    assert_refused(sgb_rope(subject.engine, &r, NULL), SGB_ERR_INVALID_ARG, "overlaps q_out");
+    r.k_out.base += 4;
+    assert_ok(sgb_rope(subject.engine, &r, NULL));
+    array_pull(&wide);
+    for (int i = 0; i < 24; i++)
+        assert_true(array_get(&wide, i) == (i % 2 ? 2 : 0));
+    array_free(&wide);
+}
+
 #define GUARDED(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
 
 int main(int argc, char **argv) {
@@ -200,6 +215,7 @@ int main(int argc, char **argv) {
         GUARDED(null_and_senseless_arguments_are_errors),
         GUARDED(a_longer_struct_is_taken_only_if_its_tail_is_zero),
         GUARDED(columns_of_one_matrix_and_interleaved_heads_are_apart),
+        GUARDED(heads_of_one_position_are_apart_from_the_rest_of_their_rows),
     };
     subject_open(argc, argv);
     return subject_close(cmocka_run_group_tests(tests, NULL, NULL));
