@@ -193,7 +193,15 @@ def test_a_window_moves_across_blocks_and_a_prompt_has_a_gap(device, cache):
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_moe"])
 @torch.no_grad()
-def test_continuous_batching_has_the_teacher_forced_log_probabilities(device, name):
+def test_continuous_batching_has_the_teacher_forced_log_probabilities(device, name, monkeypatch):
+    from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
+
+    def on_a_busy_gpu(buffers, full_reset=False, stock=ContinuousBatchingIOs._reset_static_tensors):
+        if full_reset and device == "cuda":
+            torch.cuda._sleep(10**8)
+        stock(buffers, full_reset)
+
+    monkeypatch.setattr(ContinuousBatchingIOs, "_reset_static_tensors", on_a_busy_gpu)
     model, prompts = prepare_model(tiny(name, device=device)), sequences_of(150, 5, 33)
     generation = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1)
     batching = transformers.ContinuousBatchingConfig(

@@ -329,6 +329,7 @@ def pre_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
 # Members of transformers' modules. The last is the `forward` that Accelerate's hooks wrap.
 EXPERT_GATE, FIRST_POSITIONS = "_apply_gate", "_prepare_position_ids_for_generation"
 IS_STATEFUL, OWN_LOSS, WRAPPED_FORWARD = "_is_stateful", "_loss_function", "_old_forward"
+MAKE_PROCESSOR = "_create_batch_processor"  # of 5.17's manager of continuous batching
 
 
 def attention_of(model: Any) -> str:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel
 
 from sgemm_bi.torch import _private
@@ -23,13 +26,24 @@ def _keep_attention(model: PreTrainedModel, attn_implementation: Any, *_: Any, *
         )
 
 
+def _settled_processor(manager: weakref.ref[Any], device: torch.device) -> Any:
+    """transformers 5.17 clears its buffers on one stream, and uses them on others at once."""
+    processor = getattr(type(manager()), _private.MAKE_PROCESSOR)(manager())
+    torch.cuda.synchronize(device)
+    return processor
+
+
 def _init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
     name = _private.attention_of(model)
     _private.set_attention(model, _WHILE_BATCHING)
     try:
-        return type(model).init_continuous_batching(model, *args, **kwargs)
+        manager = type(model).init_continuous_batching(model, *args, **kwargs)
     finally:
         _private.set_attention(model, name)
+    if model.device.type == "cuda" and hasattr(manager, _private.MAKE_PROCESSOR):
+        settled = functools.partial(_settled_processor, weakref.ref(manager), model.device)
+        setattr(manager, _private.MAKE_PROCESSOR, settled)
+    return manager
 
 
 def _eager_call(model: PreTrainedModel, compile_config: Any = None) -> Any:
