@@ -1,5 +1,7 @@
 """Contract 2's sums, functions, scatters and convolutions."""
 
+import math
+
 import pytest
 import sgemm_bi
 import torch
@@ -255,6 +257,17 @@ def test_ties_go_to_the_first(device, length, closed):
         x.topk(3).indices.tolist() == x.argsort(descending=True)[:, :3].tolist() == [[1, 3, 5]] * 3
     )
     assert x.argmax(1).tolist() == x.max(1).indices.tolist() == [1] * 3 and x.argmin() == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("largest", [False, True])
+def test_topk_of_a_long_row_is_the_start_of_its_sort(device, dtype, largest, closed):
+    special = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, -math.nan, 1e-40])
+    x = torch.cat([special.repeat(100, 1).view(-1, 2), torch.randn(4000, 2)])[torch.randperm(4350)]
+    x = x.to(device, dtype)
+    for k in 0, 70, 4350:
+        for found, whole in zip(x.topk(k, 0, largest), x.sort(0, largest), strict=True):
+            assert_same(found, whole[:k])
 
 
 @pytest.mark.parametrize("groups", [1, 2, 4])
