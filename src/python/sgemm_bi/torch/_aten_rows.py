@@ -28,9 +28,12 @@ def reduce(
     squared: bool = False,
 ) -> Tensor:
     """The reduced dimensions make one row, in row-major order. `squared` needs a `dtype`."""
-    last = dim and len(dim) == 1 and dim[0] in (-1, x.ndim - 1)
-    if (last or not (dim or keepdim)) and not (dtype or settings.tracing):
-        quick = _rows.quick_reduction(x, operation, not last, keepdim, settings.contract)
+    rank = x.ndim
+    first = dim[0] + rank * (dim[0] < 0) if dim else 0
+    adjacent = range(first, first + len(dim) if dim else rank)
+    simple = not dim or len(dim) == 1 or list(dim) == list(adjacent)
+    if simple and first >= 0 and adjacent.stop <= rank and not (dtype or settings.tracing):
+        quick = _rows.quick_reduction(x, operation, adjacent, keepdim, settings.contract)
         if quick is not None:
             return quick
     dtype = dtype or x.dtype

@@ -289,7 +289,9 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
     if grad is not None:
         saved, wants_dmask = ctx.saved_tensors, ctx.needs_input_grad[3]
         x = Inputs(*saved[2:])
-        *results[:3], dmask, dsinks = _gradients_op(grad, *saved, *ctx.options, wants_dmask)
+        direct = not torch.is_grad_enabled() and _private.are_plain(grad, *saved)
+        run = _gradients if direct else _gradients_op
+        *results[:3], dmask, dsinks = run(grad, *saved, *ctx.options, wants_dmask)
         if wants_dmask and x.mask is not None:
             results[3] = (
                 _sum_to(dmask, (1, 1, 1, 1, *x.mask.shape)[-4:])
@@ -299,6 +301,18 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
         if ctx.needs_input_grad[4]:
             results[4] = _sum_to(dsinks, (1, dsinks.shape[1], 1)).flatten()
     return tuple(results)
+
+
+class _EagerAttention(torch.autograd.Function):
+    """Dispatching the custom op takes longer than the rest of the call."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        output = _attend(*inputs)
+        _keep(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_backward)
 
 
 _RESULTS = "int[] order) -> (Tensor, Tensor, Tensor)"
@@ -337,12 +351,14 @@ def attend(
         raise BadInputError(f"dropout_p is {options.dropout}, outside 0 to 1")
     if options.dropout:
         x = x._replace(seed=dropout_seed(x.q))
-    if not (wants_lse or needs_gradient(*x[:6])) and _private.are_plain(*x):
+    plain = _private.are_plain(*x)
+    if plain and not (wants_lse or needs_gradient(*x[:6])):
         _check(x, options)
         out = empty_heads(x.q, (*x.q.shape[:3], x.v.shape[3]), order or BY_POSITION)
         _launch(x, options, out if x.cu_seqlens_q is None else out.zero_(), None)
         return out, None
-    out, _, lse = (_attend_op if x.new_k is None else _append_op)(
-        *x, *options, order or BY_POSITION
-    )
+    eager: Any = _EagerAttention
+    direct = plain and not _private.in_func_transform()
+    run = _append_op if x.new_k is not None else eager.apply if direct else _attend_op
+    out, _, lse = run(*x, *options, order or BY_POSITION)
     return out, lse

@@ -122,19 +122,22 @@ def reduce_middle(
 
 
 def quick_reduction(
-    x: Tensor, operation: int, whole: bool, keepdim: bool, contract: int
+    x: Tensor, operation: int, dims: range, keepdim: bool, contract: int
 ) -> Tensor | None:
-    """Of all or the last dimension, in the fewest steps. None unless x is dense and not empty."""
+    """Of adjacent dimensions, in the fewest steps. None unless x is dense and not empty."""
     dtype, start, count = DTYPES.get(x.dtype), x.data_ptr(), x.numel()
     if dtype is None or start % 4 or not (count and x.ndim and x.is_contiguous()):
         return None
-    *shape, length = [count] if whole else x.shape
-    out = x.new_empty((*shape, 1) if keepdim else shape)
+    shape = x.shape
+    before, after = shape[: dims.start], shape[dims.stop :]
+    rows, inner = math.prod(before), math.prod(after)
+    out = x.new_empty((*before, *(1,) * len(dims) * keepdim, *after))
     call = _c.rows(
         out=out.data_ptr(),
         x=start,
-        rows=count // length,
-        length=length,
+        rows=rows,
+        length=count // rows // inner,
+        inner=inner,
         operation=operation,
         dtype=dtype,
         out_dtype=dtype,
