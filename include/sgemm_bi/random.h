@@ -7,10 +7,11 @@
 
 #define SGB_FAMILY_RANDOM 0x100U
 
-#define SGB_RANDOM_UNIFORM 0   /* from p to below q */
-#define SGB_RANDOM_NORMAL 1    /* with the mean p and the standard deviation q */
-#define SGB_RANDOM_BERNOULLI 2 /* SGB_BOOL, true with the probability p */
-#define SGB_RANDOM_INTEGERS 3  /* SGB_I64, from `least` to `most`, both included */
+#define SGB_RANDOM_UNIFORM 0     /* from p to below q */
+#define SGB_RANDOM_NORMAL 1      /* with the mean p and the standard deviation q */
+#define SGB_RANDOM_BERNOULLI 2   /* SGB_BOOL, true with the probability p */
+#define SGB_RANDOM_INTEGERS 3    /* SGB_I64, from `least` to `most`, both included */
+#define SGB_RANDOM_EXPONENTIAL 4 /* with the rate p */
 
 typedef struct SgbRandom {
     uint64_t size;

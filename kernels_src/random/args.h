@@ -6,7 +6,7 @@
 #include "common/philox.h"
 
 // The public SGB_RANDOM_ values.
-enum { SGB_UNIFORM, SGB_NORMAL, SGB_BERNOULLI, SGB_INTEGERS, SGB_DISTRIBUTIONS };
+enum { SGB_UNIFORM, SGB_NORMAL, SGB_BERNOULLI, SGB_INTEGERS, SGB_EXPONENTIAL, SGB_DISTRIBUTIONS };
 
 typedef struct {
     uint64_t out, seed;
@@ -16,7 +16,7 @@ typedef struct {
     float p, q;
 } SgbRandomArgs;
 
-// Elements 4 group to 4 group + 3 have a word each. Integers take a second draw too.
+// Elements 4 group to 4 group + 3 have a word each. Integers and exponentials take a second draw too.
 SGB_INLINE SgbWords sgb_draw(uint64_t seed, int64_t group, uint32_t draw) {
     const SgbWords counter = {{(uint32_t)group, (uint32_t)((uint64_t)group >> 32), draw, 0}};
     return sgb_philox(seed, counter);
@@ -45,6 +45,12 @@ SGB_INLINE float sgb_normal(float mean, float deviation, uint32_t radius, uint32
 SGB_INLINE uint64_t sgb_integer(const SgbRandomArgs *args, uint32_t low, uint32_t high) {
     const uint64_t bits = (uint64_t)high << 32 | low;
     return args->least + (args->range ? bits % args->range : bits);
+}
+
+// It takes 62 bits, so that it is as fine near 0 as f32 is.
+SGB_INLINE float sgb_exponential(float rate, uint32_t low, uint32_t high) {
+    const float unit = (float)(int64_t)(((uint64_t)(high & 0x3FFFFFFFU) << 32 | low) + 1) * 0x1p-62F;
+    return -sgb_log1p(unit < 1.0F ? -unit : 0x1p-24F - 1.0F) / rate;
 }
 
 #endif

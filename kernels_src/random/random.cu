@@ -9,6 +9,7 @@ SGB_INLINE void fill(const SgbRandomArgs &args, int64_t first) {
     const int count = clamped(args.count - first, 8);
     const SgbWords drawn[] = {sgb_draw(args.seed, first / 4, 0), sgb_draw(args.seed, first / 4 + 1, 0)};
     const auto word = [&](int i) { return drawn[i / 4].at[i % 4]; };
+    const auto high = [&](int i) { return sgb_draw(args.seed, first / 4 + i / 4, 1).at[i % 4]; };
     Floats values;
     uint64_t truths = 0;
 #pragma unroll
@@ -19,9 +20,10 @@ SGB_INLINE void fill(const SgbRandomArgs &args, int64_t first) {
             values[i] = sgb_normal(args.p, args.q, word(i & ~1), word(i | 1), i % 2);
         else if constexpr (SGB_DISTRIBUTION == SGB_BERNOULLI)
             truths |= (uint64_t)(word(i) < args.range) << 8 * i;
+        else if constexpr (SGB_DISTRIBUTION == SGB_EXPONENTIAL)
+            values[i] = sgb_exponential(args.p, word(i), high(i));
         else if (i < count)
-            global_at<uint64_t>(args.out + 8 * (first + i)) =
-                sgb_integer(&args, word(i), sgb_draw(args.seed, first / 4 + i / 4, 1).at[i % 4]);
+            global_at<uint64_t>(args.out + 8 * (first + i)) = sgb_integer(&args, word(i), high(i));
     }
     if constexpr (SGB_DISTRIBUTION == SGB_BERNOULLI)
         store_bytes<2>(args.out + first, {{(uint32_t)truths, (uint32_t)(truths >> 32)}}, count);

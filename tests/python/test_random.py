@@ -64,9 +64,11 @@ def test_a_distribution_passes_kolmogorovs_test(device, draw, cdf, closed):
     assert max(abs(cdf(value) - i / COUNT) for i, value in enumerate(values)) < 1.95 / COUNT**0.5
 
 
-def test_sampling_follows_the_weights(device, closed):
-    weights = torch.tensor([0, 1, 0, 2, 5, 0.0], device=device)
-    for tokens in weights.multinomial(COUNT, True), weights.expand(COUNT, -1).multinomial(1):
+@pytest.mark.parametrize("scale", [1, 2.0**-149, 2.0**125])
+def test_sampling_follows_the_weights(device, scale, closed):
+    weights = torch.tensor([0, 1, 0, 2, 5, -0.0], device=device)
+    scaled = weights * scale
+    for tokens in scaled.multinomial(COUNT, True), scaled.expand(COUNT, -1).multinomial(1):
         shares = tokens.flatten().bincount(minlength=6) / COUNT
         assert (shares - weights / 8).abs().max() < 0.005 and not shares[weights == 0].any()
     assert torch.randperm(1000, device=device).sort().values.tolist() == list(range(1000))

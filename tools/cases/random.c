@@ -1,10 +1,10 @@
 // The cases of the random numbers.
 #include "harness/table.h"
 
-enum { DISTRIBUTIONS = SGB_RANDOM_INTEGERS + 1 };
+enum { DISTRIBUTIONS = SGB_RANDOM_EXPONENTIAL + 1 };
 
 static bool make(Case *c, Draw *draw) {
-    static const char *const NAMES[] = {"uniform", "normal", "bernoulli", "integers"};
+    static const char *const NAMES[] = {"uniform", "normal", "bernoulli", "integers", "exponential"};
     const int distribution = draw->index % DISTRIBUTIONS, lap = draw->index / DISTRIBUTIONS;
     const bool timed = draw->row->use == TIMED;
     uint64_t fixed = (uint64_t)draw->index, *random = draw->row->use == DIGESTED ? &fixed : &draw->random;
@@ -15,7 +15,7 @@ static bool make(Case *c, Draw *draw) {
     SgbRandom *r = case_start(c, "random", &(SgbRandom){.distribution = distribution, .dtype = dtype});
     r->seed = random_bits(random);
     r->count = timed ? draw->shape.m * draw->shape.k : random_size(random, 13);
-    r->p = (float)(lap % 9) / 8;
+    r->p = (float)(lap % 9 + (distribution == SGB_RANDOM_EXPONENTIAL)) / 8;
     r->q = r->p + 1.5F;
     r->least = lap % 5 == 4 ? INT64_MIN : -lap;
     r->most = lap % 5 == 4 ? INT64_MAX : random_size(random, 40);

@@ -5,7 +5,7 @@
 #include "random/args.h"
 #include "runtime/operation.h"
 
-_Static_assert(SGB_NORMAL == SGB_RANDOM_NORMAL && SGB_INTEGERS == SGB_RANDOM_INTEGERS,
+_Static_assert(SGB_NORMAL == SGB_RANDOM_NORMAL && SGB_EXPONENTIAL == SGB_RANDOM_EXPONENTIAL,
                "kernels and callers number the distributions alike");
 
 static int32_t check_parameters(const SgbRandom *r) {
@@ -14,7 +14,8 @@ static int32_t check_parameters(const SgbRandom *r) {
     const char *needed =
         r->distribution == SGB_RANDOM_UNIFORM && !(r->p <= r->q && isfinite(r->q - r->p))
             ? "finite ends in order"
-        : r->distribution == SGB_RANDOM_NORMAL && !(r->q >= 0) ? "a deviation that is not negative"
+        : r->distribution == SGB_RANDOM_NORMAL && !(r->q >= 0)     ? "a deviation that is not negative"
+        : r->distribution == SGB_RANDOM_EXPONENTIAL && !(r->p > 0) ? "a rate above 0"
         : r->distribution == SGB_RANDOM_BERNOULLI && !(r->p >= 0 && r->p <= 1) ? "a probability from 0 to 1"
                                                                                : NULL;
     return needed ? sgb_fail(SGB_ERR_INVALID_ARG, "p is %g and q is %g, but the distribution needs %s", r->p,
@@ -26,7 +27,7 @@ static int32_t check(const void *descriptor, void *problem, SgbOutline *outline)
     const SgbRandom *r = descriptor;
     const bool truths = r->distribution == SGB_RANDOM_BERNOULLI,
                integers = r->distribution == SGB_RANDOM_INTEGERS;
-    SGB_TRY(sgb_check_choice("distribution", r->distribution, 0, SGB_RANDOM_INTEGERS, "an SGB_RANDOM_"));
+    SGB_TRY(sgb_check_choice("distribution", r->distribution, 0, SGB_RANDOM_EXPONENTIAL, "an SGB_RANDOM_"));
     SGB_TRY(truths     ? sgb_check_choice("dtype", r->dtype, SGB_BOOL, SGB_BOOL, "SGB_BOOL")
             : integers ? sgb_check_choice("dtype", r->dtype, SGB_I64, SGB_I64, "SGB_I64")
                        : sgb_check_dtype("dtype", r->dtype));
@@ -68,6 +69,11 @@ static void fill_run(const void *problem, int64_t run) {
         for (int i = 0; i < count; i++)
             ((unsigned char *)sgb_pointer(args.out))[first + i] = words[i] < args.range;
         return;
+    case SGB_EXPONENTIAL:
+        draw_run(args.seed, first, 1, more);
+        for (int i = 0; i < SGB_CPU_RUN; i++)
+            values[i] = sgb_exponential(args.p, words[i], more[i]);
+        break;
     case SGB_NORMAL:
         for (int i = 0; i < SGB_CPU_RUN; i += 2) {
             values[i] = sgb_normal(args.p, args.q, words[i], words[i + 1], 0.0);
@@ -104,7 +110,7 @@ static int count_slots(void) {
 
 static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     static const char *const NAMES[] = {"random_uniform", "random_normal", "random_bernoulli",
-                                        "random_integers"};
+                                        "random_integers", "random_exponential"};
     (void)device;
     sgb_start_spec(spec, SGB_FAMILY_RANDOM, slot, NAMES[slot], "random/random.cu");
     sgb_define(spec, "DISTRIBUTION", slot);

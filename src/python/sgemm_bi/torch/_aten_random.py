@@ -13,7 +13,7 @@ from sgemm_bi import _c
 from sgemm_bi.torch import _private
 from sgemm_bi.torch._elementwise import Formula, Operand, evaluate
 from sgemm_bi.torch._forms import each_overload, every_form
-from sgemm_bi.torch._launch import DTYPES, LARGEST_SINGLE, BadInputError
+from sgemm_bi.torch._launch import DTYPES, LARGEST_SINGLE, BadInputError, single
 from sgemm_bi.torch._overrides import Override, Settings, fit_out, is_ordinary, require_covered_type
 from sgemm_bi.torch._random import draw_integer, fill
 from sgemm_bi.torch._uncovered import NotCovered, is_inside_report
@@ -110,17 +110,11 @@ def _permutation(n: int, *, generator: Generator | None, out: Tensor) -> Tensor:
     return out.resize_(n).copy_(order)
 
 
-def _waiting_times(x: Tensor, generator: Generator | None) -> Tensor:
-    """Exponential with a mean of 1, never 0, and as fine near 0 as float32 is."""
-    unit = (_bits(x, x.shape, 62, generator) + 1).float().mul_(2**-62).clamp_(max=1 - 2**-24)
-    return unit.neg_().log1p_().neg_()
-
-
 def _exponential(x: Tensor, rate: float = 1, *, generator: Generator | None = None) -> Tensor:
     require_covered_type(x.dtype)
-    if not rate > 0:
-        raise BadInputError(f"lambd is {rate}, which is not positive")
-    return x.copy_(_waiting_times(x, generator).div_(rate))
+    if not rate >= 2**-149:
+        raise BadInputError(f"lambd is {rate}, which is not positive in float32")
+    return fill(x, x.dtype, generator, distribution=_c.RANDOM_EXPONENTIAL, p=single(rate))
 
 
 def _multinomial(
@@ -134,12 +128,18 @@ def _multinomial(
     least, most = weights.aminmax(dim=-1, keepdim=True)
     valid = (least >= 0) & (most > 0) & (most < math.inf)
     _private.require(valid.all(), "probabilities must be finite, not negative, and not all 0")
-    shares = weights.to(torch.promote_types(weights.dtype, torch.float32)) / most
+    wide = torch.promote_types(weights.dtype, torch.float32)
     if replacement:  # sums of integers never step back, nor over a weight of 0
+        shares = weights.to(wide) / most
         ends = (shares * 2.0 ** (52 - classes.bit_length())).long().cumsum(-1)
         unit = _bits(weights, (*weights.shape[:-1], count), 52, generator).double() * 2**-52
         return torch.searchsorted(ends.contiguous(), (unit * ends[..., -1:]).long(), right=True)
-    scores = shares / _waiting_times(weights, generator)
+    # In place, and scaled so that a row's largest weight stays in range.
+    times = weights.new_empty(weights.shape, dtype=torch.float32)
+    times = (
+        _exponential(times, generator=generator).mul_(most.float().clamp(2**-60, 2**60)).to(wide)
+    )
+    scores = torch.div(weights, times, out=times)
     return scores.argmax(-1, True) if count == 1 else scores.topk(count).indices
 
 
@@ -174,5 +174,5 @@ def overrides() -> Iterator[Override]:
     yield from each_overload("exponential_", _exponential)
     yield from every_form("multinomial", _multinomial)
     yield from every_form("native_dropout", _dropout_and_mask)
-    yield from every_form("native_dropout_backward", _apply_mask)
+    yield from every_form("native_dropout_backward", _apply_mask, kept=True)
     yield Override("dropout", _dropout, composite=True)
