@@ -4,10 +4,12 @@
 #ifndef SGEMM_BI_H
 #define SGEMM_BI_H
 
+#include "sgemm_bi/accumulate.h"
 #include "sgemm_bi/adam.h"
 #include "sgemm_bi/attention.h"
 #include "sgemm_bi/binary.h"
 #include "sgemm_bi/convolution.h"
+#include "sgemm_bi/copy.h"
 #include "sgemm_bi/core.h"
 #include "sgemm_bi/dense.h"
 #include "sgemm_bi/elementwise.h"

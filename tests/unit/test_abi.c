@@ -248,7 +248,22 @@ TEST(sample_keeps_its_layout) {
     AT(temperature, 76, 4); AT(top_p, 80, 4); AT(reserved, 84, 4);
 }
 
+TEST(accumulate_keeps_its_layout) {
+    typedef SgbAccumulate Struct;
+    AT(size, 0, 8); AT(sums, 8, 8); AT(bounds, 16, 8); AT(grads, 24, 96); AT(counts, 120, 96);
+    AT(dtypes, 216, 48); AT(tensors, 264, 4); AT(resolution, 268, 4); AT(force, 272, 8);
+}
+
+TEST(copy_keeps_its_layout) {
+    typedef SgbCopy Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(x, 16, 8); AT(indices, 24, 8); AT(rows, 32, 8); AT(length, 40, 8);
+    AT(x_rows, 48, 8); AT(ldout, 56, 8); AT(ldx, 64, 8); AT(dtype, 72, 4); AT(out_dtype, 76, 4);
+    AT(value, 80, 4); AT(reserved, 84, 4); AT(force, 88, 8);
+}
+
 TEST(constants_keep_their_values) {
+    IS(SGB_FAMILY_ACCUMULATE, 65536); IS(SGB_ACCUMULATE_TENSORS, 12); IS(SGB_FAMILY_COPY, 131072);
+    IS(SGB_RANDOM_EXPONENTIAL, 4);
     IS(SGB_FAMILY_GATED, 8192); IS(SGB_FAMILY_ROPE, 16384); IS(SGB_FAMILY_TOKENS, 32768);
     IS(SGB_ACTIVATION_SILU, 0); IS(SGB_ACTIVATION_GELU, 1); IS(SGB_ACTIVATION_GELU_TANH, 2);
     IS(SGB_ACTIVATION_GELU_NEW, 3); IS(SGB_MAX_VOCABULARY, 16777216);
@@ -311,6 +326,8 @@ int main(void) {
         cmocka_unit_test(rope_keeps_its_layout),
         cmocka_unit_test(log_probs_keeps_its_layout),
         cmocka_unit_test(sample_keeps_its_layout),
+        cmocka_unit_test(accumulate_keeps_its_layout),
+        cmocka_unit_test(copy_keeps_its_layout),
         cmocka_unit_test(constants_keep_their_values),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
