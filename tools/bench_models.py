@@ -215,17 +215,47 @@ def grouped() -> Iterator[str]:
         yield f"| {' | '.join(cells)} |"
 
 
+def accumulator_row(name: str) -> str:
+    """`add()` reads a gradient, and reads and writes eight bytes, for each element."""
+    model = build(WORKLOADS[name])
+    parameters = list(model.parameters())
+    accumulator = sgemm_bi.GradientAccumulator(parameters)
+    grads = [torch.randn_like(each) for each in parameters]
+    moved = sum(each.nbytes + 16 * each.numel() for each in grads)
+    source, target = torch.zeros(2, moved // 32 * 16, dtype=torch.uint8, device="cuda")
+
+    def add() -> None:
+        for each, grad in zip(parameters, grads, strict=True):
+            each.grad = grad
+        accumulator.add()
+
+    copying, adding = (
+        statistics.median(gpu_seconds(work, 5) for _ in range(7))
+        for work in (partial(target.copy_, source), add)
+    )
+    sizes = f"{len(grads)} | {sum(each.numel() for each in grads) / 1e6:.0f}"
+    return f"| {model.config.model_type} | {sizes} | {adding * 1e3:.2f} | {copying / adding:.2f} |"
+
+
+def accumulate() -> Iterator[str]:
+    yield "| Model | Tensors | Million elements | `add()`, ms | Of a copy's bandwidth |"
+    yield "|---|--:|--:|--:|--:|"
+    yield from map(accumulator_row, ("gpt2", "dense", "long"))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suite", action="append", choices=["host", "grouped", *WORKLOADS])
+    parser.add_argument(
+        "--suite", action="append", choices=["host", "grouped", "accumulate", *WORKLOADS]
+    )
     parser.add_argument("--compile", action="store_true", help="also time stock with torch.compile")
     arguments = parser.parse_args()
-    names = arguments.suite or ["host", "grouped", *WORKLOADS]
+    names = arguments.suite or ["host", "grouped", "accumulate", *WORKLOADS]
     print(
         f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, "
         f"transformers {transformers.__version__}"
     )
-    for suite in host, grouped:
+    for suite in host, grouped, accumulate:
         if suite.__name__ in names:
             torch.manual_seed(0)
             print("", *suite(), sep="\n", flush=True)

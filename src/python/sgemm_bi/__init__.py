@@ -24,6 +24,7 @@ _SUBMODULES = ("batch_invariant_ops", "flash_attn", "linalg", "torch")
 _FROM_TORCH = (
     "BinaryLinear",
     "Difference",
+    "GradientAccumulator",
     "Linear",
     "PackedBinaryLinear",
     "QuantizedLinear",

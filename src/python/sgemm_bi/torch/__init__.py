@@ -3,6 +3,7 @@
 from sgemm_bi.engine import get_cpu_arithmetic, set_cpu_arithmetic
 from sgemm_bi.torch import _versions  # noqa: F401  (first, to explain a missing or old PyTorch)
 from sgemm_bi.torch._uncovered import UncoveredError, UncoveredWarning, uncovered_operations
+from sgemm_bi.torch.accumulator import GradientAccumulator
 from sgemm_bi.torch.binary import binary_matmul, pack_signs, sign_weight, unpack_signs
 from sgemm_bi.torch.binary_modules import BinaryLinear, PackedBinaryLinear
 from sgemm_bi.torch.distributed import RowParallelLinear, replicate_biases
@@ -23,6 +24,7 @@ from sgemm_bi.torch.tokens import Sampler, sample, token_log_probs
 __all__ = [
     "BinaryLinear",
     "Difference",
+    "GradientAccumulator",
     "Linear",
     "PackedBinaryLinear",
     "QuantizedLinear",

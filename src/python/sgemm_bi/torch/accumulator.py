@@ -1,0 +1,187 @@
+"""Sums of gradients that do not depend on their order, or on the ranks that made them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sgemm_bi import _c
+from sgemm_bi.torch._launch import DTYPES, BadInputError, check_floating, dense, launch
+from sgemm_bi.torch._sharded import is_sharded
+
+_BUCKET = 1 << 24  # words in one all-reduce
+_FINISHED = "_sgemm_bi_finished"  # marks a gradient that is a sum, and no unit's
+
+
+def _padded(numbers: Sequence[int]) -> tuple[int, ...]:
+    return (*numbers, *(0,) * (_c.ACCUMULATE_TENSORS - len(numbers)))
+
+
+class _Batch:
+    """The parameters of one C call. `words` has their sums, and then their bounds."""
+
+    def __init__(self, numbered: Sequence[tuple[int, Tensor]], resolution: float) -> None:
+        self.numbers = [number for number, _ in numbered]
+        self.parameters = [each for _, each in numbered]
+        self.counts = [each.numel() for each in self.parameters]
+        self.words = self.parameters[0].new_zeros(
+            sum(self.counts) + 2 * len(numbered), dtype=torch.int64
+        )
+        self.bounds = self.words[sum(self.counts) :: 2]
+        self.gpu = self.words.get_device()
+        self.used = [False] * len(numbered)  # by this rank, since the last finish()
+        self.fields: dict[str, Any] = {
+            "sums": self.words.data_ptr(),
+            "bounds": self.bounds.data_ptr(),
+            "counts": _padded(self.counts),
+            "tensors": len(numbered),
+            "resolution": resolution,
+        }
+
+    def gradients(self) -> list[Tensor | None]:
+        grads = [each.grad for each in self.parameters]
+        for number, grad, count in zip(self.numbers, grads, self.counts, strict=True):
+            if grad is not None and not (
+                grad.layout is torch.strided
+                and grad.dtype in DTYPES
+                and grad.numel() == count
+                and grad.get_device() == self.gpu
+            ):
+                check_floating(f"the gradient of parameter {number}", grad)
+                raise BadInputError(self._changed(number))
+        return grads
+
+    def _changed(self, number: int) -> str:
+        return f"parameter {number} has changed its device or size since the accumulator was made"
+
+    def check_finishing(self) -> None:
+        for number, each, count in zip(self.numbers, self.parameters, self.counts, strict=True):
+            check_floating(f"parameter {number}", each)
+            if (each.numel(), each.get_device()) != (count, self.gpu):
+                raise BadInputError(self._changed(number))
+            if each.grad is not None and not hasattr(each.grad, _FINISHED) and each.grad.any():
+                raise BadInputError(
+                    f"parameter {number} has a gradient that finish() would lose: call add() first"
+                )
+
+    def _run(self, call: Any, grads: Sequence[Tensor | None]) -> None:
+        addresses = [0 if each is None else each.data_ptr() for each in grads]
+        dtypes = [_c.F32 if each is None else DTYPES[each.dtype] for each in grads]
+        launch(self.words, call(grads=_padded(addresses), dtypes=_padded(dtypes), **self.fields))
+
+    def add(self, grads: Sequence[Tensor | None]) -> None:
+        self._run(_c.accumulate, [None if each is None else dense(each) for each in grads])
+        for i, grad in enumerate(grads):
+            if grad is not None:
+                self.parameters[i].grad, self.used[i] = None, True
+
+    def finish(self, alone: bool) -> None:
+        # Only a parameter that this rank did not use makes it wait for the others' answer.
+        used = self.used if alone or all(self.used) else self.bounds.tolist()
+        grads: list[Tensor | None] = []
+        for each, wanted in zip(self.parameters, used, strict=True):
+            each.grad, dtype = None, getattr(each, "grad_dtype", None) or each.dtype
+            grads.append(each.new_empty(each.shape, dtype=dtype) if wanted else None)
+        self._run(_c.accumulate_finish, grads)
+        self.used = [False] * len(grads)
+        for each, grad in zip(self.parameters, grads, strict=True):
+            if grad is not None:  # fused optimisers want the parameter's strides
+                alike = each.is_contiguous()
+                each.grad = grad if alike else torch.empty_like(each, dtype=grad.dtype).copy_(grad)
+                setattr(each.grad, _FINISHED, True)
+
+
+def _batches(numbered: list[tuple[int, Tensor]], resolution: float) -> Iterator[_Batch]:
+    for _, run in itertools.groupby(numbered, lambda each: each[1].device):
+        while batch := list(itertools.islice(run, _c.ACCUMULATE_TENSORS)):
+            yield _Batch(batch, resolution)
+
+
+class GradientAccumulator:
+    """Sums gradients exactly, so the result is the same on any number of ranks and in any order.
+
+    A unit is one backward pass. Call `add()` after each, and `finish()` on every rank before the
+    optimiser's step. Gradients are rounded to multiples of `resolution`, a power of two, and
+    added as int64, which takes 8 bytes for each element that requires a gradient.
+
+    A parameter's gradient is NaN on every rank if a unit's was not finite, or if the units'
+    largest magnitudes add up to `2**63 * resolution`. It is None if no unit had one.
+    """
+
+    def __init__(
+        self,
+        parameters: Tensor | Iterable[Tensor],
+        group: dist.ProcessGroup | None = None,
+        resolution: float = 2**-44,
+    ) -> None:
+        if not 2.0**-126 <= resolution <= 2.0**64 or math.frexp(resolution)[0] != 0.5:
+            raise BadInputError(
+                f"resolution is {resolution}, not a power of two from 2**-126 to 2**64"
+            )
+        distinct: dict[int, tuple[int, Tensor]] = {}
+        for number, each in enumerate(
+            [parameters] if isinstance(parameters, Tensor) else parameters
+        ):
+            if not isinstance(each, Tensor):
+                raise TypeError(f"parameter {number} is a {type(each).__name__}, not a tensor")
+            distinct.setdefault(id(each), (number, each))
+        trained = [each for each in distinct.values() if each[1].requires_grad]
+        if not trained:
+            raise BadInputError("no parameter requires a gradient")
+        for number, each in trained:
+            check_floating(f"parameter {number}", each)
+            if is_sharded(each) or each.is_meta or not each.is_leaf:
+                raise BadInputError(
+                    f"parameter {number} is sharded, on the meta device, or not a leaf: "
+                    "each rank needs whole parameters"
+                )
+        self.group, self.resolution = group, resolution
+        self._frozen = [each for each in distinct.values() if not each[1].requires_grad]
+        self._batches = list(_batches(trained, resolution))
+        self._ranks_agree = False
+
+    def add(self) -> None:
+        """Takes one unit's gradients from the parameters, and sets them to None."""
+        for number, each in self._frozen:
+            if each.requires_grad:
+                raise BadInputError(f"parameter {number} was frozen when the accumulator was made")
+        for batch, grads in [(each, each.gradients()) for each in self._batches]:
+            batch.add(grads)
+
+    def finish(self) -> None:
+        """Writes the sum over all ranks' units to `.grad`, and starts again from zero."""
+        for batch in self._batches:
+            batch.check_finishing()
+        alone = not (dist.is_available() and dist.is_initialized())
+        if not alone:
+            self._check_ranks()
+        pending = [
+            [dist.all_reduce(bucket, group=self.group, async_op=True) for bucket in buckets]
+            for buckets in ([] if alone else each.words.split(_BUCKET) for each in self._batches)
+        ]
+        with torch.no_grad():
+            for batch, works in zip(self._batches, pending, strict=True):
+                for work in works:
+                    work.wait()
+                batch.finish(alone)
+
+    def _check_ranks(self) -> None:
+        """Collectives of different sizes would hang or crash."""
+        if self._ranks_agree:
+            return
+        if dist.get_rank(self.group) < 0:
+            raise BadInputError("this rank is not in the accumulator's group")
+        shapes = [[tuple(each.shape) for each in batch.parameters] for batch in self._batches]
+        mark = zlib.crc32(repr((float(self.resolution), shapes)).encode())
+        extremes = self._batches[0].words.new_tensor([mark, -mark])
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, self.group)
+        if extremes.tolist() != [mark, -mark]:
+            raise BadInputError("the ranks have different parameters or resolutions")
+        self._ranks_agree = True
