@@ -39,6 +39,9 @@ test('search', executable('test_search', 'unit/test_search.c', dependencies: [su
 test('programs', find_program('unit/test_programs.sh'),
   args: [sgb, train_mlp, files('../LICENSE')], suite: ['host', 'programs'], env: test_env, timeout: 300)
 
+test('lm', find_program('unit/test_lm.sh'),
+  args: [lm, files('../LICENSE')], suite: ['host', 'programs'], env: test_env, timeout: 300)
+
 test('digests', find_program('unit/test_digests.sh'), args: sgb, suite: ['host', 'programs'], env: test_env, timeout: 300)
 
 test_compile = executable('test_compile', 'jit/test_compile.c', dependencies: [support_dep, internals_dep])

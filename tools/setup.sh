@@ -61,6 +61,22 @@ need_nvrtc() {
     fi
 }
 
+# prepare_example ARGUMENT...: builds, and sets $device to the options that an example needs beside those.
+prepare_example() {
+    need_compiler
+    build "$root/build"
+    if [[ " $* " != *" --device cpu"* ]] && command -v nvidia-smi >/dev/null; then
+        need_nvrtc "$root/build"
+    fi
+    local report
+    device=()
+    if [[ " $* " != *" --device "* && " $* " != *" --help "* ]] && ! report=$("$root/build/sgb" info); then
+        echo "No GPU can be used, so this trains on the CPU engine, with the bits of sm_90 and later." >&2
+        sed -n 's/^GPU *cannot be used: /The reason: /p' <<<"$report" >&2
+        device=(--device cpu)
+    fi
+}
+
 # need_python: sets $venv to an environment with PyTorch and what the Python tests and checks use.
 # SGB_TORCH and SGB_TRANSFORMERS pick other versions, which get an environment of their own.
 need_python() {
