@@ -41,7 +41,7 @@ typedef struct SgbAttention {
     float scale;       /* usually 1 / sqrt(depth); it has no default */
     const char *force; /* as in SgbEngineOptions, for this call alone */
 
-    int32_t contract; /* 0 or 1, or 2. Contract 2 is provisional, and the rest of the fields need it. */
+    int32_t contract; /* 0 or 1, or 2, which the rest of the fields need */
     /* A query's diagonal is key i + causal_offset. With 1 here, its sequence's keys less its queries are
      * added. */
     int32_t end_aligned;

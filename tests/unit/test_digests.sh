@@ -8,9 +8,7 @@ source "$here/../support/expect.sh"
 printed=$("$sgb" verify --device cpu --seed 5 && "$sgb" verify --device cpu-ampere)
 expect 0 '^[0-9]+ skipped because they need a GPU' echo "$printed"
 # No release may change a digest, and the manual lists them all.
-digests=$(grep '^digest' <<<"$printed" | sort -u)
+digests=$(grep -E '^(digest|contract-2) ' <<<"$printed" | sort -u)
 expect 0 '' diff <(sort "$here/../data/digests.txt") - <<<"$digests"
-expect 0 '' diff <(sed -n 's/^    digest/digest/p' "$here/../../docs/contract.md" | sort) - <<<"$digests"
-# Contract 2's may still change, but not by accident.
-expect 0 '' diff "$here/../data/provisional-digests.txt" <(grep '^provisional' <<<"$printed" | sort -u)
+expect 0 '' diff <(sed -nE 's/^    (digest|contract-2) /\1 /p' "$here/../../docs/contract.md" | sort) - <<<"$digests"
 report

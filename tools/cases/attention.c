@@ -199,8 +199,8 @@ const Row attention_rows[] = {
     {"contract 2, plain", EACH_VARIANT, make_online, 288, .option = ONLINE_PLAIN},
     {"contract 2, long caches", EACH_VARIANT, make_online, 16 * ONLINE_LAYOUTS, .option = ONLINE_LONG_CACHE},
     {"digest", DIGESTED, make_online_digested, 4 * SCALAR_KINDS *ONLINE_LAYOUTS, .tier = SGB_TIER_SCALAR,
-     .provisional = true},
+     .contract_2 = true},
     {"digest", DIGESTED, make_online_digested, 8 * (KINDS - SCALAR_KINDS) * ONLINE_LAYOUTS,
-     .tier = SGB_TIER_TENSOR, .provisional = true},
+     .tier = SGB_TIER_TENSOR, .contract_2 = true},
     {"contract 2's every weight", COMPARED, make_every_weight, 2},
     {NULL}};

@@ -34,8 +34,12 @@ static void add_tensor(Case *c, SgbElementwise *e, int index, bool plain, Values
         fill_matrix(c, first, t->dtype, 1, span, 0, values, seed);
 }
 
+// Later functions stay out of the digest, which never changes.
+enum { DIGESTED_FUNCTIONS = SGB_F_CLAMP + 1 };
+
 static bool make(Case *c, Draw *draw) {
-    const int function = draw->index % SGB_FUNCTION_COUNT, lap = draw->index / SGB_FUNCTION_COUNT;
+    const int functions = draw->row->use == DIGESTED ? (int)DIGESTED_FUNCTIONS : (int)SGB_FUNCTION_COUNT;
+    const int function = draw->index % functions, lap = draw->index / functions;
     uint64_t fixed = (uint64_t)draw->index, *random = draw->row->use == DIGESTED ? &fixed : &draw->random;
     const bool plain = lap < VALUES_KINDS;
     SgbElementwise *e = case_start(
@@ -95,6 +99,6 @@ static bool make_timed(Case *c, Draw *draw) {
 const Row elementwise_rows[] = {
     {"random layouts", EACH_VARIANT, make, 20 * SGB_FUNCTION_COUNT, 10 * SGB_FUNCTION_COUNT + 1},
     {"packed activations", EACH_VARIANT, make_packed, 4 * SGB_FUNCTION_COUNT, 1},
-    {"digest", DIGESTED, make, (VALUES_KINDS + 1) * SGB_FUNCTION_COUNT, .provisional = true},
+    {"digest", DIGESTED, make, (VALUES_KINDS + 1) * DIGESTED_FUNCTIONS, .contract_2 = true},
     {"elementwise", TIMED, make_timed, SGB_FUNCTION_COUNT, .shapes = (const Shape[]){{4096, 4096, 1}, {0}}},
     {NULL}};

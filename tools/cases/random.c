@@ -1,6 +1,7 @@
 // The cases of the random numbers.
 #include "harness/table.h"
 
+// The digest depends on this number, so a later distribution needs rows of its own.
 enum { DISTRIBUTIONS = SGB_RANDOM_EXPONENTIAL + 1 };
 
 static bool make(Case *c, Draw *draw) {
@@ -28,6 +29,6 @@ static bool make(Case *c, Draw *draw) {
 
 const Row random_rows[] = {
     {"random lengths", EACH_VARIANT, make, 30 * DISTRIBUTIONS, 41},
-    {"digest", DIGESTED, make, 10 * DISTRIBUTIONS, .provisional = true},
+    {"digest", DIGESTED, make, 10 * DISTRIBUTIONS, .contract_2 = true},
     {"random", TIMED, make, DISTRIBUTIONS, .shapes = (const Shape[]){{4096, 4096, 1}, {0}}},
     {NULL}};

@@ -123,7 +123,7 @@ static bool make_digested(Case *c, Draw *draw) {
     s.sizes.length = i % 5 ? 700 : 7;
     s.sizes.inner = 1 + i % 7 / 5;
     s.values = (Values)(i / SORTS);
-    s.sizes.contract = 2 * draw->row->provisional;
+    s.sizes.contract = 2 * draw->row->contract_2;
     s.seed = 37 * (uint64_t)i;
     rows_case(c, s);
     return true;
@@ -165,6 +165,6 @@ const Row rows_rows[] = {{"random shapes", EACH_VARIANT, make_random, 16 * SORTS
                          {"digest", DIGESTED, make_digested, SORTS *VALUES_KINDS},
                          {"rows", TIMED, make_timed, 2 * OPERATIONS, .shapes = SHAPES},
                          {"contract 2", EACH_VARIANT, make_on_tree, 16 * SORTS, 109},
-                         {"digest", DIGESTED, make_digested, SORTS *VALUES_KINDS, .provisional = true},
+                         {"digest", DIGESTED, make_digested, SORTS *VALUES_KINDS, .contract_2 = true},
                          {"rows-2", TIMED, make_timed, 2 * OPERATIONS, .option = 2, .shapes = SHAPES},
                          {NULL}};

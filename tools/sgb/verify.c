@@ -37,7 +37,7 @@ static int verify_op(const Comparison *comparison, const Table *table, Digest *d
     int reached = 0;
     for (const Row *row = table->rows; row->name; row++) {
         if (row->use == DIGESTED) {
-            Digest *digest = &digests[row->provisional * TIERS + row->tier];
+            Digest *digest = &digests[row->contract_2 * TIERS + row->tier];
             *digest = digest->exists ? *digest : (Digest){true, sgb_hash_start()};
             add_score(&digested, compare_row(comparison, table, row, &digest->hash));
         } else if (row->use != TIMED) {
@@ -133,7 +133,7 @@ int run_verify(const Arguments *arguments) {
             printf("%d skipped because %s\n", total->skipped[i], SKIP_REASONS[i]);
     printf("%s in %.1f s\n", total->differ ? "FAILED" : "passed", sgb_seconds() - start);
     print_digests(&results, 0, "digest", arithmetic);
-    print_digests(&results, TIERS, "provisional contract-2", arithmetic);
+    print_digests(&results, TIERS, "contract-2", arithmetic);
     sgb_engine_destroy(reference);
     sgb_engine_destroy(engine);
     return total->differ ? EXIT_FAILURE : EXIT_SUCCESS;

@@ -109,9 +109,8 @@ def set_batch_invariant_mode(
     scalar tier, which gives the same bits on every GPU. float32 always does. Of the blocks that are
     open on any thread, the newest one's settings hold.
 
-    `contract=2`, which is provisional, covers or reports every operator, so that a whole run has
-    the same bits on a GPU and on a CPU. `allow` names operators that `strict` lets through with a
-    warning and a count.
+    `contract=2` covers or reports every operator, so that a whole run has the same bits on a GPU
+    and on a CPU. `allow` names operators that `strict` lets through with a warning and a count.
     """
     block = _Block(
         _settings(strict, tensor_cores, contract, allow) if enabled else None,
