@@ -160,7 +160,6 @@ def heads(batch: int, queries: int, keys: int) -> tuple[torch.Tensor, ...]:
 
 def operations() -> Iterator[str]:
     x, w, logits = random(2048, 4096), random(4096), random(2048, 32000).float()
-    ends = torch.arange(1, 9, device="cuda", dtype=torch.int32) * 512
     cases: dict[str, tuple[Callable[..., torch.Tensor], tuple[torch.Tensor, ...]]] = {
         "Sum, 2048 x 4096": (lambda x: x.sum(-1), (x,)),
         "Mean, 2048 x 4096 f32": (lambda x: x.mean(-1), (x.float(),)),
@@ -172,10 +171,6 @@ def operations() -> Iterator[str]:
         "Softmax, 2048 x 4096": (lambda x: x.softmax(-1), (x,)),
         "Log-softmax, 2048 x 32000 f32": (lambda x: x.log_softmax(-1), (logits,)),
         "Causal attention, 2048 tokens": (causal, heads(1, 2048, 2048)),
-        "Grouped GEMM, 8 x (512, 4096, 4096)": (
-            lambda x, w: torch._grouped_mm(x, w.mT, ends),
-            (random(4096, 4096), random(8, 4096, 4096)),
-        ),
     }
     for case, (forward, inputs) in cases.items():
         yield from rows(case, graph_race(partial(forward, *inputs), 5))
