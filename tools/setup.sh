@@ -62,6 +62,7 @@ need_nvrtc() {
 }
 
 # prepare_example ARGUMENT...: builds, and sets $device to the options that an example needs beside those.
+# shellcheck disable=SC2034 # the caller reads it
 prepare_example() {
     need_compiler
     build "$root/build"

@@ -40,6 +40,7 @@ __device__ int __reduce_min_sync(unsigned mask, int value);
 __device__ int __reduce_max_sync(unsigned mask, int value);
 __device__ unsigned __reduce_max_sync(unsigned mask, unsigned value);
 __device__ unsigned atomicAdd(unsigned *address, unsigned value);
+__device__ unsigned atomicMax(unsigned *address, unsigned value);
 __device__ void __syncwarp();
 template <class T>
 __device__ T __shfl_xor_sync(unsigned mask, T value, int distance);
