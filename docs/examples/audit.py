@@ -99,7 +99,7 @@ class Trainer:
 
     def state(self) -> dict[str, Tensor]:
         """What a checkpoint holds."""
-        state = {}
+        state: dict[str, Tensor] = {}
         for name, each in self.model.named_parameters():
             state |= {f"{key} of {name}": x for key, x in self.optimizer.state[each].items()}
             state[name] = each.detach()
