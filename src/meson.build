@@ -4,7 +4,7 @@ compiled_like = {'include_directories': private_headers, 'gnu_symbol_visibility'
 
 instruction_sets = {'baseline': []}
 if host_machine.cpu_family() == 'x86_64'
-  instruction_sets += {'avx2': ['-mavx2', '-mfma'], 'avx512': ['-mavx512f', '-mfma']}
+  instruction_sets += {'avx2': ['-mavx2', '-mfma'], 'avx512': ['-mavx512f', '-mavx512bw', '-mfma']}
 endif
 parts = []
 kernel_names = ['arch/barriers.cuh', 'arch/mma.cuh', 'arch/ptx.cuh', 'arch/ring.cuh', 'arch/tensor_map.h',

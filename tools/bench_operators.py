@@ -133,10 +133,19 @@ def convolutions() -> Cases:
     )
 
 
+def gemms() -> Cases:
+    side = 4096 if DEVICE == "cuda" else 1024
+    x, weight = randn(side, side).detach(), randn(side, side).detach()
+    yield f"linear {side} x {side} x {side}", partial(functional.linear, x, weight)
+    infinite = x.clone()
+    infinite[:, ::100] = torch.inf
+    yield "the same, with infinities in every row", partial(functional.linear, infinite, weight)
+
+
 def main() -> None:
     torch.backends.cudnn.benchmark = True
     print(sgemm_bi.fingerprint(DEVICE))
-    for group in norms, steps, cliffs, convolutions:
+    for group in norms, steps, cliffs, convolutions, gemms:
         if sys.argv[2:] and group.__name__ not in sys.argv:
             continue
         ratios = []

@@ -5,7 +5,7 @@
 #include <math.h>
 #include <stdint.h>
 
-#if defined(__AVX512F__)
+#if defined(__AVX512BW__)
 #include <immintrin.h>
 #define LANES 16
 #elif defined(__AVX2__) && defined(__FMA__)
@@ -35,6 +35,18 @@ static inline Ints max_ints(Ints a, Ints b) {
     return (Ints)_mm256_max_epi32((__m256i)a, (__m256i)b);
 #else
     return pick(a > b, a, b);
+#endif
+}
+
+// Of each pair of bytes.
+static inline Words min_bytes(Words a, Words b) {
+#if LANES == 16
+    return (Words)_mm512_min_epu8((__m512i)a, (__m512i)b);
+#elif LANES == 8
+    return (Words)_mm256_min_epu8((__m256i)a, (__m256i)b);
+#else
+    typedef uint8_t Bytes __attribute__((vector_size(LANES * 4)));
+    return (Words)pick((Ints)((Bytes)a < (Bytes)b), (Ints)a, (Ints)b);
 #endif
 }
 

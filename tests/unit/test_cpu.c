@@ -144,6 +144,65 @@ TEST(every_vectorised_path_equals_the_plain_loops) {
     }
 }
 
+// Each panel of 128 terms has a range of exponents of its own, and some are mostly or wholly zeros.
+static void fill_by_panels(uint16_t *values, int lines, int terms, int centre, uint64_t *random) {
+    for (int first = 0; first < terms; first += 128) {
+        const int64_t middle = centre + random_between(random, -8, 8) * (random_one_in(random, 4) ? 12 : 1);
+        const int reach = random_one_in(random, 2) ? 1 : (int)random_between(random, 28, 35);
+        const int rarity = (int[]){1, 1, 8, 1 << 20}[random_between(random, 0, 3)];
+        for (int line = 0; line < lines; line++)
+            for (int term = first; term < sgb_min(first + 128, terms); term++) {
+                const int64_t exponent =
+                    127 + middle +
+                    sgb_between((int)random_between(random, -2L * reach, 2L * reach), -reach, reach);
+                const uint64_t field =
+                    random_one_in(random, 2000)
+                        ? 0x7F80
+                        : (uint64_t)sgb_between((int)exponent, 0, 254) << 7 | random_bits(random) % 128;
+                values[line * terms + term] =
+                    (uint16_t)((random_bits(random) & 0x8000) | (random_one_in(random, rarity) ? field : 0));
+            }
+    }
+}
+
+// The vectorised routine goes by those ranges, and its chains pass from one way to the other.
+TEST(every_range_of_exponents_equals_the_plain_loops) {
+    enum { M = 3, N = 17, K = 3 * 128 + 20 };
+    static uint16_t a[M * K], b[N * K];
+    uint64_t random = test_seed();
+    for (size_t device = 0; device < SGB_COUNT(DEVICES); device++) {
+        SgbEngine *engine = make_engine(DEVICES[device], NULL, 1);
+        for (int i = 0; i < 900; i++) {
+            const int products = (int[]){-140, -100, -40, 0, 40, 100, 124}[i % 7];
+            const int of_a = products / 2 + (int)random_between(&random, -60, 60);
+            uint32_t expected[M * N], out[M * N];
+            fill_by_panels(a, M, K, of_a, &random);
+            fill_by_panels(b, N, K, products - of_a, &random);
+            SgbProduct p = {sizeof p,
+                            (uintptr_t)expected,
+                            (uintptr_t)a,
+                            (uintptr_t)b,
+                            .m = M,
+                            .n = N,
+                            .k = i % 3 ? K : 1 + i / 3 % 16, // so that the smallest products show
+                            .lda = K,
+                            .ldb = K,
+                            .dtype = SGB_BF16,
+                            .tier = SGB_TIER_TENSOR,
+                            .flags = SGB_TRANSPOSE_B,
+                            .force = "plain"};
+            assert_ok(sgb_product(engine, &p, NULL));
+            p.out = (uintptr_t)out;
+            for (int path = 0; sgb_cpu_path(path)->level != SGB_CPU_PLAIN; path++) {
+                p.force = sgb_cpu_path(path)->name;
+                assert_ok(sgb_product(engine, &p, NULL));
+                assert_memory_equal(out, expected, sizeof out);
+            }
+        }
+        sgb_engine_destroy(engine);
+    }
+}
+
 // Sixteen of the largest products and a large c need 33 bits.
 TEST(the_widest_sum_of_a_block_does_not_wrap) {
     SgbEngine *engine = make_engine(SGB_DEVICE_CPU, NULL, 1);
@@ -213,6 +272,7 @@ int main(void) {
         cmocka_unit_test(the_model_reproduces_the_published_gpus),
         cmocka_unit_test(the_plain_loops_are_close_to_f64),
         cmocka_unit_test(every_vectorised_path_equals_the_plain_loops),
+        cmocka_unit_test(every_range_of_exponents_equals_the_plain_loops),
         cmocka_unit_test(the_widest_sum_of_a_block_does_not_wrap),
         cmocka_unit_test(the_number_of_threads_changes_nothing),
         cmocka_unit_test(the_callers_floating_point_mode_is_ignored_and_kept),

@@ -14,7 +14,7 @@ enum {
 
 typedef struct {
     SgbPanel a, b;
-    SgbNumbers chains;
+    SgbChains chains;
     float totals[SGB_BLOCK][SGB_BLOCK];
 } Room;
 
@@ -42,34 +42,15 @@ static SgbElement element(const Block *block, int row, int column) {
     return (SgbElement){block->corner.matrix, block->corner.row + row, block->corner.column + column};
 }
 
-// On tensor cores, one that is not finite is left to the plain loops.
-static void resume_chains(const SgbGemmProblem *p, SgbNumbers *chains, const Block *block) {
-    for (int row = 0; row < block->rows; row++)
-        for (int column = 0; column < block->columns; column++) {
-            const float start = sgb_chain_start(p, element(block, row, column));
-            const int exponent = (int)sgb_max(sgb_to_bits(start) >> 23 & 0xFF, 1) - 127;
-            if (p->tier == SGB_TIER_SCALAR) {
-                chains->values[row][column] = start;
-            } else if (start != 0 && isfinite(start)) {
-                chains->values[row][column] = start / sgb_from_bits((uint32_t)(exponent + 127) << 23);
-                chains->exponents[row][column] = exponent;
-            }
-        }
-}
-
 static void run_chains(const Job *job, Room *room, const Block *block, int64_t first) {
     const SgbGemmProblem *p = job->problem;
     const SgbElement at = block->corner;
     const int64_t end = first + sgb_min(p->segment, p->k - first);
     for (int row = 0; row < sgb_round_up(block->rows, 4); row++)
-        for (int column = 0; column < sgb_round_up(block->columns, SMALLEST_BLOCK); column++) {
-            room->chains.values[row][column] = 0.0F;
-            room->chains.exponents[row][column] = SGB_ZERO_EXPONENT;
-        }
-    if (p->continues)
-        resume_chains(p, &room->chains, block);
-    memset(room->a.seen, 0, sizeof room->a.seen);
-    memset(room->b.seen, 0, sizeof room->b.seen);
+        memset(room->chains[row], 0, (size_t)sgb_round_up(block->columns, SMALLEST_BLOCK) * sizeof(float));
+    for (int row = 0; p->continues && row < block->rows; row++)
+        for (int column = 0; column < block->columns; column++)
+            room->chains[row][column] = sgb_chain_start(p, element(block, row, column));
     for (int64_t term = first; term < end && !sgb_interrupted(); term += SGB_PANEL_TERMS) {
         const int terms = (int)sgb_min(SGB_PANEL_TERMS, end - term);
         const SgbPanelSource a = {p->a_layout == SGB_ONES ? 0 : sgb_address(&p->a, at.matrix, at.row, term),
@@ -86,33 +67,11 @@ static void run_chains(const Job *job, Room *room, const Block *block, int64_t f
                                   terms};
         job->routines->pack(&room->a, &a);
         job->routines->pack(&room->b, &b);
-        if (p->tier == SGB_TIER_SCALAR) {
-            job->routines->scalar(&room->chains, &room->a, &room->b, block->rows, block->columns, terms);
-            continue;
-        }
-        job->routines->split(&room->a, &a);
-        job->routines->split(&room->b, &b);
-        job->routines->tensor(&room->chains, &room->a, &room->b, block->rows, block->columns, terms,
-                              &job->model);
+        if (p->tier == SGB_TIER_SCALAR)
+            job->routines->scalar(room->chains, &room->a, &room->b);
+        else
+            job->routines->tensor(room->chains, &room->a, &room->b, &job->model);
     }
-}
-
-static float finished_chain(const Job *job, const Room *room, const Block *block, int row, int column,
-                            int64_t first) {
-    const float value = room->chains.values[row][column];
-    if (job->problem->tier == SGB_TIER_SCALAR)
-        return value;
-    const int32_t seen = room->a.seen[row] | room->b.seen[column];
-    if (seen & SGB_SAW_NAN)
-        return NAN;
-    if (seen || !isfinite(sgb_chain_start(
-                    job->problem,
-                    element(block, row, column)))) // which infinity, or NaN, depends on the order of events
-        return sgb_plain_chain(job->problem, &job->model, element(block, row, column), first);
-    const int32_t exponent = room->chains.exponents[row][column];
-    if (exponent == SGB_ZERO_EXPONENT)
-        return 0.0F;
-    return value * (exponent > 127 ? INFINITY : sgb_from_bits((uint32_t)(exponent + 127) << 23));
 }
 
 static void run_vectorised(const Job *job, Room *room, const Block *block) {
@@ -127,8 +86,7 @@ static void run_vectorised(const Job *job, Room *room, const Block *block) {
         for (int row = 0; row < block->rows; row++)
             for (int column = 0; column < block->columns; column++)
                 room->totals[row][column] =
-                    sgb_add_segment(p->alpha, finished_chain(job, room, block, row, column, first),
-                                    room->totals[row][column]);
+                    sgb_add_segment(p->alpha, room->chains[row][column], room->totals[row][column]);
     }
     for (int row = 0; row < block->rows; row++)
         for (int column = 0; column < block->columns; column++) {

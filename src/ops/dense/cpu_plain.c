@@ -2,7 +2,8 @@
 
 #include "sgemm_bi/core.h"
 
-float sgb_plain_chain(const SgbGemmProblem *p, const SgbTensorModel *model, SgbElement at, int64_t first) {
+// Of the segment that starts at term `first`.
+static float plain_chain(const SgbGemmProblem *p, const SgbTensorModel *model, SgbElement at, int64_t first) {
     const bool tensor = p->tier == SGB_TIER_TENSOR;
     const int64_t end = first + sgb_min(p->segment, p->k - first);
     float chain = sgb_chain_start(p, at);
@@ -28,6 +29,6 @@ float sgb_start_value(const SgbGemmProblem *p, SgbElement at) {
 void sgb_plain_element(const SgbGemmProblem *p, const SgbTensorModel *model, SgbElement at) {
     float total = sgb_start_value(p, at);
     for (int64_t first = 0; first < p->k; first += p->segment)
-        total = sgb_add_segment(p->alpha, sgb_plain_chain(p, model, at, first), total);
+        total = sgb_add_segment(p->alpha, plain_chain(p, model, at, first), total);
     sgb_store(p->out.type, sgb_address(&p->out, at.matrix, at.row, at.column), total);
 }

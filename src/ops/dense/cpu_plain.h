@@ -13,9 +13,6 @@ static inline float sgb_chain_start(const SgbGemmProblem *p, SgbElement at) {
     return p->continues ? sgb_load(p->c.type, sgb_address(&p->c, at.matrix, at.row, at.column)) : 0.0F;
 }
 
-// The chain of the segment that starts at term `first`.
-float sgb_plain_chain(const SgbGemmProblem *p, const SgbTensorModel *model, SgbElement at, int64_t first);
-
 // beta C.
 float sgb_start_value(const SgbGemmProblem *p, SgbElement at);
 
