@@ -1,5 +1,6 @@
 """Ctrl-C, and other signals, during long calls."""
 
+import gc
 import signal
 import time
 
@@ -20,7 +21,9 @@ def alarm():
 
     before, threads = signal.getsignal(signal.SIGPROF), torch.get_num_threads()
     torch.set_num_threads(2)
+    gc.disable()  # after many tests, one collection takes most of a second
     yield set_alarm
+    gc.enable()
     signal.setitimer(signal.ITIMER_PROF, 0)
     signal.signal(signal.SIGPROF, before)
     torch.set_num_threads(threads)
@@ -35,8 +38,8 @@ def zeros(*shape):
     [
         lambda n: zeros(n, n) @ zeros(n, n),
         lambda n: F.scaled_dot_product_attention(*[zeros(1, 16, n, 128)] * 3),
-        # Column-major, or the signal would come during PyTorch's transposing copy.
-        lambda n: sgemm_bi.linalg.qr(torch.zeros(n, n).mT),
+        # Smaller and column-major, or the signal would come during PyTorch's copy.
+        lambda n: sgemm_bi.linalg.qr(torch.zeros(n // 2, n // 2).mT),
     ],
     ids=["gemm", "attention", "qr"],
 )
