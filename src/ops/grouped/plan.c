@@ -106,8 +106,8 @@ static double expected_time(const SgbDevice *device, const SgbGemmProblem *p, Ch
     const int64_t units = shares_rows(p)
                               ? sgb_times(sgb_max(most.down - sgb_ceil_div(groups, 2), groups), most.across)
                               : most.units;
-    const int wave = KERNELS[choice.slot / LAYOUTS].wave[choice.paired];
-    return (double)sgb_ceil_div(units, sgb_max(device->multiprocessors >> choice.paired, 1)) * wave;
+    return (double)sgb_ceil_div(units, sgb_max(device->multiprocessors >> choice.paired, 1)) *
+           KERNELS[choice.slot / LAYOUTS].wave[choice.paired]; // NOLINT(bugprone-integer-division): an index
 }
 
 static bool is_better(const SgbDevice *device, const SgbGemmProblem *p, Choice later, Choice earlier) {

@@ -163,11 +163,8 @@ class GradientAccumulator:
         if not alone:
             self._check_ranks()
         pending = [
-            [
-                dist.all_reduce(bucket, group=self.group, async_op=True)
-                for bucket in (() if alone else each.words.split(_BUCKET))
-            ]
-            for each in self._batches
+            [dist.all_reduce(bucket, group=self.group, async_op=True) for bucket in buckets]
+            for buckets in (() if alone else each.words.split(_BUCKET) for each in self._batches)
         ]
         with torch.no_grad():
             for batch, works in zip(self._batches, pending, strict=True):
