@@ -15,6 +15,9 @@ CALLS = {
     "linear": lambda x, w: functional.linear(x, w),
     "linear with a bias": lambda x, w: functional.linear(x[None], w, w[0]),
     "bmm": lambda x, w: torch.bmm(x[None], w[None]),
+    "grouped_mm": lambda x, w: functional.grouped_mm(
+        x, w.view(2, 32, 16), offs=torch.tensor([5, 32], dtype=torch.int32, device=x.device)
+    ),
     "softmax": lambda x, w: x.softmax(-1),
     "silu": lambda x, w: functional.silu(x),
     "div": lambda x, w: x / 3,

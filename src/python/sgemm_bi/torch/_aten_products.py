@@ -216,7 +216,7 @@ def _decline(settings: Settings, *args: Any, **kwargs: Any) -> None:
 OVERRIDES = (
     *(override for name in _RANKS for override in _product_overrides(name)),
     Override("linear", _linear, composite=True, kept=True),
-    Override(_private.GROUPED_MM, _grouped_mm),
+    Override(_private.GROUPED_MM, _grouped_mm, kept=True),
     Override("linear.out", _linear_out),
     Override(_private.ADDMM_ACTIVATION, _addmm_activation),
     Override(f"{_private.ADDMM_ACTIVATION}.out", _addmm_activation),
