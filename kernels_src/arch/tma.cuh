@@ -96,7 +96,7 @@ SGB_INLINE void await_stores_written() {
 }
 
 // Orders this warp's ordinary loads and stores of shared memory before what TMA does there next. So it comes
-// before a store by TMA, and before the release of a stage that threads have read.
+// before a store by TMA, and between threads' reads of a stage and its refill: on either side of the release.
 SGB_INLINE void fence_for_tma() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncwarp();

@@ -105,6 +105,17 @@ typedef struct {
     int64_t batch, segments;
 } SgbSumArgs;
 
+// One step of a tensor core.
+enum { SGB_TINY_SIDE = 16 };
+
+typedef struct {
+    SgbEpilogueArgs epilogue;
+    SgbView a, b;
+    SgbDivisor per_matrix, columns; // the first counts threads or warps
+    uint32_t batch;
+    int32_t k, by_warps;
+} SgbTinyArgs;
+
 // Copies `batch` matrices of `rows` rows to an address and a pitch that are multiples of 16.
 typedef struct {
     SgbOperandArgs from;

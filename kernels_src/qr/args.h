@@ -14,6 +14,12 @@ enum {
 
 // These only share out the work: the columns that a warp reflects, and those that a block updates.
 enum { SGB_QR_WARP_COLUMNS = 4, SGB_QR_BLOCK_COLUMNS = 96 };
+enum { SGB_QR_UPDATE_THREADS = 128, SGB_QR_HOLDING_WARPS = 8 };
+// The values of V^T [V C] for one block and one chunk.
+enum { SGB_QR_PRODUCTS = SGB_QR_PANEL * (SGB_QR_PANEL + SGB_QR_BLOCK_COLUMNS) };
+
+// What a launch does of an update.
+enum { SGB_QR_WHOLE, SGB_QR_MULTIPLY, SGB_QR_SUBTRACT };
 
 typedef enum {
     SGB_QR_FACTOR,  // factors the `reflectors` columns of v, one at a time
@@ -30,6 +36,8 @@ typedef struct {
     int32_t backwards;                 // from the last reflector, which applies Q and not its transpose
     int32_t triangular;                // reflector j leaves the columns before j alone
     int32_t warps, in_shared;          // that factor one matrix, and where they keep it
+    int32_t phase, part_rows;          // of an update, and the rows that one of its blocks takes
+    uint64_t partials;                 // each chunk's products, between the two phases
 } SgbQrArgs;
 
 #endif

@@ -14,6 +14,8 @@ SGB_INLINE Real fold_lanes(Real value) {
 }
 
 SGB_INLINE RealBits largest_of_lanes(RealBits size) {
+    if constexpr (sizeof size == 4)
+        return __reduce_max_sync(~0U, (uint32_t)size);
 #pragma unroll
     for (int distance = 16; distance > 0; distance /= 2)
         size = sgb_max(size, __shfl_xor_sync(~0U, size, distance));
@@ -38,14 +40,8 @@ struct Team {
             __syncwarp();
     }
 
-    // Calls use(row, load(row)) for this lane's rows of a chunk, from row `first` on, with several loads in
-    // flight.
-    template <class Load, class Use>
-    SGB_METHOD void for_rows(int chunk, int first, Load load, Use use) const {
-        constexpr int BATCH = 4;
-        const int end = sgb_min(rows, (chunk + 1) * SGB_QR_CHUNK);
-        int row = sgb_max(chunk * SGB_QR_CHUNK, first & -32) + (int)lane_index();
-        row += row < first ? 32 : 0;
+    template <int BATCH, class Load, class Use>
+    SGB_INLINE void in_batches(int &row, int end, Load load, Use use) {
 #pragma unroll 1
         for (; row + 32 * (BATCH - 1) < end; row += 32 * BATCH) {
             decltype(load(row)) loaded[BATCH];
@@ -56,9 +52,19 @@ struct Team {
             for (int i = 0; i < BATCH; i++)
                 use(row + 32 * i, loaded[i]);
         }
-#pragma unroll 1
-        for (; row < end; row += 32)
-            use(row, load(row));
+    }
+
+    // Calls use(row, load(row)) for this lane's rows of a chunk, from row `first` on, with several loads in
+    // flight.
+    template <class Load, class Use>
+    SGB_METHOD void for_rows(int chunk, int first, Load load, Use use) const {
+        const int end = sgb_min(rows, (chunk + 1) * SGB_QR_CHUNK);
+        int row = sgb_max(chunk * SGB_QR_CHUNK, first & -32) + (int)lane_index();
+        row += row < first ? 32 : 0;
+        if constexpr (WHOLE_BLOCK)
+            in_batches<16>(row, end, load, use);
+        in_batches<4>(row, end, load, use);
+        in_batches<1>(row, end, load, use);
     }
 
     // column[row] = value(row).

@@ -27,7 +27,10 @@ SGB_INLINE Real make_reflector(const Columns &team, Real *column, int j) {
 }
 
 SGB_INLINE void reflect(const Columns &team, Real *column, const Real *v, int j, Real tau) {
-    const auto v_row = [&](int row) { return row == j ? 1 : v[row]; };
+    const auto v_row = [&](int row) {
+        const Real packed = v[row];
+        return row == j ? 1 : packed;
+    };
     const Real weight = tau * team.sum(j, [&](int row) { return Pair{{v_row(row), column[row]}}; });
     team.assign(column, j, [&](int row) { return sgb_fma(-v_row(row), weight, column[row]); });
 }

@@ -63,6 +63,25 @@ SGB_INLINE float sgb_weight_at(const SgbCodes *matrix, int64_t row, int64_t colu
            sgb_scale_at(matrix, row, column);
 }
 
+// An E2M1 weight in bf16 is also fma(code, high, code low) in bf16's own arithmetic, if its scale is far from
+// the ends of the range. `high` is the rounded scale. `low` is too small to move a power of two times that,
+// but brings 1.5 times it to the rounding of 1.5 times the scale.
+typedef struct {
+    float high, low; // which is still to be rounded
+} SgbSplitScale;
+
+SGB_INLINE int sgb_scale_splits(float scale) {
+    return fabsf(scale) >= 0x1p-96F && fabsf(scale) <= 0x1p96F;
+}
+
+SGB_INLINE SgbSplitScale sgb_split_scale(float scale) {
+    const float high = sgb_rounded_to(SGB_TYPE_BF16, scale);
+    const float missing = fmaf(-1.5F, high, sgb_rounded_to(SGB_TYPE_BF16, 1.5F * scale)) * (2.0F / 3);
+    const float most = sgb_from_bits(sgb_to_bits(high) & 0x7F800000U) * 0x7p-11F; // 7/16 of its last place
+    const SgbSplitScale split = {high, fminf(fmaxf(missing, -most), most)};
+    return split;
+}
+
 // Ties go to even. Adding a power of two whose last place is the code's does the rounding.
 SGB_INLINE uint32_t sgb_encode_e4m3(float value) {
     const float size = fabsf(value) > 448.0F ? 448.0F : fabsf(value);
@@ -117,6 +136,9 @@ typedef struct {
     SgbView values;
     int32_t pass;
 } SgbCodingArgs;
+
+// Shared memory of gemm_few_rows.cu, between its barriers and its stages. The table is for E2M1 alone.
+enum { SGB_PASSED_CHAINS_BYTES = 4096, SGB_PAIR_TABLE_BYTES = 256 * 256 };
 
 // The problem's B stands for the weights.
 typedef struct {

@@ -4,6 +4,7 @@
 // a scale for every SGB_GROUP columns (0: for a row). It is K-major in the forward GEMM. Any alignment
 // works. There is one segment and one matrix. Tiles and chains are as in gemm_mma.cu.
 #include "quantized/decoders.cuh"
+#include "quantized/epilogue.cuh"
 
 using TileB = ScaledTile<ByteTile<SGB_CODE, SGB_LAYOUT_B, SGB_TILE_N, SGB_TILE_K>, SGB_GROUP>;
 using LoadB = WeightLoader<SGB_CODE, TileB, THREADS>;

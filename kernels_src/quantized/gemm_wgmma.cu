@@ -1,13 +1,14 @@
 // The forward quantised GEMM on Hopper, where wgmma runs while the next weights are decoded. Only its
 // first operand can come from registers, so a warpgroup computes out^T = W A^T.
 //
-// Operands: as in quantized_mma.cu, but with 16-bit activations and all rows on 16 bytes.
+// Operands: as in gemm_mma.cu, but with 16-bit activations and all rows on 16 bytes.
 // A block owns one tile. Each of its SGB_WARPS_N warps decodes 16 rows of weights, or only 8, which makes
 // narrow tiles for few columns. One more warp fills the stages.
 #include "arch/ring.cuh"
 #include "arch/tma.cuh"
 #include "arch/wgmma.cuh"
 #include "quantized/decoders.cuh"
+#include "quantized/epilogue.cuh"
 
 // TMA's rows of codes run on into the tile's padding.
 using Weights = ScaledTile<ByteTile<SGB_CODE, SGB_K_MAJOR, SGB_TILE_N, SGB_TILE_K>, SGB_GROUP>;
@@ -117,26 +118,6 @@ struct Consumer {
         await_wgmma<0>();
         settle(chains);
     }
-
-    SGB_METHOD void store(const SgbEpilogueArgs &e, int first_row, int first_column) const {
-        const int rows = clamped(e.m - first_row - lane_term(), SGB_TILE_M);
-#pragma unroll
-        for (int j = 0; j < 2; j++) {
-            const int column = first_column + lane_column() + 8 * j;
-            // If the assembler can tell that some chains are never used, it serialises wgmma.
-            if (column >= (j < ACROSS ? e.n : -e.n))
-                continue;
-            const float bias = e.c.base ? sgb_load(SGB_TYPE_F32, sgb_address(&e.c, 0, 0, column)) : 0.0F;
-            const uint64_t to = sgb_address(&e.out, 0, first_row + lane_term(), column);
-            with_type(e.out.type, [&](auto type) {
-#pragma unroll
-                for (int i = 0; i < SGB_TILE_M / 4; i++)
-                    if (const int row = i / 2 * 8 + i % 2; row < rows)
-                        sgb_store(type.value, to + row * e.out.row,
-                                  sgb_add_segment(1.0F, chains[i / 2 * 4 + 2 * j + i % 2], bias));
-            });
-        }
-    }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS + 32, SGB_BLOCKS)
@@ -157,7 +138,7 @@ extern "C" __global__ void __launch_bounds__(THREADS + 32, SGB_BLOCKS)
         Consumer consumer(args.quantized.weights, column);
         with_format<SGB_TYPE_16>(gemm.type,
                                  [&](auto format) { consumer.multiply<format.value>((int)gemm.k); });
-        consumer.store(gemm.epilogue, row, column);
+        store_transposed<ACROSS>(gemm.epilogue, consumer.chains, row, column + lane_column());
     }
     redo_infinite_columns(args.quantized);
 }

@@ -95,6 +95,18 @@ static const char *check_gemm(const SgbGemmProblem *p, const SgbStep *step, cons
                        sgb_ceil_div(p->n, kernel->tile_n), batch);
 }
 
+static const char *check_tiny(const SgbGemmProblem *p, const SgbStep *step, int64_t *matrices) {
+    SgbTinyArgs args;
+    memcpy(&args, step->args, sizeof args);
+    const int64_t units = (int64_t)args.batch * args.per_matrix.value;
+    RULE(sgb_max(sgb_max(p->m, p->n), p->k) <= SGB_TINY_SIDE && p->segment == p->k && args.a.base);
+    RULE(units <= SGB_MAX_UNITS &&
+         units * (args.by_warps ? 32 : 1) <= (int64_t)step->grid[0] * step->block[0]);
+    RULE(args.epilogue.out.base == sgb_address(&p->out, *matrices, 0, 0));
+    *matrices += args.batch;
+    return NULL;
+}
+
 // Copies and partial results lie in the workspace, one after another.
 static const char *check_support(const SgbGemmProblem *p, const SgbStep *step, SgbWorkspace *left) {
     uint64_t base = 0;
@@ -134,7 +146,9 @@ static const char *check_step(Examiner *e, uint32_t family, const SgbStep *step)
     const char *broken = check_launch(e->sink.device, step, &spec.info);
     if (broken || !e->gemm)
         return broken;
-    if (spec.info.role == SGB_KERNEL_SUPPORT)
+    if (step->slot == SGB_SLOT_TINY)
+        broken = check_tiny(e->gemm, step, &e->matrices);
+    else if (spec.info.role == SGB_KERNEL_SUPPORT)
         broken = check_support(e->gemm, step, &e->left);
     else
         broken = check_gemm(e->gemm, step, &spec, &e->matrices);

@@ -339,9 +339,9 @@ TEST(a_kept_plan_chooses_again_for_addresses_that_need_another_kernel) {
 }
 
 TEST(a_batch_too_long_for_one_grid_takes_several) {
-    const SgbGemm g = fake_gemm(1, 1, 1, SGB_F32);
+    const SgbGemm g = fake_gemm(1, 17, 1, SGB_F32);
     const SgbProduct product = {
-        sizeof product, g.out, g.a, g.b, .m = 1, .n = 1, .k = 1, .batch = INT64_C(5) << 30, .out_stride = 1};
+        sizeof product, g.out, g.a, g.b, .m = 1, .n = 1, .k = 17, .batch = INT64_C(5) << 30, .out_stride = 1};
     uint64_t covered = 0;
     start(80, (SgbEngineOptions){0});
     assert_ok(sgb_product(engine, &product, NULL));

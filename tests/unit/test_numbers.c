@@ -1,5 +1,6 @@
 // Rounding and hashing.
 #include "base/sha256.h"
+#include "quantized/codes.h"
 #include "support/test.h"
 
 // From the format's definition, and nothing else.
@@ -37,6 +38,37 @@ TEST(every_16_bit_value_and_every_tie_rounds_to_nearest_even) {
     assert_int_equal(sgb_round_f32(sgb_from_bits(0xFFC00000)), 0x7FFFFFFF);
 }
 
+// The sum is exact in a double. Rounding it to odd in f32 keeps the next rounding from being a second one.
+static uint16_t fma_in_bf16(float a, float b, float c) {
+    const double exact = (double)a * b + c;
+    const float nearest = (float)exact;
+    const uint32_t cut = sgb_to_bits(nearest) - (fabsf(nearest) > fabs(exact));
+    return sgb_round_bf16(sgb_from_bits(cut | (nearest != exact)));
+}
+
+static void assert_splits(float scale) {
+    const SgbSplitScale split = sgb_split_scale(scale);
+    const float low = sgb_rounded_to(SGB_BF16, split.low);
+    for (uint32_t bits = 1; bits < 8; bits++) {
+        const float code = sgb_decode(SGB_CODE_E2M1, bits);
+        if (fma_in_bf16(code, split.high, sgb_rounded_to(SGB_BF16, code * low)) !=
+            sgb_round_bf16(code * scale))
+            fail_msg("code %u with the scale %a", bits, scale);
+    }
+}
+
+TEST(a_split_scale_gives_every_e2m1_weight) {
+    for (uint32_t fraction = 0; fraction < 1 << 23; fraction++)
+        assert_splits(sgb_from_bits(0x3F800000 | fraction));
+    int splitting = 0;
+    for (uint64_t bits = 0; bits <= UINT32_MAX; bits += 9973)
+        if (sgb_scale_splits(sgb_from_bits((uint32_t)bits))) {
+            assert_splits(sgb_from_bits((uint32_t)bits));
+            splitting++;
+        }
+    assert_true(splitting > 300000);
+}
+
 static void assert_hashes_to(const char *piece, int repeats, const char *expected) {
     SgbHash hash = sgb_hash_start();
     for (int i = 0; i < repeats; i++)
@@ -57,6 +89,7 @@ TEST(sha256_gives_the_standards_examples) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_16_bit_value_and_every_tie_rounds_to_nearest_even),
+        cmocka_unit_test(a_split_scale_gives_every_e2m1_weight),
         cmocka_unit_test(sha256_gives_the_standards_examples)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -153,6 +153,8 @@ TEST(the_choices_make_sense) {
 TEST(sizes_past_32_bits_are_planned) {
     Gemm many = gemm_of_kind(3, 1, 1, 8, 0);
     many.product.batch = INT64_C(5) << 31;
+    assert_null(choice_for(90, many).variant); // they are tiny
+    many.product.k = 24;
     assert_non_null(choice_for(90, many).variant);
     assert_int_equal(choice_for(90, gemm_of_kind(3, INT64_C(1) << 32, 8, 8, 0)).variant->backend, SGB_MMA);
     assert_int_equal(choice_for(90, gemm_of_kind(3, 1, 1, INT64_C(1) << 33, 0)).variant->backend, SGB_MMA);

@@ -71,6 +71,20 @@ static bool make_random(Case *c, Draw *draw) {
     return true;
 }
 
+static bool make_tiny(Case *c, Draw *draw) {
+    uint64_t *random = &draw->random;
+    int64_t sides[3];
+    for (int j = 0; j < 3; j++)
+        sides[j] = random_between(random, 1, 16);
+    Gemm gemm = gemm_of_kind(draw->index, sides[0], sides[1], sides[2], (uint32_t)draw->index / KINDS % 4);
+    gemm_vary(&gemm, random);
+    gemm.product.batch = random_between(random, 300, 400);
+    gemm.product.segment = 0;
+    gemm_scatter(&gemm, random_one_in(random, 2), random);
+    gemm_case(c, &gemm);
+    return true;
+}
+
 // The forward GEMM, dX and dW, for each type and tier, and then db.
 static bool make_layer(Case *c, Draw *draw) {
     const int i = draw->index;
@@ -224,6 +238,7 @@ const Row dense_rows[] = {
     {"each kernel's edges", EACH_KERNEL, make_edges, SORTS *EDGES},
     {"many tiles", EACH_VARIANT, make_many_tiles, 2 * SORTS},
     {"random shapes and layouts", COMPARED, make_random, 420, 100},
+    {"many tiny matrices", COMPARED, make_tiny, 24 * KINDS, 7},
     {"a layer, repeated", COMPARED, make_layer, 4 * KINDS, 4 * KINDS, .repeats = 9},
     {"batch invariance", COMPARED, make_tall, 2 * KINDS, 2 * KINDS, .repeats = 1},
     {"digest", DIGESTED, make_digested, 3 * PER_TYPE, .tier = SGB_TIER_SCALAR, .dtype = SGB_F32},

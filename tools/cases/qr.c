@@ -104,11 +104,12 @@ static bool one_of_three(Case *c, const Draw *draw, const Sample *s, int variati
     return true;
 }
 
-// Either side of each change of method, every size of team, and panels that leave shared memory.
+// Either side of each change of method, every size of team, and panels that leave shared memory or registers.
 static const int64_t EDGES[][3] = {{32, 32, 1000}, {33, 31, 5},    {3, 2, 20000}, {9, 9, 2500},
                                    {128, 128, 3},  {129, 129, 2},  {64, 64, 300}, {128, 300, 2},
                                    {161, 400, 2},  {1024, 32, 3},  {1025, 33, 2}, {2100, 130, 1},
-                                   {40000, 8, 1},  {20000, 35, 1}, {512, 512, 1}};
+                                   {40000, 8, 1},  {20000, 35, 1}, {512, 512, 1}, {513, 40, 3},
+                                   {4100, 37, 1},  {8192, 9, 2},   {8193, 9, 1},  {520, 36, 270}};
 
 static bool make_edges(Case *c, Draw *draw) {
     const int i = draw->index / CALLS;

@@ -216,13 +216,20 @@ static bool make_edges(Case *c, Draw *draw) {
     const int64_t m = around(kernel->tile_m, i, random), n = around(kernel->tile_n, i + i / 6 + 2, random);
     // Long reductions go round the stages more than once.
     int64_t k = i % 2 ? around(kernel->tile_k, i / 2, random)
-                      : kernel->tile_k * (kernel->stages + 2) + random_between(random, -9, 9);
+                      : kernel->tile_k * (kernel->stages + 2 + i % 4 * 3) + random_between(random, -9, 9);
     k = i % 3 == 1 ? k : sgb_round_up(k, i % 2 ? 16 : 128); // as TMA needs
     const int type =
         kernel->dtypes >> SGB_E4M3 & 1 ? SGB_E4M3 : (int)random_between(random, SGB_BF16, SGB_F16);
     Sample s = draw_sample(random, format_of(kernel, i / 2), forward ? n : k, forward ? k : n, type);
     s.skew *= i % 3 == 0 ? 0 : i % 3 == 2 ? 16 : 1;
     quantized_case(c, &s, forward ? SGB_FORWARD : SGB_BACKWARD_DX, m);
+    // One scale that does not split changes the decoder for some stages.
+    const SgbQuantized *w = &((SgbQuantizedProduct *)c->descriptor)->weights;
+    if (forward && i % 4 == 0 && w->group_size && !c->hollow) {
+        const Buffer *scales = case_buffer(c, &w->scales);
+        ((float *)(scales->first +
+                   scales->start))[random_between(random, 0, w->columns / w->group_size - 1)] = 0x1.01p-120F;
+    }
     return true;
 }
 

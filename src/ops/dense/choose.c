@@ -145,12 +145,18 @@ double sgb_dense_estimate(const SgbDevice *device, const SgbGemmProblem *p, cons
     return best.choice.cycles;
 }
 
+// A block for each of very many such matrices would spend its time on starting.
+static bool are_tiny(const SgbDevice *device, const SgbGemmProblem *p) {
+    return sgb_max(sgb_max(p->m, p->n), p->k) <= SGB_TINY_SIDE && p->segment == p->k &&
+           p->a_layout != SGB_ONES && p->batch > device->multiprocessors;
+}
+
 int32_t sgb_dense_choose(SgbPlanner *planner, const void *problem, void *choice) {
     const SgbGemmProblem *p = problem;
     const SgbForce *force = &planner->force;
     SgbGemmChoice *chosen = choice;
     *chosen = (SgbGemmChoice){0};
-    if (p->k == 0)
+    if (p->k == 0 || (!force->variants && are_tiny(planner->device, p)))
         return SGB_OK;
     const Facts facts = gather_facts(planner->device, p);
     Best best = {sgb_spare_bytes(planner)};

@@ -18,7 +18,9 @@ static const char *const FILES[] = {"dense/gemm_fma.cu", "dense/gemm_mma.cu", "d
 
 static const struct {
     const char *name, *file;
-} SUPPORT[] = {{"sum_segments", "dense/sum_segments.cu"}, {"align_rows", "dense/align_rows.cu"}};
+} SUPPORT[] = {{"sum_segments", "dense/sum_segments.cu"},
+               {"align_rows", "dense/align_rows.cu"},
+               {"gemm_tiny", "dense/gemm_tiny.cu"}};
 
 static const struct {
     const char *name;

@@ -4,7 +4,7 @@
 
 #include "ops/dense/variants.h"
 
-enum { SGB_SLOT_SUM_SEGMENTS, SGB_SLOT_ALIGN_ROWS, SGB_SUPPORT_SLOTS };
+enum { SGB_SLOT_SUM_SEGMENTS, SGB_SLOT_ALIGN_ROWS, SGB_SLOT_TINY, SGB_SUPPORT_SLOTS };
 
 extern const SgbKernelTable sgb_dense_kernels;
 

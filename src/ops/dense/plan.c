@@ -60,17 +60,44 @@ static SgbGemmProblem part_of_batch(const SgbGemmProblem *whole, int64_t first, 
     return part;
 }
 
+// Warps, or on the scalar tier threads.
+static int64_t tiny_units(const SgbGemmProblem *p) {
+    return p->tier == SGB_TIER_TENSOR ? sgb_ceil_div(p->n, 8) : p->m * p->n;
+}
+
+static void emit_tiny(SgbSink *sink, const SgbGemmProblem *p) {
+    const SgbTinyArgs args = {sgb_epilogue_args(p),
+                              p->a,
+                              p->b,
+                              sgb_divisor(tiny_units(p)),
+                              sgb_divisor(sgb_max(p->n, 1)),
+                              (uint32_t)p->batch,
+                              (int32_t)p->k,
+                              p->tier == SGB_TIER_TENSOR};
+    SgbStep step;
+    sgb_start_step(&step, SGB_SLOT_TINY, &args, sizeof args);
+    step.block[0] = SGB_SUPPORT_THREADS;
+    step.grid[0] =
+        (uint32_t)sgb_ceil_div(p->batch * tiny_units(p), SGB_SUPPORT_THREADS / (args.by_warps ? 32 : 1));
+    sgb_emit(sink, SGB_FAMILY_DENSE, &step);
+}
+
 void sgb_dense_emit(SgbSink *sink, const void *problem, const void *choice) {
     const SgbGemmProblem *p = problem;
     const SgbGemmChoice *chosen = choice;
-    if (!chosen->variant) {
+    if (p->k == 0) {
         emit_sum(sink, p, (SgbView){0});
         return;
     }
-    const SgbTiling tiling = sgb_tiling(p, chosen->variant, chosen->split_k);
-    const int64_t limit = SGB_MAX_UNITS / (tiling.down * tiling.across * tiling.splits); // matrices in a grid
+    const SgbTiling tiling =
+        chosen->variant ? sgb_tiling(p, chosen->variant, chosen->split_k) : (SgbTiling){0};
+    const int64_t units = chosen->variant ? tiling.down * tiling.across * tiling.splits : tiny_units(p);
+    const int64_t limit = SGB_MAX_UNITS / units; // matrices in a grid
     for (int64_t first = 0; first < p->batch && sink->status == SGB_OK; first += limit) {
         const SgbGemmProblem part = part_of_batch(p, first, sgb_min(limit, p->batch - first));
-        emit_gemm(sink, &part, chosen);
+        if (chosen->variant)
+            emit_gemm(sink, &part, chosen);
+        else
+            emit_tiny(sink, &part);
     }
 }

@@ -8,7 +8,7 @@
 #include "runtime/operation.h"
 
 typedef struct {
-    const SgbVariant *variant; // NULL if there is nothing to multiply
+    const SgbVariant *variant; // NULL if there is nothing to multiply, or the matrices are tiny
     bool split_k;              // segments run at once, into the workspace, and are then added in order
     bool copies_a, copies_b;   // the operand is first copied to aligned rows in the workspace
     int64_t workspace_bytes;

@@ -24,8 +24,9 @@ const SgbQuantizedVariant sgb_quantized_variants[] = {
     {{"quantized_mma_32x64_dx",     SGB_MMA,    32,  64,  64,  1, 8, 6, 2, .cost = {14.0F, 14.0F, 50, 6000, 1.2F}}, 1 << SGB_FP8_DX | 1 << SGB_FP4_DX},
     {{"quantized_mma_32x128_dx",    SGB_MMA,    32, 128,  64,  1, 8, 6, 2, .cost = {24.0F, 24.0F, 50, 6000, 1.2F}}, 1 << SGB_SIGNS_DX},
 
-    {{"quantized_wgmma_16x64",      SGB_WGMMA,  16,  64, 256,  1, 4, 6, 2, .cost = {3.6F, 3.8F, 50, 7000, 1.2F}}, FP4 | FP4_64},
-    {{"quantized_wgmma_16x128",     SGB_WGMMA,  16, 128, 256,  1, 8, 5, 1, .cost = {6.9F, 6.9F, 50, 7000, 1.2F}}, FP4},
+    {{"quantized_wgmma_16x32",      SGB_WGMMA,  16,  32, 512,  1, 8, 4, 1, .traits = SGB_PING_PONG, .cost = {2.0F, 2.0F, 50, 7000, 1.15F}}, FP8 | FP4 | FP4_64},
+    {{"quantized_wgmma_16x64",      SGB_WGMMA,  16,  64, 256, 1, 12, 8, 1, .traits = SGB_PING_PONG, .cost = {3.2F, 3.2F, 50, 7000, 1.15F}}, FP8 | FP4 | FP4_64},
+    {{"quantized_wgmma_16x128",     SGB_WGMMA,  16, 128, 256,  1, 8, 3, 1, .cost = {6.2F, 6.2F, 50, 7000, 1.15F}}, FP8 | FP4 | FP4_64},
     {{"quantized_wgmma_64x32",      SGB_WGMMA,  64,  32, 256,  1, 4, 6, 1, .cost = {3.6F, 3.6F, 300, 7000, 1.2F}}, FP8 | FP4 | FP4_64},
     {{"quantized_wgmma_64x64",      SGB_WGMMA,  64,  64, 256,  1, 4, 5, 1, .cost = {4.9F, 4.9F, 300, 7000, 1.2F}}, FORWARD},
     {{"quantized_wgmma_64x128",     SGB_WGMMA,  64, 128, 256,  1, 8, 4, 1, .cost = {9.0F, 9.0F, 300, 7000, 1.2F}}, FORWARD},
@@ -67,9 +68,18 @@ static int stage_bytes(const SgbVariant *v, SgbDecoding decoding) {
     const int code = DECODINGS[decoding].code, group = DECODINGS[decoding].group;
     const int a = DECODINGS[decoding].coded_a ? byte_tile(SGB_CODE_E4M3, v->tile_m, v->tile_k)
                                               : 2 * v->tile_m * v->tile_k;
+    if (sgb_is_for_few_rows(v))
+        return a + v->tile_n * v->tile_k * code / 8;
     if (DECODINGS[decoding].layout == SGB_MN_MAJOR)
         return a + byte_tile(code, v->tile_k, v->tile_n) + 4 * v->tile_k;
     return a + byte_tile(code, v->tile_n, v->tile_k) + (group ? 4 * v->tile_n * v->tile_k / group : 0);
+}
+
+// Of shared memory.
+static int bytes_before_stages(const SgbVariant *v, SgbDecoding decoding) {
+    const int table = DECODINGS[decoding].group ? SGB_PAIR_TABLE_BYTES : 0;
+    return (v->backend == SGB_WGMMA ? SGB_TMA_BARRIER_BYTES : 0) +
+           (sgb_is_for_few_rows(v) ? SGB_PASSED_CHAINS_BYTES + table : 0);
 }
 
 bool sgb_quantized_kernel(const SgbDevice *device, int variant, SgbDecoding decoding,
@@ -77,7 +87,7 @@ bool sgb_quantized_kernel(const SgbDevice *device, int variant, SgbDecoding deco
     SgbVariant v = sgb_quantized_variants[variant].variant;
     const bool wgmma = v.backend == SGB_WGMMA;
     const int stage = (int)sgb_round_up(stage_bytes(&v, decoding), wgmma ? 1024 : 128),
-              rest = wgmma ? SGB_TMA_BARRIER_BYTES : 0;
+              rest = bytes_before_stages(&v, decoding);
     v.stages = (int)sgb_min(v.stages, (device->shared_bytes - rest) / stage);
     *kernel = (SgbQuantizedKernel){v, SGB_CODING_SLOTS + variant * SGB_DECODINGS + (int)decoding,
                                    v.stages * stage + rest};
@@ -100,7 +110,9 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     if (!sgb_quantized_kernel(device, (slot - SGB_CODING_SLOTS) / SGB_DECODINGS, decoding, &kernel))
         return false;
     sgb_start_spec(spec, SGB_FAMILY_QUANTIZED, slot, "",
-                   kernel.variant.backend == SGB_WGMMA ? "quantized/gemm_wgmma.cu" : "quantized/gemm_mma.cu");
+                   sgb_is_for_few_rows(&kernel.variant)  ? "quantized/gemm_few_rows.cu"
+                   : kernel.variant.backend == SGB_WGMMA ? "quantized/gemm_wgmma.cu"
+                                                         : "quantized/gemm_mma.cu");
     snprintf(spec->info.name, sizeof spec->info.name, "%s_%s", kernel.variant.name, DECODINGS[decoding].name);
     sgb_describe_tile(spec, &kernel.variant, kernel.shared_bytes);
     spec->info.dtypes = DECODINGS[decoding].coded_a ? 1U << SGB_E4M3 : 1U << SGB_BF16 | 1U << SGB_F16;

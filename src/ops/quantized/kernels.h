@@ -41,6 +41,11 @@ typedef struct {
     int slot, shared_bytes;
 } SgbQuantizedKernel;
 
+// Whether its kernels are gemm_few_rows.cu.
+static inline bool sgb_is_for_few_rows(const SgbVariant *v) {
+    return v->backend == SGB_WGMMA && v->tile_m == 16;
+}
+
 // False if the device has no such kernel.
 bool sgb_quantized_kernel(const SgbDevice *device, int variant, SgbDecoding decoding,
                           SgbQuantizedKernel *kernel);

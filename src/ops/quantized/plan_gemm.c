@@ -51,7 +51,7 @@ static void emit_fused(SgbSink *sink, const SgbQuantizedProblem *p, const SgbQua
         sgb_add_map(&step, offsetof(SgbTmaQuantizedArgs, a_map), &gemm.a, 2, 64,
                     (int)sgb_min(p->dense.m, v->tile_m));
         sgb_add_map(&step, offsetof(SgbTmaQuantizedArgs, codes_map), &gemm.b, 2,
-                    v->tile_k * p->weights.code / 16 + 8, v->tile_n);
+                    sgb_is_for_few_rows(v) ? 64 : v->tile_k * p->weights.code / 16 + 8, v->tile_n);
     }
     sgb_emit(sink, SGB_FAMILY_QUANTIZED, &step);
 }
