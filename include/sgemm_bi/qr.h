@@ -2,7 +2,7 @@
  *
  * Matrices are column-major. Leading dimensions, by default a column's length, and strides count elements. A
  * stride of 0 repeats an input, and a batch of 0 is empty. The packed form is that of LAPACK's geqrf, for K =
- * min(m, n) reflectors. Nothing here needs workspace. */
+ * min(m, n) reflectors. Workspace is optional, and changes speed only. */
 #ifndef SGEMM_BI_QR_H
 #define SGEMM_BI_QR_H
 

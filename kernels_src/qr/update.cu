@@ -214,7 +214,10 @@ struct Update {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, SGB_DOUBLE ? 2 : 4)
+// That share a multiprocessor. Before Hopper, its shared memory holds no more than two.
+constexpr int BLOCKS = SGB_DOUBLE || __CUDA_ARCH__ < 900 ? 2 : 4;
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     SGB_KERNEL(const __grid_constant__ SgbQrArgs args) {
     const int tiles = ceil_div(args.columns, COLUMNS), chunks = ceil_div(args.rows, SGB_QR_CHUNK);
     const int start = (int)blockIdx.y * args.part_rows,
