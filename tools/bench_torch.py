@@ -141,7 +141,9 @@ def graph_race(work: Work, calls: int) -> dict[str, float]:
 def tiny() -> Iterator[str]:
     for name, dtype in {"f32": torch.float32, "bf16": torch.bfloat16}.items():
         a, b = torch.randn(2, 1_000_000, 3, 3, dtype=dtype, device="cuda")
-        yield from rows(f"`bmm`, a million of 3 x 3, {name}", eager_race(partial(torch.bmm, a, b), 10))
+        yield from rows(
+            f"`bmm`, a million of 3 x 3, {name}", eager_race(partial(torch.bmm, a, b), 10)
+        )
 
 
 def with_backward(forward: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> Work:
