@@ -57,13 +57,8 @@ SGB_INLINE void publish_barriers() {
 }
 
 // It orders only what publish_barriers() did.
-SGB_INLINE void sync_cluster_relaxed() {
-    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
-
-// It also orders this thread's earlier accesses, such as arrivals at another block's barriers.
 SGB_INLINE void sync_cluster() {
-    asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 // One of the block's 16 named barriers, for THREADS threads. __syncthreads() is number 0.

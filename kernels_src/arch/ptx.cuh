@@ -88,6 +88,11 @@ SGB_INLINE void copy_chunk_or_zeros(uint32_t to, uint64_t from, bool copies) {
                  : "r"(to), "l"(from), "r"(copies ? 16 : 0));
 }
 
+// Asks for the line to be in L2. It is only a hint and L2 is coherent, so it may come before pdl_wait().
+SGB_INLINE void request_line(uint64_t address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 SGB_INLINE void commit_copies() {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }

@@ -19,25 +19,39 @@ struct Ring {
     SGB_METHOD Barrier full() const { return full(stage); }
     SGB_METHOD Barrier empty() const { return empty(stage); }
 
-    // The whole block calls it, and then synchronises. The counts are of arrivals at each barrier.
+    // The whole block calls it, and then synchronises. The counts are of arrivals at each barrier. Warps
+    // share the stages out, because the lanes of one would take turns.
     SGB_METHOD void init(int producers, int consumers) const {
-        if ((int)threadIdx.x < stages()) {
-            full((int)threadIdx.x).init(producers);
-            empty((int)threadIdx.x).init(consumers);
-            publish_barriers();
-        }
+#pragma unroll 1
+        for (int index = warp_index(); index < stages(); index += (int)blockDim.x / 32)
+            if (lane_index() == 0) {
+                full(index).init(producers);
+                empty(index).init(consumers);
+            }
+        publish_barriers();
     }
 
-    SGB_METHOD void await_full() const { full().await(parity); }
+    SGB_METHOD void await_full() const {
+        full().await(parity);
+    }
 
     // On the first lap it returns at once.
-    SGB_METHOD void await_empty() const { empty().await(parity ^ 1); }
+    SGB_METHOD void await_empty() const {
+        empty().await(parity ^ 1);
+    }
 
     SGB_METHOD void advance() {
         if (++stage == stages()) {
             stage = 0;
             parity ^= 1;
         }
+    }
+
+    // For the producer: waits until the consumers have let go of every stage.
+    SGB_METHOD void drain() {
+#pragma unroll 1
+        for (int i = 0; i < stages(); i++, advance())
+            await_empty();
     }
 
     SGB_METHOD Ring next() const {

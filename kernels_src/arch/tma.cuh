@@ -37,6 +37,15 @@ struct Box {
         SGB_TMA("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes [%0], ",
                 ", [%1];", "r"(to), "r"(full.address), "n"(0))}
 
+    // For what is read once, which is then the first to leave L2.
+    SGB_METHOD void stream(uint32_t to, Barrier full) const {
+        uint64_t policy;
+        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+        SGB_TMA("cp.async.bulk.tensor",
+                ".shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], ", ", [%1], %2;",
+                "r"(to), "r"(full.address), "l"(policy))
+    }
+
     // Into each block of the cluster whose bit is set, at the same addresses.
     SGB_METHOD void multicast(uint32_t to, Barrier full, uint16_t blocks) const {
         SGB_TMA("cp.async.bulk.tensor",

@@ -95,6 +95,7 @@ typedef struct {
     int32_t layouts, store;
     int32_t a_rows; // rows of A in a stage: fewer than the tile's when m is small
     int32_t stages;
+    int32_t streams;      // B is large and is read once
     int32_t output_steps; // the last steps of a tile, over which the output is requested into L2
 } SgbTmaGemmArgs;
 

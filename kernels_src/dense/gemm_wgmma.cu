@@ -10,9 +10,26 @@
 struct Consumer : Multiplier {
     using Multiplier::Multiplier;
 
+    // With few rows, B comes from memory. Each thread asks for one of the block's first lines, which then
+    // arrive while the producer waits for its maps.
+    SGB_METHOD void request_start() const {
+        const SgbGemmArgs &gemm = args.gemm;
+        const Run first = run(blockIdx.x >> paired(), 0);
+        const bool k_major = args.layouts == SGB_NT;
+        constexpr int LINES = ceil_div(SGB_TILE_N, 64); // of one term
+        const int thread = (int)threadIdx.x;
+        const int64_t term = (int64_t)first.term + (k_major ? thread / SGB_TILE_N * 64 : thread / LINES);
+        const int64_t column = (int64_t)first.column + (k_major ? thread % SGB_TILE_N : thread % LINES * 64);
+        if (term < gemm.k && column < gemm.epilogue.n)
+            request_line(gemm.b.base + first.batch * gemm.b.batch + (k_major ? column : term) * gemm.b.pitch +
+                         2 * (k_major ? term : column));
+    }
+
     SGB_METHOD void work(int warp) {
         const int my_side = warp / 4 / SHARERS, first_row = warp / 4 % SHARERS * SLABS * 64;
         TmaEpilogue<SLABS, SGB_TILE_N, SGB_BUFFERS, SGB_ANY_STORE> epilogue{args, buffers(warp)};
+        if constexpr (SGB_TILE_M == 64)
+            request_start();
         pdl_wait();
         for_each_run([&](const Run &run, int side) {
             if (SIDES > 1 && side != my_side) {
@@ -33,7 +50,7 @@ struct Consumer : Multiplier {
                     multiply<format.value>(a, b, run.steps, first_row, side);
                 });
             });
-            if (to.row >= to.args.m)
+            if (to.row >= to.args.m || (SGB_TILE_M % 64 && 16 * warp >= SGB_TILE_M))
                 return;
             if (SIDES > 1) // the other warpgroup's main loop does, which spares the registers
                 epilogue.fetch_bias(to);

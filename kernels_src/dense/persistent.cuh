@@ -7,7 +7,8 @@
 #include "dense/tma_epilogue.cuh"
 
 constexpr int GROUPS = SGB_WARPS_M / 4, SIDES = SGB_PING_PONG ? 2 : 1, SHARERS = GROUPS / SIDES;
-constexpr int SLABS = SGB_TILE_M / SHARERS / 64; // of 64 rows, for each warpgroup
+// Of 64 rows, for each warpgroup. The last may reach past the tile, and those rows are not stored.
+constexpr int SLABS = ceil_div(SGB_TILE_M, 64 * SHARERS);
 // Large tiles take registers from the producer, which must then be a whole warpgroup.
 constexpr bool LENDS_REGISTERS = GROUPS > 1;
 constexpr int THREADS = GROUPS * 128 + (LENDS_REGISTERS ? 128 : 32);
@@ -46,7 +47,7 @@ struct Operand {
 
     template <bool RAGGED = false>
     SGB_METHOD void load(const SgbOperandMaps &maps, int index, int term, int matrix, int inside, uint32_t to,
-                         Barrier full, bool shared) const {
+                         Barrier full, bool shared = false, bool streams = false) const {
         const bool at_edge = K_MAJOR && inside < EXTENT;
         const auto corner = box_at<RAGGED>(at_edge ? &maps.edge : &maps.tile, K_MAJOR ? term : index,
                                            K_MAJOR ? index : term, matrix);
@@ -57,6 +58,11 @@ struct Operand {
                 if (K_MAJOR || atom * WIDTH < inside)
                     corner.moved(atom * WIDTH, half)
                         .multicast(to + atom * atom_bytes() + half * ROW_BYTES, full, 0b11);
+        } else if (streams) {
+#pragma unroll
+            for (int atom = 0; atom < ATOMS; atom++)
+                if (K_MAJOR || atom * WIDTH < inside)
+                    corner.moved(atom * WIDTH, 0).stream(to + atom * atom_bytes(), full);
         } else {
 #pragma unroll
             for (int atom = 0; atom < ATOMS; atom++)
@@ -116,6 +122,12 @@ struct Block {
         }
     }
 
+    // The producer calls it last: the other block may still arrive at this one's barriers.
+    SGB_METHOD void outlive_pair() {
+        if (paired())
+            ring.drain();
+    }
+
     SGB_METHOD Run run(uint32_t number, int segment) const {
         const SgbGemmArgs &gemm = args.gemm;
         const SgbUnit unit = sgb_locate(&gemm.order, number);
@@ -153,9 +165,9 @@ struct Producer : Block {
         if (elected()) {
             ring.full().expect(a.loaded_bytes(rows) + b.loaded_bytes(columns));
             b.load(args.b_maps, run.column, term, gemm.b.batch ? (int)run.batch : 0, columns,
-                   start(ring.stage) + a_bytes(), ring.full(), paired());
+                   start(ring.stage) + a_bytes(), ring.full(), paired(), SGB_TILE_M == 64 && args.streams);
             a.load(args.a_maps, run.row, term, gemm.a.batch ? (int)run.batch : 0, rows, start(ring.stage),
-                   ring.full(), false);
+                   ring.full());
         }
         ring.advance();
     }
@@ -188,6 +200,7 @@ struct Producer : Block {
                     }
                 });
         });
+        outlive_pair();
     }
 };
 
@@ -201,12 +214,13 @@ SGB_INLINE void request_maps(const SgbOperandMaps &maps, bool k_major, int64_t s
 template <class Request>
 SGB_INLINE void set_up(const SgbTmaGemmArgs &args, Request request) {
     const Block block(args);
-    block.ring.init(1, SHARERS * 4 << block.paired());
     if (threadIdx.x == GROUPS * 128)
         request();
-    __syncthreads();
+    block.ring.init(1, SHARERS * 4 << block.paired());
     if (block.paired())
-        sync_cluster_relaxed();
+        sync_cluster();
+    else
+        __syncthreads();
 }
 
 // One thread calls request() for the maps, one warp produce(), and those that multiply consume(warp). Beside
@@ -225,8 +239,6 @@ SGB_INLINE void run_roles(const SgbTmaGemmArgs &args, Request request, Produce p
             grow_registers<GROUPS == 2 ? (504 - KEPT) / 2 : 160>();
         consume(warp);
     }
-    if (args.paired)
-        sync_cluster(); // the other block may still arrive at this one's barriers
 }
 
 template <class Consume>

@@ -107,7 +107,7 @@ struct GroupProducer : Block {
                 b.load<!BY_ROWS>(args.b_maps, tile.column, term, BY_ROWS ? tile.group : terms.end, columns,
                                  start(ring.stage) + a_bytes(), ring.full(), paired());
                 a.load<!BY_ROWS>(args.a_maps, tile.row, term, BY_ROWS ? 0 : terms.end, rows,
-                                 start(ring.stage), ring.full(), false);
+                                 start(ring.stage), ring.full());
             }
             ring.advance();
         }
@@ -115,6 +115,7 @@ struct GroupProducer : Block {
 
     SGB_METHOD void work(Schedule schedule) {
         schedule.for_each_tile([&](const Tile &tile, int) { load(tile); });
+        outlive_pair();
     }
 };
 

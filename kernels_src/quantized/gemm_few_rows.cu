@@ -39,12 +39,28 @@ SGB_INLINE void produce(const SgbTmaQuantizedArgs &args, int row, int column) {
             stage.full().expect(ATOMS * rows * 128 + CODE_ATOMS * CODE_ATOM_BYTES);
 #pragma unroll
             for (uint32_t atom = 0; atom < CODE_ATOMS; atom++)
-                Box<3>{&args.codes_map, {term / (16 / SGB_CODE) + 64 * (int)atom, column, 0}}.load(
+                Box<3>{&args.codes_map, {term / (16 / SGB_CODE) + 64 * (int)atom, column, 0}}.stream(
                     to + A_BYTES + atom * CODE_ATOM_BYTES, stage.full());
 #pragma unroll
             for (uint32_t atom = 0; atom < ATOMS; atom++)
                 Box<3>{&args.a_map, {term + 64 * (int)atom, row, 0}}.load(to + atom * ATOM_BYTES,
                                                                           stage.full());
+        }
+    }
+}
+
+// The first lines of each row of weights then arrive while the producer waits for its maps.
+SGB_INLINE void request_start(const SgbQuantizedArgs &args, int column) {
+    constexpr int LINES = 4;
+    const SgbGemmArgs &gemm = args.gemm;
+#pragma unroll
+    for (int first = 0; first < SGB_TILE_N * LINES; first += THREADS) {
+        const int i = first + (int)threadIdx.x, line = i / SGB_TILE_N;
+        const int64_t row = (int64_t)column + i % SGB_TILE_N;
+        if (row < gemm.epilogue.n && line < LINES && line * (1024 / SGB_CODE) < gemm.k) {
+            request_line(gemm.b.base + row * gemm.b.pitch + 128 * line);
+            if (line == 0)
+                request_line(sgb_scale_address(&args.weights, row, 0));
         }
     }
 }
@@ -138,15 +154,16 @@ extern "C" __global__ void __launch_bounds__(THREADS + 32, SGB_BLOCKS)
     SGB_KERNEL(const __grid_constant__ SgbTmaQuantizedArgs args) {
     const SgbUnit unit = sgb_locate(&args.quantized.gemm.order, blockIdx.x);
     const int row = (int)unit.row * SGB_TILE_M, column = (int)unit.column * SGB_TILE_N, warp = warp_index();
-    Stage{shared_start()}.init(1, SIDE_WARPS);
     if (threadIdx.x == THREADS) {
         request_map(args.codes_map);
         request_map(args.a_map);
     }
+    Stage{shared_start()}.init(1, SIDE_WARPS);
     __syncthreads();
     if (warp == SGB_WARPS_N) {
         produce(args, row, column);
     } else {
+        request_start(args.quantized, column);
         StageDecoder<SGB_GROUP>::fill(shared_start() + TABLE);
         NamedBarrier<THREADS>{1 + SGB_WARPS_N}.sync();
         consume(args.quantized, warp, row, column);

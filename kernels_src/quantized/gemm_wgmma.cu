@@ -125,11 +125,11 @@ extern "C" __global__ void __launch_bounds__(THREADS + 32, SGB_BLOCKS)
     const SgbGemmArgs &gemm = args.quantized.gemm;
     const SgbUnit unit = sgb_locate(&gemm.order, blockIdx.x);
     const int row = (int)unit.row * SGB_TILE_M, column = (int)unit.column * SGB_TILE_N;
-    Stage{shared_start()}.init(SGB_GROUP ? 33 : 1, RELEASING_LANES * SGB_WARPS_N);
     if (threadIdx.x == THREADS) {
         request_map(args.codes_map);
         request_map(args.a_map);
     }
+    Stage{shared_start()}.init(SGB_GROUP ? 33 : 1, RELEASING_LANES * SGB_WARPS_N);
     __syncthreads();
     if (warp_index() == SGB_WARPS_N) {
         produce(args, row, column);

@@ -57,6 +57,16 @@ static bool make_many_tiles(Case *c, Draw *draw) {
     return true;
 }
 
+// Small tiles stream such weights past L2, or with two tiles of rows share them in pairs.
+static bool make_large_weights(Case *c, Draw *draw) {
+    Gemm gemm =
+        gemm_of_kind(3, draw->index % 2 ? 120 : 40, 4104, 4136, draw->index / 2 ? SGB_TRANSPOSE_B : 0);
+    gemm.seed = random_bits(&draw->random);
+    gemm.quick = true;
+    gemm_case(c, &gemm);
+    return true;
+}
+
 static bool make_random(Case *c, Draw *draw) {
     uint64_t *random = &draw->random;
     int64_t sizes[3];
@@ -237,6 +247,7 @@ Row layer_row(const char *suite, Layer layer) {
 const Row dense_rows[] = {
     {"each kernel's edges", EACH_KERNEL, make_edges, SORTS *EDGES},
     {"many tiles", EACH_VARIANT, make_many_tiles, 2 * SORTS},
+    {"large weights for few rows", EACH_VARIANT, make_large_weights, 4},
     {"random shapes and layouts", COMPARED, make_random, 420, 100},
     {"many tiny matrices", COMPARED, make_tiny, 24 * KINDS, 7},
     {"a layer, repeated", COMPARED, make_layer, 4 * KINDS, 4 * KINDS, .repeats = 9},

@@ -4,8 +4,9 @@ _Static_assert(sizeof(SgbTmaGemmArgs) + 64 <= SGB_MAX_ARGS_BYTES,
                "the largest arguments and their extras fit a step");
 
 enum {
-    BAND_ROWS = 2048, // of the output, that tiles which run together span
-    OUTPUT_STEPS = 16 // over which an output that is added to is requested into L2
+    BAND_ROWS = 2048,               // of the output, that tiles which run together span
+    OUTPUT_STEPS = 16,              // over which an output that is added to is requested into L2
+    LEAST_STREAMED_BYTES = 16 << 20 // a smaller B may stay in L2 until the next call
 };
 
 SgbEpilogueArgs sgb_epilogue_args(const SgbGemmProblem *p) {
@@ -104,6 +105,8 @@ void sgb_start_persistent(SgbStep *step, const SgbTiled *gemm, int a_rows) {
                            .a_rows = a_rows};
     args.stages =
         (int32_t)sgb_min(v->stages * (v->tile_m + v->tile_n) / (args.a_rows + v->tile_n), SGB_TMA_MAX_STAGES);
+    args.streams =
+        gemm->tiling.down == 1 && gemm->b.matrices * gemm->b.rows * gemm->b.row_bytes >= LEAST_STREAMED_BYTES;
     args.output_steps = args.store == SGB_STORE_ADD ? OUTPUT_STEPS : 0;
 
     sgb_start_step(step, gemm->slot, &args, sizeof args);

@@ -13,7 +13,8 @@ enum {
     FORWARD = FP8 | FP4 | FP4_64 | SIGNS
 };
 
-// The costs were measured on an H200, on the fp8 and fp4 suites. Those of dX are estimates.
+// The costs were measured on an H200, on the fp8 and fp4 suites. Those of dX and of wgmma for 16 rows are
+// estimates.
 // clang-format off
 const SgbQuantizedVariant sgb_quantized_variants[] = {
     // name                         backend    tile           warps stages blocks
