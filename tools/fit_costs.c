@@ -170,8 +170,9 @@ int main(int argc, char **argv) {
         for (int i = 0; i < sgb_variant_count; i++)
             improve(i, STEPS[round % 4]);
     for (const SgbVariant *v = variants; v < variants + sgb_variant_count; v++)
-        printf("%-24s {%.2fF, %.2fF, %.0f, %.0f, %.2fF, %.2fF}\n", v->name, v->cost.term, v->cost.lone_term,
-               v->cost.output, v->cost.start, v->cost.memory_k, v->cost.memory_n);
+        printf("%-24s {%.2fF, %.2fF, %.0f, %.0f, %.2fF, %.2fF, %.2fF}\n", v->name, v->cost.term,
+               v->cost.lone_term, v->cost.output, v->cost.start, v->cost.memory_k, v->cost.memory_n,
+               v->cost.term_n);
     printf("%d cases: the choice took %.1f%% longer than the best variant, and now takes %.1f%%\n",
            sample_count, before, mean_time_lost());
     return 0;

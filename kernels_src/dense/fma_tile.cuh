@@ -38,7 +38,7 @@ struct Reader {
     template <int FORMAT>
     SGB_INLINE void read(float (&values)[TERMS][COUNT], uint32_t start, int term) {
         constexpr int ALONG = Tile::K_MAJOR ? 4 : 1;
-        using Group = Packed<FORMAT, RUN * ALONG>;
+        using Group = Packed<SGB_WIDEN ? SGB_TYPE_F32 : FORMAT, RUN * ALONG>;
 #pragma unroll
         for (int t = 0; t < TERMS; t += ALONG)
 #pragma unroll
@@ -69,7 +69,8 @@ template <class TileA, class TileB>
 struct ScalarMath {
     using ReadA = Reader<TileA, ROWS, 4>;
     using ReadB = Reader<TileB, COLUMNS, 8>;
-    static constexpr int TYPE = TileB::TYPE, SLICES = SGB_TILE_K / TERMS;
+    // Stores among the slices need a main loop for each format.
+    static constexpr int TYPE = SGB_SPREAD ? SGB_TYPE : TileB::TYPE, SLICES = SGB_TILE_K / TERMS;
     struct Fragment {
         float a[TERMS][ROWS], b[TERMS][COLUMNS];
     };

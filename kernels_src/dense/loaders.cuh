@@ -73,6 +73,7 @@ struct Walk {
     SGB_INLINE int first_column() { return (int)(thread_index() % LANES) * GROUP; }
     SGB_INLINE int index() { return K_MAJOR ? first_row() : first_column(); }
     SGB_INLINE int term() { return K_MAJOR ? first_column() : first_row(); }
+    SGB_INLINE constexpr int first_of(int part, int parts) { return ceil_div(part * COUNT, parts); }
     SGB_INLINE constexpr int row_step(int i) { return i / ACROSS * STEP; }
     SGB_INLINE constexpr int column_step(int i) { return i % ACROSS * LANES * GROUP; }
     SGB_INLINE constexpr int index_step(int i) { return K_MAJOR ? row_step(i) : column_step(i); }
@@ -137,12 +138,12 @@ struct AsyncLoader {
         });
     }
 
-    template <int PARTS>
-    SGB_METHOD void copy(uint32_t stage, int part) const {
+    template <int PART, int PARTS>
+    SGB_METHOD void copy(uint32_t stage, int) const {
+        constexpr int FIRST = Path::first_of(PART, PARTS), END = Path::first_of(PART + 1, PARTS);
 #pragma unroll
-        for (int i = 0; i < Path::COUNT; i++)
-            if (i * PARTS / Path::COUNT == part)
-                copy_async_if(Path::index_step(i) < walk.reach, target(stage, i), walk.address(i));
+        for (int i = FIRST; i < END; i++)
+            copy_async_if(Path::index_step(i) < walk.reach, target(stage, i), walk.address(i));
     }
 
     SGB_METHOD void end(uint32_t, int) {
@@ -156,7 +157,8 @@ struct AsyncLoader {
 };
 
 // Passes the next tile through registers, to widen and transpose each element once rather than
-// each time it is read. Needs exactly two stages.
+// each time it is read. Needs exactly two stages. It stores a tile all at once, or with SGB_SPREAD among the
+// last slices.
 template <int TYPE, int LAYOUT, int EXTENT, int TILE_K, int THREADS>
 struct WideningLoader {
     using Tile = WideTile<EXTENT, TILE_K>;
@@ -190,22 +192,33 @@ struct WideningLoader {
         });
     }
 
-    template <int PARTS>
-    SGB_METHOD void copy(uint32_t, int) {}
+    template <int PART, int PARTS>
+    SGB_METHOD void copy(uint32_t stage, int type) const {
+        constexpr int EARLY = PARTS * 3 / 5; // parts, in which the loads land
+        if constexpr (SGB_SPREAD && PART >= EARLY)
+            put_held<Path::first_of(PART - EARLY, PARTS - EARLY),
+                     Path::first_of(PART - EARLY + 1, PARTS - EARLY)>(stage, type);
+    }
 
     SGB_METHOD void end(uint32_t stage, int type) {
+        if constexpr (!SGB_SPREAD)
+            put_held<0, Path::COUNT>(stage, type);
+        walk.advance();
+    }
+
+  private:
+    template <int FIRST, int END>
+    SGB_METHOD void put_held(uint32_t stage, int type) const {
         with_format<TYPE>(type, [&](auto format) {
 #pragma unroll
-            for (int i = 0; i < Path::COUNT; i++) {
+            for (int i = FIRST; i < END; i++) {
                 const Packed<format.value, 4> group{held[i]};
                 if (Path::index_step(i) < walk.reach)
                     put(stage, i, {{group[0], group[1], group[2], group[3]}});
             }
         });
-        walk.advance();
     }
 
-  private:
     SGB_METHOD void put(uint32_t stage, int i, const Vector<float, 4> &values) const {
         const uint32_t first = to + stage + Tile::at(Path::index_step(i), Path::term_step(i));
         if constexpr (K_MAJOR) {
@@ -236,7 +249,7 @@ struct OnesLoader {
     SGB_METHOD explicit OnesLoader(const Place &...) {}
     SGB_METHOD void begin(bool) {}
     SGB_METHOD void copy_if_ragged(uint32_t, int, int) {}
-    template <int PARTS>
+    template <int PART, int PARTS>
     SGB_METHOD void copy(uint32_t, int) {}
     SGB_METHOD void end(uint32_t, int) {}
 };

@@ -47,10 +47,10 @@ struct Pipeline {
         }
     }
 
-    template <int PARTS>
-    SGB_METHOD void copy(int part) {
-        a.template copy<PARTS>(written, part);
-        b.template copy<PARTS>(written, part);
+    template <int PART, int PARTS>
+    SGB_METHOD void copy(int format) {
+        a.template copy<PART, PARTS>(written, format);
+        b.template copy<PART, PARTS>(written, format);
     }
 
     SGB_METHOD void end_tile() {
@@ -70,7 +70,7 @@ struct Pipeline {
     template <int FORMAT, int SLICE>
     SGB_METHOD void run_slices(Math &math, typename Math::Fragment (&fragments)[2], uint32_t stage) {
         math.template read<FORMAT>(fragments[(SLICE + 1) % 2], stage, SLICE + 1);
-        copy<SLICES - 1>(SLICE);
+        copy<SLICE, SLICES - 1>(FORMAT);
         math.template multiply<FORMAT>(fragments[SLICE % 2]);
         if constexpr (SLICE + 2 < SLICES)
             run_slices<FORMAT, SLICE + 1>(math, fragments, stage);
@@ -82,7 +82,7 @@ struct Pipeline {
 #pragma unroll 1
         for (int stage = 0; stage < STAGES - 1; stage++) {
             begin_tile();
-            copy<1>(0);
+            copy<0, 1>(type);
             end_tile();
         }
         await_tile();

@@ -92,7 +92,8 @@ TEST(a_forced_variant_is_used_or_refused) {
                 continue;
             }
             const SgbGemmChoice choice = assert_plans(&device, &p, force, APART);
-            assert_true(choice.variant == v || !choice.variant || p.product.tier != sgb_variant_tier(v));
+            assert_true(!choice.variant || strcmp(choice.variant->name, v->name) == 0 ||
+                        p.product.tier != sgb_variant_tier(v));
             used += choice.variant == v;
         }
         assert_true(used > 0);
@@ -148,6 +149,9 @@ TEST(the_choices_make_sense) {
     assert_true(choice_for(90, gemm_of_dw(3, 65536, 256, 256)).split_k);
     assert_false(choice_for(90, gemm_of_dw(3, 8192, 4096, 14336)).split_k);
     assert_true(choice_for(90, gemm_of_kind(3, 4096, 50257, 768, 0)).copies_b);
+    // One wave of tiles, whose boxes hold whole lines of B.
+    assert_string_equal(choice_for(90, gemm_of_kind(3, 152, 3072, 8192, 0)).variant->name,
+                        "gemm_wgmma_96x64");
 }
 
 TEST(sizes_past_32_bits_are_planned) {

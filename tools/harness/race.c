@@ -80,7 +80,8 @@ static void enter_variants(Race *race) {
     SgbVariantName variant;
     for (int i = 0; (variant = kernels->variant(i)).name && case_force(c, variant.name); i++) {
         if ((variant.tier != SGB_ANY_TIER && variant.tier != c->label.tier) ||
-            (only && strcmp(only, variant.backend) != 0))
+            (only && strcmp(only, variant.backend) != 0) ||
+            (i > 0 && strcmp(variant.name, kernels->variant(i - 1).name) == 0))
             continue;
         Runner *runner =
             enter_plan(race, race->works[0], &result->variants[result->variant_count], variant.name);

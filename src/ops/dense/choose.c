@@ -2,7 +2,7 @@
 #include "ops/dense/costs.h"
 #include "ops/dense/plan.h"
 
-// The last two constants come from sweeps on an H200. The others are estimates.
+// The last three constants come from sweeps on Hopper. The others are estimates.
 
 // How much slower the main loop runs on rows that start on 4 or 8 bytes, and on 2 bytes.
 static const double WORD_ALIGNED_SLOWDOWN = 2.5, UNALIGNED_SLOWDOWN = 10;
@@ -13,6 +13,9 @@ static const double SINGLE_STORE_CYCLES = 100, GENERAL_STORE_CYCLES = 40;
 static const double UNHIDDEN = 0.2;
 // For each multiprocessor, when all of them read at once.
 static const double L2_BYTES_PER_CYCLE = 48;
+// With blocks on over half of the multiprocessors but not on all, some get less bandwidth than others.
+// Traffic then takes longer, by this times the square of the share that is idle.
+static const double UNEVEN_SHARES = 1.4;
 
 // What every candidate's cost needs.
 typedef struct {
@@ -68,8 +71,9 @@ static double gemm_cycles(const Facts *facts, const SgbGemmChoice *choice, const
     // Small tensor-core tiles are bound by their loads, and load only the rows of A that exist.
     const double rows = (double)sgb_min(sgb_round_up(p->m, 8), v->tile_m);
     const double fill = v->backend == SGB_FMA ? 1 : (rows + v->tile_n) / (v->tile_m + v->tile_n);
+    const double term = fill * cost->term * (p->b_layout == SGB_K_MAJOR ? 1 : cost->term_n);
     const double main_loop =
-        alignment_slowdown(facts, choice) * terms * fmax(tiles * fill * cost->term, waves * cost->lone_term);
+        alignment_slowdown(facts, choice) * terms * fmax(tiles * term, waves * cost->lone_term);
 
     const bool general = v->backend == SGB_WGMMA && facts->general_store && !choice->split_k;
     const bool singly = !facts->by_fours && !choice->split_k;
@@ -81,10 +85,15 @@ static double gemm_cycles(const Facts *facts, const SgbGemmChoice *choice, const
 
     const double from_l2 =
         (double)tiling->units * terms * sgb_type_size(p->b.type) * (rows * (1 + paired) + v->tile_n);
-    const double memory = facts->traffic * (p->b_layout == SGB_K_MAJOR ? cost->memory_k : cost->memory_n);
+    const double memory = facts->traffic * (p->b_layout == SGB_K_MAJOR ? cost->memory_k : cost->memory_n) /
+                          device->bytes_per_cycle;
+    const double idle = !paired && average > 0.5 && average < 1 ? 1 - average : 0;
+    // A last wave of few tiles cannot use all of the bandwidth.
+    const double with_tail =
+        waves > 1 ? memory * (waves - 1) * occupancy / average + terms * cost->lone_term : 0;
     return cost->start + sgb_slowest(main_loop + epilogue,
                                      from_l2 / (L2_BYTES_PER_CYCLE * device->multiprocessors),
-                                     memory / device->bytes_per_cycle);
+                                     fmax(memory * (1 + UNEVEN_SHARES * idle * idle), with_tail));
 }
 
 typedef struct {

@@ -160,6 +160,7 @@ void sgb_describe_tile(SgbKernelSpec *spec, const SgbVariant *v, int shared_byte
     sgb_define(spec, "SHARED_BYTES", shared_bytes);
     sgb_define(spec, "BUFFERS", v->buffers);
     sgb_define(spec, "WIDEN", (v->traits & SGB_WIDEN) != 0);
+    sgb_define(spec, "SPREAD", (v->traits & SGB_SPREAD) != 0);
     sgb_define(spec, "ANY_STORE", (v->traits & SGB_ANY_STORE) != 0);
     sgb_define(spec, "PING_PONG", (v->traits & SGB_PING_PONG) != 0);
 }

@@ -11,9 +11,10 @@ enum {
     SGB_WIDEN = 1,     // fma: operands pass through registers and lie in shared memory as f32
     SGB_PING_PONG = 2, // wgmma: two warpgroups ping-pong on whole tiles
     SGB_PAIRS = 4,     // wgmma: two blocks share their B, where that pays
+    SGB_SPREAD = 8,    // fma: widened operands are stored among the arithmetic, which helps a lone block
     // The next two shorten a first start.
-    SGB_SPARE = 8,     // mma: where there is wgmma, it is compiled and chosen only if it is forced
-    SGB_ANY_STORE = 16 // wgmma: it has the general epilogue too, as every fma and mma variant does
+    SGB_SPARE = 16,    // mma: where there is wgmma, it is compiled and chosen only if it is forced
+    SGB_ANY_STORE = 32 // wgmma: it has the general epilogue too, as every fma and mma variant does
 };
 
 // In cycles of one multiprocessor. See docs/architecture.md for the model and how to fit these.
@@ -23,6 +24,7 @@ typedef struct {
     float output;             // for each kilobyte that a tile reads or writes in its epilogue
     float start;              // once for each launch
     float memory_k, memory_n; // how much longer than at full bandwidth its traffic takes, by B's layout
+    float term_n;             // how much longer than `term` a term takes if B's rows are terms
 } SgbVariantCost;
 
 typedef struct {

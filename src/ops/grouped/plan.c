@@ -28,15 +28,22 @@ typedef struct {
 
 enum { LAYOUTS = SGB_TN + 1 };
 
-static const SgbVariant *variant_of(int slot) {
-    const SgbVariant *v = sgb_variants;
-    while (strcmp(v->name, KERNELS[slot / LAYOUTS].variant) != 0)
-        v++;
-    return v;
+// The variant's row for the slot's layouts, if it has one.
+static const SgbVariant *find_variant(int slot) {
+    for (const SgbVariant *v = sgb_variants; v < sgb_variants + sgb_variant_count; v++)
+        if (strcmp(v->name, KERNELS[slot / LAYOUTS].variant) == 0 &&
+            sgb_variant_takes(v, KERNELS[slot / LAYOUTS].type, (SgbLayouts)(slot % LAYOUTS)))
+            return v;
+    return NULL;
 }
 
 static bool is_filled(int slot) {
-    return sgb_variant_takes(variant_of(slot), KERNELS[slot / LAYOUTS].type, (SgbLayouts)(slot % LAYOUTS));
+    return find_variant(slot) != NULL;
+}
+
+// Every variant takes the first layouts.
+static const SgbVariant *variant_of(int slot) {
+    return find_variant(is_filled(slot) ? slot : slot - slot % LAYOUTS);
 }
 
 static int shared_bytes(int slot) {
