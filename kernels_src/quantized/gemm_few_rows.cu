@@ -65,9 +65,13 @@ SGB_INLINE void request_start(const SgbQuantizedArgs &args, int column) {
     }
 }
 
-// Passes the turn from a warp to the same one of the next warpgroup. Between sides, the chains go with it.
+// Passes the turn from a warp to the same one of the next warpgroup. Between sides, the chains go with it,
+// and then it takes an mbarrier: racecheck reports what only an arrival at a named barrier orders.
 struct Relay {
     int warp;
+    uint32_t parity = 0;
+
+    SGB_INLINE Ring<SGB_WARPS_N> turns() { return {shared_start() + SGB_STAGES * Stage::BARRIER_BYTES}; }
 
     SGB_INLINE Four &slot(int j) {
         return shared_at<Four>(shared_start() + PASSED + 2048 * j + threadIdx.x % 128 * 16);
@@ -80,11 +84,19 @@ struct Relay {
 #pragma unroll
         for (int j = 0; j < (SIDES > 1 ? ACROSS : 0); j++)
             slot(j) = {{chain(chains, j, 0), chain(chains, j, 1), chain(chains, j, 2), chain(chains, j, 3)}};
-        NamedBarrier<64>{1 + (warp + 4) % SGB_WARPS_N}.arrive();
+        const int next = (warp + 4) % SGB_WARPS_N;
+        if constexpr (SIDES > 1)
+            turns().full(next).arrive();
+        else
+            NamedBarrier<64>{1 + next}.arrive();
     }
 
-    SGB_METHOD void take(Chains &chains) const {
-        NamedBarrier<64>{1 + warp}.sync();
+    SGB_METHOD void take(Chains &chains) {
+        if constexpr (SIDES > 1)
+            turns().full(warp).await(parity);
+        else
+            NamedBarrier<64>{1 + warp}.sync();
+        parity ^= 1;
 #pragma unroll
         for (int j = 0; j < (SIDES > 1 ? ACROSS : 0); j++) {
             const Four given = slot(j);
@@ -113,7 +125,7 @@ SGB_INLINE void consume(const SgbQuantizedArgs &args, int warp, int row, int col
     const SgbGemmArgs &gemm = args.gemm;
     const int side = warp / SIDE_WARPS, stages = ceil_div((int)gemm.k, SGB_TILE_K);
     const uint32_t own = pinned(A_BYTES + swizzled<128>(lane_row(), 0));
-    const Relay relay{warp};
+    Relay relay{warp};
     Stage stage{shared_start()};
     Chains chains = {};
     stage.skip(side);
@@ -159,6 +171,8 @@ extern "C" __global__ void __launch_bounds__(THREADS + 32, SGB_BLOCKS)
         request_map(args.a_map);
     }
     Stage{shared_start()}.init(1, SIDE_WARPS);
+    if constexpr (SIDES > 1)
+        Relay::turns().init(32, 1);
     __syncthreads();
     if (warp == SGB_WARPS_N) {
         produce(args, row, column);
