@@ -69,7 +69,7 @@ echo "NVIDIA's wheel, hidden from the loader"
 fetch_wheel nvidia-cuda-nvrtc-cu12 "$root/build/nvrtc"
 loader=$(readelf -l prefix/bin/sgb | sed -n 's/.*interpreter: \(.*\)]/\1/p')
 expect 0 'sm_86, 0 with spills' env -i PYTHONPATH="$root/build/nvrtc" "$loader" --inhibit-cache prefix/bin/sgb \
-    compile --arch sm_86 --cache-dir cache
+    compile --arch sm_86 --family elementwise --cache-dir cache
 expect 0 'cache: [1-9][0-9]+ kernels' prefix/bin/sgb cache --cache-dir cache
 expect 0 'cache: 0 kernels' prefix/bin/sgb cache --cache-dir cache --clear
 expect 1 'cannot be cached: .*Not a directory' env PYTHONPATH="$root/build/nvrtc" prefix/bin/sgb compile --arch sm_86 \
