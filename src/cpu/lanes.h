@@ -67,6 +67,17 @@ static inline Floats to_floats(Ints values) {
 }
 
 // Towards zero.
+static inline Floats cut_to_floats(Words values) {
+#if LANES == 16
+    return _mm512_cvt_roundepu32_ps((__m512i)values, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
+#else
+    // Without the bit after its 24th, a number rounds down.
+    const Words kept = values & ~(values >> 24);
+    return 65536.0F * to_floats((Ints)(kept >> 16)) + to_floats((Ints)(kept & 0xFFFF));
+#endif
+}
+
+// Towards zero.
 static inline Ints to_ints(Floats values) {
     return __builtin_convertvector(values, Ints);
 }

@@ -101,10 +101,7 @@ static inline Sum sum_of(Words first, Words second) {
 
 // Cuts sum x 2^unit to f32, where 2^unit is a normal number.
 static inline Floats cut_narrow_sum(Sum sum, Ints unit) {
-    // Without the bit after its 24th, a number rounds down.
-    const Words kept = sum.magnitude & ~(sum.magnitude >> 24);
-    const Floats size = 65536.0F * to_floats((Ints)(kept >> 16)) + to_floats((Ints)(kept & 0xFFFF));
-    return size * (Floats)((Ints)two_to_the(unit) | (sum.negative & INT32_MIN));
+    return cut_to_floats(sum.magnitude) * (Floats)((Ints)two_to_the(unit) | (sum.negative & INT32_MIN));
 }
 
 // The same for any unit.
