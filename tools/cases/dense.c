@@ -67,6 +67,16 @@ static bool make_large_weights(Case *c, Draw *draw) {
     return true;
 }
 
+// Small tiles share B in pairs here too, and the last tile has no partner.
+static bool make_narrow(Case *c, Draw *draw) {
+    static const uint32_t FLAGS[] = {0, SGB_TRANSPOSE_B, SGB_TRANSPOSE_A};
+    Gemm gemm = gemm_of_kind(3, 8600, 24, 2312, FLAGS[draw->index]);
+    gemm.seed = random_bits(&draw->random);
+    gemm.quick = true;
+    gemm_case(c, &gemm);
+    return true;
+}
+
 static bool make_random(Case *c, Draw *draw) {
     uint64_t *random = &draw->random;
     int64_t sizes[3];
@@ -248,6 +258,7 @@ const Row dense_rows[] = {
     {"each kernel's edges", EACH_KERNEL, make_edges, SORTS *EDGES},
     {"many tiles", EACH_VARIANT, make_many_tiles, 2 * SORTS},
     {"large weights for few rows", EACH_VARIANT, make_large_weights, 4},
+    {"one column of tiles", EACH_VARIANT, make_narrow, 3},
     {"random shapes and layouts", COMPARED, make_random, 420, 100},
     {"many tiny matrices", COMPARED, make_tiny, 24 * KINDS, 7},
     {"a layer, repeated", COMPARED, make_layer, 4 * KINDS, 4 * KINDS, .repeats = 9},

@@ -121,9 +121,9 @@ SgbTiling sgb_tiling(const SgbGemmProblem *p, const SgbVariant *variant, bool sp
     const double loads =
         (double)(tiling.down * tiling.across * p->batch) * (double)p->k * (variant->tile_m + variant->tile_n);
     // An odd tile's partner does useless work, which only a long column of pairs repays.
-    // Small tiles gain only where few of them share a B that comes from memory.
+    // Small tiles gain only where few of them share a B that comes from memory, or all read the same B.
     tiling.paired = variant->traits & SGB_PAIRS && loads >= LEAST_PAIRED_LOADS &&
-                    (variant->tile_m >= 128 || tiling.down <= 4) &&
+                    (variant->tile_m >= 128 || tiling.down <= 4 || tiling.across == 1) &&
                     (tiling.down % 2 == 0 || tiling.down > 32);
     tiling.down = (tiling.down + tiling.paired) >> tiling.paired;
     tiling.units = sgb_times(sgb_times(tiling.down * tiling.across, tiling.splits), p->batch);
