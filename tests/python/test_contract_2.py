@@ -270,6 +270,14 @@ def test_topk_of_a_long_row_is_the_start_of_its_sort(device, dtype, largest, clo
             assert_same(found, whole[:k])
 
 
+@pytest.mark.parametrize("shape", [(4100,), (0, 4100), (1, 4100), (3, 4100), (3, 4100, 2)])
+def test_topk_takes_any_number_of_long_rows(device, shape, closed):
+    x, dim = torch.randint(50, shape).to(device, torch.float32), shape.index(4100)
+    for found, whole in zip(x.topk(9, dim), x.sort(dim, True), strict=True):
+        assert_same(found, whole.narrow(dim, 0, 9))
+        assert found.is_contiguous()
+
+
 @pytest.mark.parametrize("groups", [1, 2, 4])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_convolution_ignores_its_batch_and_its_workspace(

@@ -31,12 +31,27 @@ def _sort(
     return values, indices
 
 
-def _distinct_keys(x: Tensor, largest: bool) -> Tensor:
-    """Integers in the order of the last dimension's stable sort."""
-    bits = x.float().nan_to_num(math.nan, math.inf, -math.inf).add_(0.0).view(torch.int32)
-    bits ^= (bits >> 31).bitwise_and_(0x7FFFFFFF)
-    places = torch.arange(x.shape[-1], device=x.device)
-    return (places.neg_() if largest else places).add(bits, alpha=2**32)
+def _distinct_keys(x: Tensor, places: Tensor) -> Tensor:
+    """Integers in the order of the values, and among equal ones in that of `places`."""
+    keys = x.new_empty((*x.shape, 2), dtype=torch.int32)
+    low, high = keys.unbind(-1)
+    high.view(torch.float32).copy_(x).nan_to_num_(math.nan, math.inf, -math.inf).add_(0.0)
+    high ^= torch.bitwise_right_shift(high, 31, out=low).bitwise_and_(0x7FFFFFFF)
+    low.copy_(places)
+    return keys.view(torch.int64).squeeze(-1)
+
+
+def _first_of_long_rows(x: Tensor, k: int, largest: bool) -> Tensor:
+    """Keys are twice as wide as float32, so half of the rows have theirs at a time."""
+    length = x.shape[-1]
+    order = (length - 1, -1, -1) if largest else (0, length, 1)
+    places, found = torch.arange(*order, dtype=torch.int32, device=x.device), []
+    for rows in torch.atleast_2d(x).chunk(2):
+        keys = _distinct_keys(rows, places)
+        with inside_report():
+            found.append(keys.topk(k, -1, largest).indices)
+        del keys
+    return torch.cat(found).view(*x.shape[:-1], k)
 
 
 def _topk(
@@ -46,10 +61,9 @@ def _topk(
         raise NotCovered
     if not 0 <= k <= (length := x.size(dim) if x.ndim else 1):
         raise BadInputError(f"k is {k}, outside dimension {dim} of {list(x.shape)}")
-    if x.dtype in DTYPES and _LONGEST_SORTED < length < 2**32:
-        keys = _distinct_keys(x.movedim(dim, -1), largest).movedim(-1, dim)
-        with inside_report():
-            indices = keys.topk(k, dim, largest).indices
+    if x.dtype in DTYPES and _LONGEST_SORTED < length < 2**31:
+        indices = _first_of_long_rows(x.movedim(dim, -1), k, largest).movedim(-1, dim)
+        indices = indices.clone(memory_format=torch.contiguous_format)
         return x.gather(dim, indices), indices
     return tuple(
         (each.narrow(dim, 0, k) if x.ndim else each).clone(memory_format=torch.contiguous_format)
