@@ -60,6 +60,13 @@ def test_text(device, name, auto, trials):
     assert reported == REPORTED.get(name, set())
 
 
+@pytest.mark.parametrize("name", ["deepseek_v2", "llama4_text"])
+def test_complex_rope_is_reported(device, closed, name):
+    model = sgemm_bi.prepare_model(tiny(name, "ForCausalLM", device))
+    with pytest.raises(sgemm_bi.UncoveredError, match="aten::polar"):
+        model(sequences_of(5, device=device)[0][None])
+
+
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 
 
