@@ -11,6 +11,8 @@
 #include "base/interrupt.h"
 #include "base/parallel.h"
 #include "kept_calls.h"
+#include "kept_functions.h"
+#include "kept_operators.h"
 #include "named_tensors.h"
 #include "runtime/plan.h"
 #include "sgb/cli.h"
@@ -268,12 +270,23 @@ static PyObject *named_tensor_kernel(PyObject *Py_UNUSED(module), PyObject *argu
     return PyLong_FromUnsignedLongLong(sgb_named_tensor_kernel(python, has_names, find_stock));
 }
 
-static PyObject *keeping_kernel(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    const char *path = NULL;
-    uint64_t python = 0, plain_keys = 0;
-    if (!PyArg_ParseTuple(arguments, "yO&O&", &path, to_unsigned, &python, to_unsigned, &plain_keys))
+static PyObject *start_keeping(PyObject *Py_UNUSED(module), PyObject *path) {
+    const char *text = PyBytes_AsString(path);
+    return text ? PyBool_FromLong(sgb_start_keeping(text)) : NULL;
+}
+
+static PyObject *keeping_function(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *function = NULL, *tensor = NULL, *parameter = NULL, *dtype = NULL;
+    if (!PyArg_ParseTuple(arguments, "OOOO", &function, &tensor, &parameter, &dtype))
         return NULL;
-    return PyLong_FromUnsignedLongLong(sgb_keeping_kernel(path, python, plain_keys));
+    return sgb_keeping_function(function, tensor, parameter, dtype);
+}
+
+static PyObject *keeping_kernel(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    uint64_t python = 0, plain_keys = 0;
+    if (!PyArg_ParseTuple(arguments, "O&O&", to_unsigned, &python, to_unsigned, &plain_keys))
+        return NULL;
+    return PyLong_FromUnsignedLongLong(sgb_keeping_kernel(python, plain_keys));
 }
 
 static PyObject *keep_call(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -298,11 +311,13 @@ static PyMethodDef methods[] = {{"create", create, METH_VARARGS},
                                 {"forget_calls", forget_calls, METH_NOARGS},
                                 {"info", info, METH_O},
                                 {"keep_call", keep_call, METH_VARARGS},
+                                {"keeping_function", keeping_function, METH_VARARGS},
                                 {"keeping_kernel", keeping_kernel, METH_VARARGS},
                                 {"layer", layer, METH_VARARGS},
                                 {"named_tensor_kernel", named_tensor_kernel, METH_VARARGS},
                                 {"run", run, METH_VARARGS},
                                 {"sgb", sgb, METH_VARARGS},
+                                {"start_keeping", start_keeping, METH_O},
                                 {"synchronize", synchronize, METH_O},
                                 {"version", version, METH_NOARGS},
                                 {NULL}};

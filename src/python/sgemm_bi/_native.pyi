@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import TypedDict, final, type_check_only
+from typing import Any, TypedDict, final, type_check_only
 
 @final
 @type_check_only
@@ -55,8 +55,16 @@ def version() -> str: ...
 def named_tensor_kernel(python: int, has_names: int, find_stock: int, /) -> int:
     """See named_tensors.h."""
 
-def keeping_kernel(path: bytes, python: int, plain_keys: int, /) -> int:
-    """See kept_calls.h, for the next two also."""
+def start_keeping(path: bytes, /) -> bool:
+    """See kept_calls.h, for the next one also."""
+
+def forget_calls() -> None: ...
+def keeping_function(
+    function: Callable[..., Any], tensor: type, parameter: type, dtype: type, /
+) -> Callable[..., Any]:
+    """See kept_functions.h."""
+
+def keeping_kernel(python: int, plain_keys: int, /) -> int:
+    """See kept_operators.h, for the next one also."""
 
 def keep_call(arguments: int, stock: int, /) -> None: ...
-def forget_calls() -> None: ...

@@ -18,8 +18,8 @@ from sgemm_bi.torch._uncovered import Escape, NotCovered, is_inside_report
 def _check_norm(
     x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None
 ) -> None:
-    shapes = [x.shape[-len(shape) :], *(item.shape for item in (weight, bias) if item is not None)]
-    if not shape or any(list(each) != list(shape) for each in shapes):
+    shapes = [x.shape[-len(shape) :]] + [item.shape for item in (weight, bias) if item is not None]
+    if not shape or shapes != [tuple(shape)] * len(shapes):
         raise BadInputError(
             f"normalized_shape is {list(shape)}, but x is {list(x.shape)} and the parameters are "
             f"{[list(each) for each in shapes[1:]]}"
@@ -50,9 +50,10 @@ def _norm(
             (x, weight, bias),
             range(-x.ndim, -len(shape)),
         )
+    if len(shape) == 1:
+        return _rows.norm(x, weight, bias, centred, epsilon, settings.contract)
     rows, weight, bias = _flat(shape, x, weight, bias)
-    y = _rows.norm(rows, weight, bias, centred, epsilon, settings.contract)
-    return y if len(shape) == 1 else y.view(x.shape)
+    return _rows.norm(rows, weight, bias, centred, epsilon, settings.contract).view(x.shape)
 
 
 def _layer_norm(

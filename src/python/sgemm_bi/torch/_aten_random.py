@@ -13,6 +13,7 @@ from sgemm_bi import _c
 from sgemm_bi.torch import _private
 from sgemm_bi.torch._elementwise import Formula, Operand, evaluate
 from sgemm_bi.torch._forms import each_overload, every_form
+from sgemm_bi.torch._kept import kept
 from sgemm_bi.torch._launch import DTYPES, LARGEST_SINGLE, BadInputError, single
 from sgemm_bi.torch._overrides import Override, Settings, fit_out, is_ordinary, require_covered_type
 from sgemm_bi.torch._random import draw_integer, fill
@@ -149,11 +150,15 @@ def _apply_mask(x: Tensor, mask: Tensor, scale: float) -> Tensor:
     return evaluate(Formula(_c.FUNCTION_MUL, (x, mask), x.dtype, scale))
 
 
+_kept_apply_mask = kept(_apply_mask)
+
+
 def _dropout_and_mask(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         raise NotCovered
     mask = _bernoulli(torch.empty_like(x, dtype=torch.bool), 1 - p)
-    return _apply_mask(x, mask, 1 / (1 - p) if p < 1 else 0), mask
+    apply = _kept_apply_mask if x.dtype in DTYPES and _private.are_plain(x) else _apply_mask
+    return apply(x, mask, 1 / (1 - p) if p < 1 else 0), mask
 
 
 def _dropout(settings: Settings, x: Tensor, p: float, train: bool) -> Tensor:

@@ -33,7 +33,9 @@ def reduce(
     adjacent = range(first, first + len(dim) if dim else rank)
     simple = not dim or len(dim) == 1 or list(dim) == list(adjacent)
     if simple and first >= 0 and adjacent.stop <= rank and not (dtype or settings.tracing):
-        quick = _rows.quick_reduction(x, operation, adjacent, keepdim, settings.contract)
+        quick = _rows.quick_reduction(
+            x, operation, first, adjacent.stop, keepdim, settings.contract
+        )
         if quick is not None:
             return quick
     dtype = dtype or x.dtype

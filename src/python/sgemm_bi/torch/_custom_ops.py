@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sgemm_bi.torch import _private
+from sgemm_bi.torch._kept import kept
 from sgemm_bi.torch._launch import needs_gradient
 from sgemm_bi.torch.linear import refuse_tangents
 
@@ -22,15 +23,18 @@ def quick_op(
     keep: Function | None = None,
     backward: Function | None = None,
 ) -> Function:
-    """`empty` gives results of the right shapes, and `keep` is autograd's `setup_context`."""
+    """`run` must suit `kept`. `empty` gives results of the right shapes, and `keep` is autograd's
+    `setup_context`.
+    """
     op = torch.library.custom_op(f"sgemm_bi::{name}", run, mutates_args=())
     op.register_fake(empty)
+    quick = kept(run)
     differentiable: Function = op
     if keep is not None and backward is not None:
         op.register_autograd(backward, setup_context=keep)
 
         def forward(ctx: Any, *args: Any) -> Any:
-            output = run(*args)
+            output = quick(*args)
             keep(ctx, args, output)
             return output
 
@@ -43,6 +47,6 @@ def quick_op(
         if not _private.are_plain(*tensors):
             return op(*args)
         refuse_tangents(*tensors)
-        return differentiable(*args) if needs_gradient(*tensors) else run(*args)
+        return differentiable(*args) if needs_gradient(*tensors) else quick(*args)
 
     return call

@@ -16,12 +16,10 @@ not as described, nothing is written, and the Python kernel passes calls on.
 from __future__ import annotations
 
 import ctypes
-import functools
-import os
 from collections.abc import Sequence
 
-from sgemm_bi import _native
-from sgemm_bi.torch import _named_tensors, _private
+from sgemm_bi.torch import _named_tensors
+from sgemm_bi.torch._kept import keeping_kernel
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
@@ -42,12 +40,6 @@ def _is_stateless(functor: int) -> bool:
     """By the name in its virtual table's type_info."""
     name = ctypes.string_at(_word(_word(_word(functor), -1), 1)) if functor else b""
     return b"CompileTimeFunctionPointer" in name
-
-
-@functools.cache
-def _keeping(python: int) -> int:
-    path = os.fsencode(_private.extension_path())
-    return _native.keeping_kernel(path, python, _private.plain_dispatch_keys()) or python
 
 
 class Table:
@@ -77,7 +69,7 @@ class Table:
         self._stock = {i: before[i + 1 : i + 4] for i in self._entries if _is_stateless(before[i])}
         for stock in list(self._stock.values())[:1]:
             ours = _named_tensors.guarded(name, self._functor, entry[1], stock[0])
-            self._ours = _keeping(ours) if keeps_calls else ours, 0, 0
+            self._ours = keeping_kernel(ours) if keeps_calls else ours, 0, 0
             if keeps_calls and len({each[0] for each in self._stock.values()}) == 1:
                 self.stock_function = stock[0]
         # Between two Python kernels only the functor differs, which changes in one store.

@@ -21,6 +21,7 @@ from sgemm_bi.torch._attention import (
     refuse_second_derivative,
     rows_of,
 )
+from sgemm_bi.torch._kept import Function, kept
 from sgemm_bi.torch._launch import (
     DTYPES,
     BadInputError,
@@ -232,6 +233,14 @@ def _attend(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     return results
 
 
+def _attend_alone(x: Inputs, options: Options, order: list[int]) -> Tensor:
+    """With no statistics."""
+    _check(x, options)
+    out = empty_heads(x.q, (*x.q.shape[:3], x.v.shape[3]), order)
+    _launch(x, options, out if x.cu_seqlens_q is None else out.zero_(), None)
+    return out
+
+
 def _empty_gradients(grad: Tensor, out: Tensor, statistics: Tensor, *args: Any) -> list[Tensor]:
     x, _, wants_dmask = _split(args)
     rows = x.q.shape[:3]
@@ -264,6 +273,15 @@ def _gradients(grad: Tensor, out: Tensor, statistics: Tensor, *args: Any) -> lis
     return results
 
 
+_KEPT: dict[Any, Any] = {each: kept(each) for each in (_attend, _attend_alone, _gradients)}
+
+
+def _quick(function: Function, x: Inputs) -> Function:
+    """The results of packed sequences start as zeros, so those calls cannot be kept."""
+    quick: Function = _KEPT[function] if x.cu_seqlens_q is None else function
+    return quick
+
+
 def _sum_to(terms: Tensor, shape: tuple[int, ...]) -> Tensor:
     """In an order that is the same on both devices, in the mode or out of it."""
     for dim, size in enumerate(shape):
@@ -290,7 +308,7 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
         saved, wants_dmask = ctx.saved_tensors, ctx.needs_input_grad[3]
         x = Inputs(*saved[2:])
         direct = not torch.is_grad_enabled() and _private.are_plain(grad, *saved)
-        run = _gradients if direct else _gradients_op
+        run = _quick(_gradients, x) if direct else _gradients_op
         *results[:3], dmask, dsinks = run(grad, *saved, *ctx.options, wants_dmask)
         if wants_dmask and x.mask is not None:
             results[3] = (
@@ -308,7 +326,7 @@ class _EagerAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        output = _attend(*inputs)
+        output = _quick(_attend, _split(inputs)[0])(*inputs)
         _keep(ctx, inputs, output)
         return output
 
@@ -353,10 +371,7 @@ def attend(
         x = x._replace(seed=dropout_seed(x.q))
     plain = _private.are_plain(*x)
     if plain and not (wants_lse or needs_gradient(*x[:6])):
-        _check(x, options)
-        out = empty_heads(x.q, (*x.q.shape[:3], x.v.shape[3]), order or BY_POSITION)
-        _launch(x, options, out if x.cu_seqlens_q is None else out.zero_(), None)
-        return out, None
+        return _quick(_attend_alone, x)(x, options, order or BY_POSITION), None
     eager: Any = _EagerAttention
     direct = plain and not _private.in_func_transform()
     run = _append_op if x.new_k is not None else eager.apply if direct else _attend_op

@@ -54,7 +54,7 @@ class Override:
     traced: bool = True  # otherwise graphs keep PyTorch's operator, which reaches `run` later
     with_keys: bool = False  # `run` takes the dispatch keys after the settings
     # What `run` does depends only on types, layouts and numbers, and it changes nothing that it has
-    # launched a kernel on. So kept_calls.c may repeat a single launch, or a quiet refusal.
+    # launched a kernel on. So kept_operators.c may repeat a single launch, or a quiet refusal.
     kept: bool = False
 
     @property

@@ -46,6 +46,9 @@ OTHER_GEMMS = (
     "_scaled_grouped_mm",
 )
 
+_PLAIN_TYPES = Tensor, nn.Parameter
+_is_like_subclass = torch._C._dispatch_isTensorSubclassLike
+
 
 def current_stream(gpu: int) -> int:
     """`torch.cuda.current_stream(gpu).cuda_stream`, without making a Stream."""
@@ -60,15 +63,19 @@ def in_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    special = torch._C._dispatch_isTensorSubclassLike(tensor) or tensor._is_zerotensor()
-    return type(tensor) in (Tensor, torch.nn.Parameter) and not (special or tensor.is_neg())
-
-
 def are_plain(*tensors: Tensor | None) -> bool:
     """Whether nothing traces or wraps them, so that a custom op would only take the host's time."""
-    traced = torch.compiler.is_compiling() or torch._C._is_tracing()
-    return not traced and all(each is None or _is_plain(each) for each in tensors)
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
+        return False
+    for each in tensors:  # a generator would take twice as long
+        if each is not None and (
+            type(each) not in _PLAIN_TYPES
+            or _is_like_subclass(each)
+            or each._is_zerotensor()
+            or each.is_neg()
+        ):
+            return False
+    return True
 
 
 def resize_out(out: Tensor, shape: tuple[int, ...]) -> None:

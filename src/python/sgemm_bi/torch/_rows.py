@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sgemm_bi import _c
 from sgemm_bi.torch import _private
+from sgemm_bi.torch._kept import kept
 from sgemm_bi.torch._launch import (
     DTYPES,
     UNALLOCATED,
@@ -18,6 +19,7 @@ from sgemm_bi.torch._launch import (
     check_type,
     dense,
     launch,
+    needs_gradient,
 )
 
 
@@ -121,17 +123,18 @@ def reduce_middle(
     return out
 
 
+@kept
 def quick_reduction(
-    x: Tensor, operation: int, dims: range, keepdim: bool, contract: int
+    x: Tensor, operation: int, first: int, end: int, keepdim: bool, contract: int
 ) -> Tensor | None:
-    """Of adjacent dimensions, in the fewest steps. None unless x is dense and not empty."""
+    """Of dimensions `first` to before `end`, or None unless x is dense and not empty."""
     dtype, start, count = DTYPES.get(x.dtype), x.data_ptr(), x.numel()
     if dtype is None or start % 4 or not (count and x.ndim and x.is_contiguous()):
         return None
     shape = x.shape
-    before, after = shape[: dims.start], shape[dims.stop :]
+    before, after = shape[:first], shape[end:]
     rows, inner = math.prod(before), math.prod(after)
-    out = x.new_empty((*before, *(1,) * len(dims) * keepdim, *after))
+    out = x.new_empty((*before, *(1,) * (end - first) * keepdim, *after))
     call = _c.rows(
         out=out.data_ptr(),
         x=start,
@@ -188,7 +191,8 @@ def _empty_normalised(
             raise BadInputError(
                 f"a norm's parameter is {list(parameter.shape)}, but x is {list(x.shape)}"
             )
-    return x.new_empty(x.shape), x.new_empty((2, math.prod(x.shape[:-1])), dtype=torch.float32)
+    statistics = x.new_empty((1 + centred, math.prod(x.shape[:-1])), dtype=torch.float32)
+    return x.new_empty(x.shape), statistics
 
 
 def _normalise(
@@ -199,9 +203,9 @@ def _normalise(
     epsilon: float,
     contract: int = 1,
 ) -> tuple[Tensor, Tensor]:
-    """Along the last dimension. It also gives each row's mean and reciprocal deviation."""
+    """Along the last dimension. The statistics are any means, and then reciprocal deviations."""
     out, statistics = _empty_normalised(x, weight, bias, centred, epsilon)
-    mean, rstd = (statistics if centred else statistics.zero_()).unbind()
+    *mean, rstd = statistics.unbind()
     launch_rows(
         _c.ROW_LAYER_NORM if centred else _c.ROW_RMS_NORM,
         len(rstd),
@@ -210,7 +214,7 @@ def _normalise(
         out,
         weight=weight,
         bias=bias,
-        mean=mean if centred else None,
+        mean=mean[0] if centred else None,
         rstd=rstd,
         epsilon=epsilon,
         contract=contract,
@@ -244,7 +248,7 @@ def norm_gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     results = _empty_norm_gradients(grad, x, statistics, weight, dtype, centred, wanted)
     dx, dweight, dbias = (item if item.numel() else None for item in results)
-    mean, rstd = dense(statistics).unbind()
+    *mean, rstd = dense(statistics).unbind()
     launch_rows(
         _c.ROW_LAYER_NORM if centred else _c.ROW_RMS_NORM,
         len(rstd),
@@ -252,7 +256,7 @@ def norm_gradients(
         x,
         dx,
         weight=weight,
-        mean=mean if centred else None,
+        mean=mean[0] if centred else None,
         rstd=rstd,
         grad=grad,
         dweight=dweight,
@@ -260,6 +264,9 @@ def norm_gradients(
         contract=contract,
     )
     return results
+
+
+_kept_normalise, _kept_norm_gradients = kept(_normalise), kept(norm_gradients)
 
 
 def _keep_for_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -289,7 +296,7 @@ def _norm_backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, .
     else:
         x, statistics, weight = ctx.saved_tensors
         run = (
-            norm_gradients
+            _kept_norm_gradients
             if _private.are_plain(grad, x, statistics, weight)
             else _norm_gradients_op
         )
@@ -305,7 +312,7 @@ def _norm_backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, .
 class _EagerNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        output = _normalise(*inputs)
+        output = _kept_normalise(*inputs)
         _keep_for_norm(ctx, inputs, output)
         return output[0]
 
@@ -314,8 +321,14 @@ class _EagerNorm(torch.autograd.Function):
 
 def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any) -> Tensor:
     eager: Any = _EagerNorm
-    inputs = x, weight, bias, *options
-    y: Tensor = eager.apply(*inputs) if _private.are_plain(x, weight, bias) else norm_op(*inputs)[0]
+    inputs: tuple[Any, ...] = (x, weight, bias, *options)
+    y: Tensor
+    if not _private.are_plain(x, weight, bias):
+        y = norm_op(*inputs)[0]
+    elif needs_gradient(x, weight, bias):
+        y = eager.apply(*inputs)
+    else:
+        y = _kept_normalise(*inputs)[0]
     return y
 
 
