@@ -196,7 +196,7 @@ static void linear(const Pass *p, uint64_t out, uint64_t x, int64_t weight, int6
 static void rms_norm(const Pass *p, uint64_t out, uint64_t x, int64_t weight, uint64_t rstd) {
     RUN(sgb_rows, SgbRows, .out = out, .x = x, .weight = weights + weight * F32_BYTES, .rstd = rstd,
         .rows = rows_of(p), .length = width, .operation = SGB_ROW_RMS_NORM, .out_dtype = SGB_BF16,
-        .epsilon = 1e-5F, .contract = 2);
+        .epsilon = 1e-5F);
 }
 
 // One of the `parts` that lie side by side in each row, as [sequences, heads, positions, HEAD_DIM].
@@ -239,7 +239,6 @@ static SgbAttention attention_of(const Pass *p, const Layer *l) {
                       .dtype = SGB_BF16,
                       .tier = SGB_TIER_TENSOR,
                       .scale = 0.125F,
-                      .contract = 2,
                       .end_aligned = 1};
     if (p->block_table) { // this pass's keys and values are appended to the cache
         a.new_k = a.k, a.new_v = a.v, a.new_keys = p->length;
@@ -313,7 +312,7 @@ static void linear_backward(const Pass *p, uint64_t dx, int dx_dtype, uint64_t d
 static void rms_norm_backward(const Pass *p, uint64_t x, int64_t weight, uint64_t rstd) {
     RUN(sgb_rows_backward, SgbRows, .out = d.input, .x = x, .weight = weights + weight * F32_BYTES,
         .rstd = rstd, .grad = d.normed, .dweight = gradients + weight * F32_BYTES, .rows = rows_of(p),
-        .length = width, .operation = SGB_ROW_RMS_NORM, .contract = 2);
+        .length = width, .operation = SGB_ROW_RMS_NORM);
     RUN(sgb_elementwise, SgbElementwise, .out = {d.stream, {1}}, .a = {d.stream, {1}}, .b = {d.input, {1}},
         .sizes = {rows_of(p) * width}, .rank = 1, .function = SGB_FUNCTION_ADD, .p = 1);
     RUN(sgb_copy, SgbCopy, .out = d.rounded_stream, .x = d.stream, .rows = 1, .length = rows_of(p) * width,
@@ -443,7 +442,7 @@ static void train(const unsigned char *text, int64_t length) {
         if (step == 1 || step % 20 == 0 || step == steps) {
             float score = 0;
             RUN(sgb_rows, SgbRows, .out = mean, .x = scores.out, .rows = 1, .length = rows,
-                .operation = SGB_ROW_MEAN, .contract = 2);
+                .operation = SGB_ROW_MEAN);
             check(sgb_download(engine, &score, mean, sizeof score));
             if (!isfinite(score))
                 fail(1, "training diverged", "the loss is not finite, so nothing is saved");

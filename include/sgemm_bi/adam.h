@@ -1,4 +1,4 @@
-/* A step of Adam or AdamW under contract 2 (SGB_FAMILY_ADAM), in f32. The bits are the same on every GPU and
+/* A step of Adam or AdamW (SGB_FAMILY_ADAM), in f32. The bits are the same on every GPU and
  * on the CPU. */
 #ifndef SGEMM_BI_ADAM_H
 #define SGEMM_BI_ADAM_H

@@ -1,14 +1,14 @@
 /* Scaled dot-product attention (SGB_FAMILY_ATTENTION).
  *
- * A query's output depends on that query, and on the keys, values and mask from its first unmasked key to its
- * last, provided that masked keys and values are finite. A query with no unmasked key gives zeros. */
+ * A query's output depends only on that query and on its sequence's keys, values, mask and options,
+ * provided that masked keys and values are finite. A query with no unmasked key gives zeros. */
 #ifndef SGEMM_BI_ATTENTION_H
 #define SGEMM_BI_ATTENTION_H
 
 #include "plan.h"
 
-#define SGB_ATTENTION_MAX_DEPTH 256
-#define SGB_ATTENTION_2_MAX_DEPTH 512 /* under contract 2 */
+#define SGB_ATTENTION_MAX_DEPTH 512
+#define SGB_ATTENTION_2_MAX_DEPTH 512 /* the same limit */
 
 /* [batch, heads, positions, head_dim], with adjacent elements along head_dim. Strides count elements, and 0
  * repeats an input. */
@@ -25,8 +25,8 @@ typedef struct SgbAttention {
     uint64_t size;
     SgbHeads out, q, k, v;
     SgbHeads mask; /* [batch, heads, queries, keys] */
-    /* f32 [batch, heads, queries, 2], which only a backward pass needs: each query's largest score, and the
-     * reciprocal of its sum of weights. Under contract 2, its M and L. */
+    /* f32 [batch, heads, queries, 2], which only a backward pass needs: for each query, the exponent M
+     * by which its weights were scaled down, and their sum L. */
     uint64_t statistics;
     SgbHeads dout, dq, dk, dv; /* for the backward pass alone */
     int64_t batch, heads;
@@ -41,7 +41,7 @@ typedef struct SgbAttention {
     float scale;       /* usually 1 / sqrt(depth); it has no default */
     const char *force; /* as in SgbEngineOptions, for this call alone */
 
-    int32_t contract; /* 0 or 1, or 2, which the rest of the fields need */
+    int32_t contract; /* 0 or SGB_CONTRACT, which mean the same */
     /* A query's diagonal is key i + causal_offset. With 1 here, its sequence's keys less its queries are
      * added. */
     int32_t end_aligned;

@@ -1,4 +1,4 @@
-/* Direct convolutions of contract 2 (SGB_FAMILY_CONVOLUTION), in f32 and with no workspace. They suit
+/* Direct convolutions (SGB_FAMILY_CONVOLUTION), in f32 and with no workspace. They suit
  * depthwise filters, since a GEMM is much faster on many channels. The bits are the same on every GPU and on
  * the CPU. */
 #ifndef SGEMM_BI_CONVOLUTION_H

@@ -31,6 +31,9 @@
 #define SGB_ERR_NOT_LOADED 8 /* the op is not loaded: see sgb_engine_load() */
 #define SGB_ERR_IO 9         /* the cache could not be listed, cleared or filled */
 
+/* The number of the set of written orders that decides every result's bits. See docs/contract.md. */
+#define SGB_CONTRACT 2
+
 #define SGB_F32 0
 #define SGB_BF16 1
 #define SGB_F16 2

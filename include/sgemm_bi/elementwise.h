@@ -1,4 +1,4 @@
-/* Element-wise functions of contract 2 (SGB_FAMILY_ELEMENTWISE). Each widens its operands to f32, and rounds
+/* Element-wise functions (SGB_FAMILY_ELEMENTWISE). Each widens its operands to f32, and rounds
  * its result once. The bits are the same on every GPU and on the CPU. */
 #ifndef SGEMM_BI_ELEMENTWISE_H
 #define SGEMM_BI_ELEMENTWISE_H

@@ -1,4 +1,4 @@
-/* Gated activations of contract 2 (SGB_FAMILY_GATED), such as SwiGLU. They round to `dtype` wherever the
+/* Gated activations (SGB_FAMILY_GATED), such as SwiGLU. They round to `dtype` wherever the
  * separate element-wise functions would. */
 #ifndef SGEMM_BI_GATED_H
 #define SGEMM_BI_GATED_H

@@ -22,7 +22,7 @@ typedef struct SgbPlanInfo {
     int32_t batch_invariant;   /* 1: an element does not depend on the other rows and columns */
     int32_t arithmetic;        /* SGB_ARITHMETIC_: which hardware gives the same bits */
     int32_t verified;          /* 0: no recorded results confirm `arithmetic` here; run `sgb verify` */
-    int32_t contract; /* 2 if the call asked for it and the op has an order of its own there; else 1 */
+    int32_t contract;          /* SGB_CONTRACT */
     int32_t reserved;
 } SgbPlanInfo;
 

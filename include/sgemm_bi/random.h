@@ -1,4 +1,4 @@
-/* Random numbers of contract 2 (SGB_FAMILY_RANDOM). An element depends on the seed and its index alone, and
+/* Random numbers (SGB_FAMILY_RANDOM). An element depends on the seed and its index alone, and
  * is the same on every GPU and on the CPU. */
 #ifndef SGEMM_BI_RANDOM_H
 #define SGEMM_BI_RANDOM_H

@@ -1,4 +1,4 @@
-/* Rotary position embeddings of contract 2 (SGB_FAMILY_ROPE), in the form that rotates by halves. */
+/* Rotary position embeddings (SGB_FAMILY_ROPE), in the form that rotates by halves. */
 #ifndef SGEMM_BI_ROPE_H
 #define SGEMM_BI_ROPE_H
 

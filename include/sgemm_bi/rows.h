@@ -1,5 +1,6 @@
 /* Sums, norms and softmaxes of rows (SGB_FAMILY_ROWS), computed in f32 from f32, bf16 or f16.
- * A row's results depend on that row alone, and are the same on every GPU and on the CPU. */
+ * A row's results depend on that row alone, and are the same on every GPU and on the CPU.
+ * Workspace makes long sums faster. Only a norm or softmax of rows beyond 2^30 elements needs it. */
 #ifndef SGEMM_BI_ROWS_H
 #define SGEMM_BI_ROWS_H
 
@@ -30,9 +31,9 @@ typedef struct SgbRows {
     float epsilon;
     int32_t reserved;  /* must be 0 */
     const char *force; /* as in SgbEngineOptions, for this call alone */
-    int32_t contract;  /* 1 by default, or 2, which sums on a pairwise tree and may need workspace */
-    int32_t squared;   /* 1 for a forward sum or mean of the squares, under contract 2 */
-    /* For a forward RMS norm of contract 2: the type that x is rounded to before the weight multiplies it, as
+    int32_t contract;  /* 0 or SGB_CONTRACT, which mean the same */
+    int32_t squared;   /* 1 for a forward sum or mean of the squares */
+    /* For a forward RMS norm: the type that x is rounded to before the weight multiplies it, as
      * in Llama. By default SGB_F32, which rounds nothing. */
     int32_t normalized_dtype;
     int32_t reserved_2; /* must be 0 */

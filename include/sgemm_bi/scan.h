@@ -1,4 +1,4 @@
-/* Running sums of contract 2 (SGB_FAMILY_SCAN), in f32. An element's bits depend on its row up to that
+/* Running sums (SGB_FAMILY_SCAN), in f32. An element's bits depend on its row up to that
  * element, and are the same on every GPU and on the CPU. */
 #ifndef SGEMM_BI_SCAN_H
 #define SGEMM_BI_SCAN_H

@@ -1,4 +1,4 @@
-/* Sums of rows into the rows that an index names, under contract 2 (SGB_FAMILY_SCATTER). A target's bits
+/* Sums of rows into the rows that an index names (SGB_FAMILY_SCATTER). A target's bits
  * depend on its own terms and their order alone, and are the same on every GPU and on the CPU. */
 #ifndef SGEMM_BI_SCATTER_H
 #define SGEMM_BI_SCATTER_H

@@ -1,4 +1,4 @@
-/* Scoring and sampling tokens, under contract 2 (SGB_FAMILY_TOKENS). A row's result depends on no other row.
+/* Scoring and sampling tokens (SGB_FAMILY_TOKENS). A row's result depends on no other row.
  */
 #ifndef SGEMM_BI_TOKENS_H
 #define SGEMM_BI_TOKENS_H

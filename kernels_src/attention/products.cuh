@@ -9,10 +9,6 @@
 #include "arch/mma.cuh"
 #include "common/functions.h"
 
-#ifndef SGB_SLICE
-#define SGB_SLICE 128
-#endif
-
 constexpr int THREADS = SGB_WARPS * 32, ROWS = SGB_WARPS * 16, STEP = SGB_STEP,
               SLICE = sgb_min(SGB_HEAD_DIM, SGB_SLICE);
 constexpr int SIZE = SGB_SCALAR ? 4 : 2, PITCH = SGB_HEAD_DIM * SIZE + 16;

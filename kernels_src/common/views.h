@@ -24,6 +24,12 @@ SGB_INLINE uint64_t sgb_address(const SgbView *view, int64_t matrix, int64_t row
     return view->base + (uint64_t)(matrix * view->batch + row * view->row + column * view->column);
 }
 
+// A tensor of [batch, heads, rows, width], with strides in bytes.
+typedef struct {
+    uint64_t base;
+    int64_t batch, head, row;
+} SgbHeadsView;
+
 // Division of a number below 2^31 by a multiplication and a shift.
 typedef struct {
     uint32_t value, multiplier, shift;

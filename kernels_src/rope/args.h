@@ -2,7 +2,7 @@
 #ifndef SGB_KERNELS_ROPE_ARGS_H
 #define SGB_KERNELS_ROPE_ARGS_H
 
-#include "attention/args.h"
+#include "common/views.h"
 
 typedef struct {
     SgbHeadsView x[2], out[2], cos, sin; // the first two have q's and k's

@@ -1,13 +1,13 @@
 // The arithmetic and the arguments of the row operations. The host and the device both compile this file.
 //
-// An operation makes up to two passes that each reduce a row to one number, and then finishes its elements.
+// An operation makes up to three passes that each reduce a row to one number, and then finishes its elements.
+//
+// A sum pads its terms with +0 to a power of two, and folds them by halves. So the terms whose positions are
+// equal modulo any power of two are a subtree, which one thread or block can take alone.
 #ifndef SGB_KERNELS_ROWS_FORMULAS_H
 #define SGB_KERNELS_ROWS_FORMULAS_H
 
 #include "common/functions.h"
-
-// Element i goes to accumulator i % SGB_ROW_LANES. The accumulators are then folded by halves.
-enum { SGB_ROW_LANES = 256 };
 
 // The first six are the public SGB_ROW_ values, and the next six their backward passes.
 enum {
@@ -44,10 +44,18 @@ typedef struct {
     float x, grad, weight;
 } SgbRowElement;
 
+// The gradient of a sum or a mean gives all of a row one value, and sums nothing.
+SGB_INLINE int sgb_row_spreads(int operation) {
+    return operation == SGB_SUM_BACK || operation == SGB_MEAN_BACK;
+}
+
+// The layer norm takes its mean twice, the second time about the first. So a constant row is centred exactly.
 SGB_INLINE int sgb_row_passes(int operation) {
-    return operation == SGB_SUM_BACK || operation == SGB_MEAN_BACK                                   ? 0
-           : (operation >= SGB_LAYER && operation <= SGB_LOG_SOFTMAX) || operation == SGB_LAYER_BACK ? 2
-                                                                                                     : 1;
+    if (operation == SGB_LAYER)
+        return 3;
+    if (operation == SGB_SOFTMAX || operation == SGB_LOG_SOFTMAX || operation == SGB_LAYER_BACK)
+        return 2;
+    return !sgb_row_spreads(operation);
 }
 
 SGB_INLINE int sgb_row_is_norm(int operation) {
@@ -64,7 +72,7 @@ SGB_INLINE float sgb_row_value(int type, uint64_t base, int64_t index, float oth
 
 SGB_INLINE SgbRowState sgb_row_start(int operation, const SgbRowArgs *args, int64_t row) {
     SgbRowState state = {0.0F, 1.0F, {0.0F, 0.0F}};
-    if (operation == SGB_SUM_BACK || operation == SGB_MEAN_BACK) {
+    if (sgb_row_spreads(operation)) {
         state.totals[0] = sgb_row_value(args->type, args->grad, row, 0.0F);
     } else if (operation > SGB_MEAN_BACK) {
         state.centre = sgb_row_value(SGB_TYPE_F32, args->mean, row, 0.0F);
@@ -77,57 +85,65 @@ SGB_INLINE float sgb_normalised(const SgbRowState *state, float x) {
     return (x - state->centre) * state->scale;
 }
 
-// Takes an element into its accumulator, which starts at +0, or at minus infinity for a maximum.
-SGB_INLINE float sgb_row_take(int operation, int pass, const SgbRowState *state, SgbRowElement e,
-                              float so_far) {
+SGB_INLINE float sgb_row_padding(int maximum) {
+    return maximum ? -SGB_INFINITY : 0.0F;
+}
+
+SGB_INLINE float sgb_row_join(int maximum, float a, float b) {
+    return maximum ? sgb_fmax(a, b) : a + b;
+}
+
+// An element's term in a pass. A product is rounded before it is added, and a maximum passes over NaN.
+SGB_INLINE float sgb_row_term(int operation, int pass, int squared, const SgbRowState *state,
+                              SgbRowElement e) {
     const float centred = e.x - state->centre;
     if (sgb_row_finds_maximum(operation, pass))
-        return sgb_fmax(so_far, e.x);
+        return sgb_fmax(-SGB_INFINITY, e.x);
     switch (operation) {
     case SGB_RMS:
     case SGB_LAYER:
-        return operation == SGB_LAYER && pass == 0 ? so_far + e.x : fmaf(centred, centred, so_far);
+        return operation == SGB_LAYER && pass < 2 ? centred : centred * centred;
     case SGB_SOFTMAX:
     case SGB_LOG_SOFTMAX:
-        return so_far + sgb_exp(centred);
+        return sgb_exp(centred);
     case SGB_RMS_BACK:
     case SGB_LAYER_BACK:
-        return pass ? so_far + e.grad * e.weight
-                    : fmaf(e.grad * e.weight, sgb_normalised(state, e.x), so_far);
+        return pass ? e.grad * e.weight : e.grad * e.weight * sgb_normalised(state, e.x);
     case SGB_SOFTMAX_BACK:
-        return fmaf(e.grad, e.x, so_far);
+        return e.grad * e.x;
     case SGB_LOG_SOFTMAX_BACK:
-        return so_far + e.grad;
+        return e.grad;
     case SGB_WEIGHT_GRADIENT:
-        return fmaf(e.grad, sgb_normalised(state, e.x), so_far);
+        return e.grad * sgb_normalised(state, e.x);
     default:
-        return so_far + e.x;
+        return e.x * (squared ? e.x : 1.0F);
     }
 }
 
-SGB_INLINE void sgb_row_end_pass(int operation, int pass, const SgbRowArgs *args, float total,
+SGB_INLINE void sgb_row_end_pass(int operation, int pass, const SgbRowArgs *args, float folded,
                                  SgbRowState *state) {
-    const float mean = total / (float)args->length;
+    const float total = folded + 0.0F, mean = total / (float)args->length;
     if (sgb_row_finds_maximum(operation, pass))
-        state->centre = total + 0.0F;
-    else if (operation == SGB_LAYER && pass == 0)
-        state->centre = mean;
+        state->centre = total;
+    else if (operation == SGB_LAYER && pass < 2)
+        state->centre += mean;
     else if (operation == SGB_RMS || operation == SGB_LAYER)
         state->scale = 1.0F / sqrtf(mean + args->epsilon);
     else if (operation == SGB_SOFTMAX)
         state->scale = 1.0F / total;
+    else if (pass) // constant indices keep the state in registers
+        state->totals[1] = operation == SGB_LOG_SOFTMAX ? sgb_log(total) : mean;
     else
-        state->totals[pass] = operation == SGB_LOG_SOFTMAX                          ? sgb_log(total)
-                              : operation == SGB_MEAN || sgb_row_is_norm(operation) ? mean
-                                                                                    : total;
+        state->totals[0] = operation == SGB_MEAN || sgb_row_is_norm(operation) ? mean : total;
 }
 
-// The result for one element, or the only one of a sum or a mean.
-SGB_INLINE float sgb_row_result(int operation, const SgbRowArgs *args, const SgbRowState *state,
+// The result for one element, or the only one of a sum or a mean. `type` is the arguments' normalised_type,
+// for a caller to make a constant of.
+SGB_INLINE float sgb_row_result(int operation, int type, const SgbRowArgs *args, const SgbRowState *state,
                                 SgbRowElement e, float bias) {
     switch (operation) {
     case SGB_RMS:
-        return sgb_normalised(state, e.x) * e.weight;
+        return sgb_rounded_to(type, sgb_normalised(state, e.x)) * e.weight;
     case SGB_LAYER:
         return fmaf(sgb_normalised(state, e.x), e.weight, bias);
     case SGB_SOFTMAX:

@@ -1,4 +1,4 @@
-// A team of blockDim.x threads folds a row on contract 2's tree, in runs of eight elements.
+// A team of blockDim.x threads folds a row on the pairwise tree, in runs of eight elements.
 // A whole run's elements are neighbours. Otherwise they lie a team apart, so that a warp's are.
 #pragma once
 
@@ -48,7 +48,7 @@ SGB_INLINE float fold_warp(bool maximum, Floats &sums) {
     for (int half = 4; half; half /= 2)
 #pragma unroll
         for (int i = 0; i < half; i++)
-            sums[i] = sgb_tree_join(maximum, sums[i], sums[i + half]);
+            sums[i] = sgb_row_join(maximum, sums[i], sums[i + half]);
 #pragma unroll 1
     for (int half = lanes / 2; maximum && half; half /= 2)
         sums[0] = sgb_fmax(sums[0], __shfl_xor_sync(~0U, sums[0], half));
@@ -61,8 +61,8 @@ SGB_INLINE float fold_team(bool maximum, int depth, Floats &sums) {
     for (int half = 4; !WHOLE && half; half /= 2)
 #pragma unroll
         for (int i = 0; i < half; i++)
-            sums[i] = sgb_tree_join(maximum, sums[i], sums[i + half]),
-            sums[i + half] = sgb_tree_padding(maximum);
+            sums[i] = sgb_row_join(maximum, sums[i], sums[i + half]),
+            sums[i + half] = sgb_row_padding(maximum);
     if (blockDim.x <= 32)
         return fold_warp(maximum, sums);
     const uint32_t own = own_thread();
@@ -78,10 +78,10 @@ SGB_INLINE float fold_team(bool maximum, int depth, Floats &sums) {
         for (int i = 0; i < 8; i++) {
             float odd = slot(0, i, own + 32);
             if (blockDim.x > 64) {
-                sums[i] = sgb_tree_join(maximum, sums[i], slot(0, i, own + 64));
-                odd = sgb_tree_join(maximum, odd, slot(0, i, own + 96));
+                sums[i] = sgb_row_join(maximum, sums[i], slot(0, i, own + 64));
+                odd = sgb_row_join(maximum, odd, slot(0, i, own + 96));
             }
-            sums[i] = sgb_tree_join(maximum, sums[i], odd);
+            sums[i] = sgb_row_join(maximum, sums[i], odd);
         }
         const float folded = fold_warp(maximum, sums);
         if (threadIdx.x == 0)

@@ -1,4 +1,4 @@
-// Folds on contract 2's tree, of eight sums side by side. Dynamic shared memory holds max(depth, 1) levels of
+// Folds on the pairwise tree, of eight sums side by side. Dynamic shared memory holds max(depth, 1) levels of
 // eight numbers for each thread.
 //
 // SGB_LAYOUT is that of every run. With whole runs, the weights and the results have SGB_TYPE too.
@@ -29,7 +29,7 @@ struct Pair {
 #pragma unroll
         for (int i = 0; i < 8; i++)
             if (WHOLE || i < count)
-                sums[i] = second ? sgb_tree_join(maximum, sums[i], terms[i]) : terms[i];
+                sums[i] = second ? sgb_row_join(maximum, sums[i], terms[i]) : terms[i];
     }
 };
 
@@ -39,13 +39,13 @@ SGB_INLINE void fold_four(bool maximum, Floats &sums, Give give) {
     Floats odd;
 #pragma unroll
     for (int i = 0; i < 8; i++)
-        sums[i] = odd[i] = sgb_tree_padding(maximum);
+        sums[i] = odd[i] = sgb_row_padding(maximum);
 #pragma unroll
     for (int j = 0; j < 4; j++)
         give(j % 2 * 2 + j / 2, Pair{j / 2 ? odd : sums, maximum, j % 2 == 1});
 #pragma unroll
     for (int i = 0; i < 8; i++)
-        sums[i] = sgb_tree_join(maximum, sums[i], odd[i]);
+        sums[i] = sgb_row_join(maximum, sums[i], odd[i]);
 }
 
 // Folds 4 << depth runs. fetch(j) starts to load run j, and give(j, fetched, pair) hands its terms over.
@@ -63,7 +63,7 @@ SGB_INLINE void fold_own(bool maximum, int depth, Floats &sums, Fetch fetch, Giv
         for (; group >> level & 1; level++)
 #pragma unroll
             for (int i = 0; i < 8; i++)
-                sums[i] = sgb_tree_join(maximum, slot(level, i, own_thread()), sums[i]);
+                sums[i] = sgb_row_join(maximum, slot(level, i, own_thread()), sums[i]);
         if (level < depth)
 #pragma unroll
             for (int i = 0; i < 8; i++)
@@ -85,7 +85,7 @@ SGB_INLINE void fold_threads(bool maximum, Floats &sums, uint32_t place, uint32_
         if (place < half)
 #pragma unroll
             for (int i = 0; i < 8; i++)
-                sums[i] = sgb_tree_join(maximum, sums[i], slot(0, i, own_thread() + half * apart));
+                sums[i] = sgb_row_join(maximum, sums[i], slot(0, i, own_thread() + half * apart));
     }
 }
 

@@ -1,4 +1,4 @@
-// Folds one pass of contract 2 down to `classes` residue classes, for sums down columns and for rows that are
+// Folds one pass down to `classes` residue classes, for sums down columns and for rows that are
 // too long for a block. A thread takes eight neighbouring cells of [classes, inner], and blockDim.y threads
 // share them. Later launches go on from the partials. With an SGB_OPERATION below 0, the kernel takes any.
 #include "rows/tree.cuh"
@@ -14,10 +14,10 @@ SGB_INLINE void finish(const SgbTreeArgs &tree, int64_t output, float total) {
     const int operation = args.operation == SGB_WEIGHT_GRADIENT ? SGB_SUM : args.operation;
     const uint64_t kept = tree.states + output * sizeof(SgbRowState);
     SgbRowState state = tree.pass ? global_at<SgbRowState>(kept) : sgb_row_start(operation, &args, output);
-    sgb_tree_end_pass(operation, tree.pass, &args, total, &state);
+    sgb_row_end_pass(operation, tree.pass, &args, total, &state);
     if (operation > SGB_MEAN)
         global_at<SgbRowState>(kept) = state;
-    if (tree.pass + 1 == sgb_tree_passes(operation))
+    if (tree.pass + 1 == sgb_row_passes(operation))
         sgb_row_store_once(operation, &args, output, &state);
 }
 
@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(SGB_THREADS, 1)
             if (SGB_OPERATION < 0)
                 load_parameter(args, args.weight, lap_of(run) * cells + cell, 1, count, elements.weight);
             const auto find = [&](int i) {
-                terms[i] = sgb_tree_term(operation, tree.pass, tree.squared, &loaded.state, elements[i]);
+                terms[i] = sgb_row_term(operation, tree.pass, tree.squared, &loaded.state, elements[i]);
             };
 #pragma unroll
             for (int i = 0; i < 8; i++)

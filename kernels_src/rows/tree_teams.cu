@@ -1,4 +1,4 @@
-// A whole row operation of contract 2. A team takes a row.
+// A whole row operation. A team takes a row.
 // With four runs for each thread the row stays in registers, and otherwise every pass reads it again.
 #include "rows/teams.cuh"
 
@@ -32,14 +32,14 @@ struct Row : Runs {
         const Elements elements = widen(run, fetched, BACKWARD);
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            terms[i] = sgb_tree_term(OPERATION, pass, tree.squared, &state, elements[i]);
+            terms[i] = sgb_row_term(OPERATION, pass, tree.squared, &state, elements[i]);
         pair.take(count_of(run), terms);
     }
 
     SGB_METHOD void end_pass(int pass, Floats &sums) {
         const int operation = OPERATION == SGB_SUM ? sgb_min<int>(args.operation, SGB_MEAN) : OPERATION;
-        sgb_tree_end_pass(operation, pass, &args,
-                          fold_team(sgb_row_finds_maximum(OPERATION, pass), tree.depth, sums), &state);
+        sgb_row_end_pass(operation, pass, &args,
+                         fold_team(sgb_row_finds_maximum(OPERATION, pass), tree.depth, sums), &state);
     }
 
     // A softmax may have kept its terms in `powers`.
@@ -54,9 +54,9 @@ struct Row : Runs {
         with_type(OPERATION == SGB_RMS ? args.normalised_type : SGB_TYPE_F32, [&](auto normalised) {
 #pragma unroll
             for (int i = 0; i < 8; i++)
-                results[i] = powers ? powers[i] * state.scale
-                                    : sgb_tree_result(OPERATION, normalised.value, &args, &state, elements[i],
-                                                      bias[i]);
+                results[i] =
+                    powers ? powers[i] * state.scale
+                           : sgb_row_result(OPERATION, normalised.value, &args, &state, elements[i], bias[i]);
         });
         store_eight<LAYOUT>(type, args.out + (row * args.length + column_of(run)) * size, step() * size,
                             count, results);
@@ -66,7 +66,7 @@ struct Row : Runs {
         const Fetched fetched[] = {fetch(0), fetch(1), fetch(2), fetch(3)};
         Floats terms[4];
 #pragma unroll
-        for (int pass = 0; pass < sgb_tree_passes(OPERATION); pass++) {
+        for (int pass = 0; pass < sgb_row_passes(OPERATION); pass++) {
             Floats sums;
             fold_four(sgb_row_finds_maximum(OPERATION, pass), sums,
                       [&](int run, Pair pair) { give(pass, run, fetched[run], pair, terms[run]); });
@@ -79,7 +79,7 @@ struct Row : Runs {
 
     SGB_METHOD void run_from_memory() {
 #pragma unroll
-        for (int pass = 0; pass < sgb_tree_passes(OPERATION); pass++) {
+        for (int pass = 0; pass < sgb_row_passes(OPERATION); pass++) {
             Floats sums;
             fold_own(
                 sgb_row_finds_maximum(OPERATION, pass), tree.depth, sums, [&](int run) { return fetch(run); },

@@ -29,6 +29,17 @@ int32_t sgb_check_segment(int64_t segment) {
     return SGB_OK;
 }
 
+int32_t sgb_check_contract(int32_t contract) {
+    if (contract == 1)
+        return sgb_fail(
+            SGB_ERR_INVALID_ARG,
+            "contract is 1, which release 0.3 removed. Set it to 0 or 2 and pin your digests afresh, "
+            "or replay the run on release 0.2");
+    if (contract && contract != SGB_CONTRACT)
+        return sgb_fail(SGB_ERR_INVALID_ARG, "contract is %" PRId32 ", not 0 or SGB_CONTRACT (2)", contract);
+    return SGB_OK;
+}
+
 int32_t sgb_check_reserved(int32_t reserved) {
     return reserved ? sgb_fail(SGB_ERR_INVALID_ARG, "reserved is %" PRId32 ", not 0", reserved) : SGB_OK;
 }

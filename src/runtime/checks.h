@@ -15,6 +15,9 @@ int32_t sgb_check_tier(int32_t tier, int32_t dtype);
 // 0 or a multiple of 64.
 int32_t sgb_check_segment(int64_t segment);
 
+// 0 or SGB_CONTRACT.
+int32_t sgb_check_contract(int32_t contract);
+
 int32_t sgb_check_reserved(int32_t reserved);
 
 // `names` spells out the values from `first` to `last`, for the message.

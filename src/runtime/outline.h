@@ -11,7 +11,6 @@ enum { SGB_MOST_REGIONS = 16 };
 typedef struct {
     int32_t tier, math_dtype, accumulator_dtype;
     bool run_to_run, batch_invariant;
-    int32_t contract; // or 0 for 1
 } SgbGuarantee;
 
 // Of terms that are added in a written order, whatever the batch. Integers and f64 keep their type, and the
@@ -19,10 +18,6 @@ typedef struct {
 static inline SgbGuarantee sgb_fixed_order(int32_t tier, int32_t dtype) {
     const int32_t sum = dtype == SGB_F64 || dtype == SGB_I32 ? dtype : SGB_F32;
     return (SgbGuarantee){tier, tier == SGB_TIER_TENSOR ? dtype : sum, sum, true, true};
-}
-
-static inline SgbGuarantee sgb_contract_2_order(void) {
-    return (SgbGuarantee){SGB_TIER_SCALAR, SGB_F32, SGB_F32, true, true, 2};
 }
 
 typedef struct {

@@ -165,7 +165,7 @@ static int32_t describe(SgbPlan *plan) {
                           .batch_invariant = promise->batch_invariant,
                           .arithmetic = tensor ? engine->arithmetic : SGB_ARITHMETIC_SCALAR,
                           .verified = !tensor || sgb_engine_is_verified(engine),
-                          .contract = promise->contract ? promise->contract : 1};
+                          .contract = SGB_CONTRACT};
     memcpy(info->architecture, architecture.text, sizeof architecture.text);
     if (rehearsal.count) {
         const SgbKernelInfo kernel = sgb_describe_kernel(engine, rehearsal.kernels[rehearsal.main]);

@@ -1,4 +1,4 @@
-// What only C can ask of contract 2's attention. It runs on the CPU engine and on the GPU.
+// What only C can ask of attention. It runs on the CPU engine and on the GPU.
 #include "support/subject.h"
 
 enum { WIDTH = 16, KEYS = 2100, WINDOW = 1100 };

@@ -179,7 +179,6 @@ TEST(attention_on_no_keys_is_planned) {
                             .dtype = SGB_BF16,
                             .tier = SGB_TIER_TENSOR,
                             .scale = 0.125F,
-                            .contract = 2,
                             .key_lengths = 5 * APART,
                             .block_table = 6 * APART,
                             .pages = 1,
@@ -187,6 +186,69 @@ TEST(attention_on_no_keys_is_planned) {
     const Verdict verdict = examine_plan(&device, sgb_find_operation("attention"), &a, (SgbForce){0}, APART);
     assert_ok(verdict.status);
     assert_null(verdict.broken);
+}
+
+static void assert_fits(const char *operation, const void *descriptor, int64_t workspace_bytes) {
+    for (int arch = 86; arch <= 90; arch += 4) {
+        const SgbDevice device = sgb_typical_device(arch);
+        const Verdict verdict =
+            examine_plan(&device, sgb_find_operation(operation), descriptor, (SgbForce){0}, workspace_bytes);
+        assert_ok(verdict.status);
+        assert_null(verdict.broken);
+        assert_true(verdict.choice.workspace_bytes <= workspace_bytes);
+    }
+}
+
+TEST(row_operations_need_no_workspace) {
+    static const int64_t SHAPES[][3] = {{1, 1 << 30, 1},         {3, (1 << 19) + 1, 1},    {2, 40000, 1},
+                                        {8192, 4096, 1},         {INT64_C(3) << 31, 2, 1}, {1, 1 << 24, 4096},
+                                        {1, INT64_C(1) << 36, 1}};
+    for (size_t i = 0; i < SGB_COUNT(SHAPES); i++)
+        for (int operation = SGB_ROW_SUM; operation <= SGB_ROW_LOG_SOFTMAX; operation++) {
+            const bool layer = operation == SGB_ROW_LAYER_NORM, norm = layer || operation == SGB_ROW_RMS_NORM;
+            SgbRows r = {sizeof r,
+                         .out = APART,
+                         .x = 2 * APART,
+                         .mean = layer * 3 * APART,
+                         .rstd = norm * 4 * APART,
+                         .rows = SHAPES[i][0],
+                         .length = SHAPES[i][1],
+                         .inner = SHAPES[i][2],
+                         .operation = operation};
+            if (operation > SGB_ROW_MEAN && (r.inner > 1 || r.length > 1 << 30))
+                continue;
+            assert_fits("rows", &r, 0);
+            r.inner = 1, r.grad = 5 * APART, r.dweight = norm * 6 * APART, r.dbias = layer * 7 * APART;
+            assert_fits("rows_backward", &r, 0);
+        }
+}
+
+// The header promises it: 16 bytes for each row of a mask, and 32 for each query in the backward pass.
+TEST(attention_needs_workspace_only_for_a_mask_and_for_the_backward_pass) {
+    enum { HEADS = 2, KEYS = 5120 };
+    for (int i = 0; i < KINDS * 16; i++) {
+        const int64_t width = 64 << i / KINDS % 4, queries = i / KINDS / 4 % 2 ? KEYS : 16;
+        const bool masked = i / KINDS / 8;
+        SgbAttention a = {sizeof a,
+                          .statistics = 9 * APART,
+                          .batch = 1,
+                          .heads = HEADS,
+                          .queries = queries,
+                          .keys = KEYS,
+                          .depth = width,
+                          .causal_offset = INT64_MAX,
+                          .causal = 1,
+                          .dtype = type_of_kind(i),
+                          .tier = tier_of_kind(i),
+                          .scale = 0.125F};
+        SgbHeads *const tensors[] = {&a.out, &a.q, &a.k, &a.v, &a.dout, &a.dq, &a.dk, &a.dv};
+        for (size_t t = 0; t < SGB_COUNT(tensors); t++)
+            *tensors[t] = (SgbHeads){(t + 1) * APART, 0, width, HEADS * width};
+        a.mask = (SgbHeads){masked * 10 * APART, .row_stride = KEYS};
+        a.mask_kind = masked ? SGB_MASK_BOOLEAN : SGB_MASK_NONE;
+        assert_fits("attention", &a, masked * queries * 16);
+        assert_fits("attention_backward", &a, masked * queries * 16 + queries * HEADS * 32);
+    }
 }
 
 int main(void) {
@@ -198,6 +260,8 @@ int main(void) {
         cmocka_unit_test(the_choices_make_sense),
         cmocka_unit_test(sizes_past_32_bits_are_planned),
         cmocka_unit_test(attention_on_no_keys_is_planned),
+        cmocka_unit_test(row_operations_need_no_workspace),
+        cmocka_unit_test(attention_needs_workspace_only_for_a_mask_and_for_the_backward_pass),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

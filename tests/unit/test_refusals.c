@@ -97,16 +97,22 @@ TEST(rows_attention_and_groups) {
         INVALID(i, d->attention.mask.base = 0, "the mask is NULL");
         INVALID(i, d->attention.mask_kind = SGB_MASK_NONE, "mask_kind");
         INVALID(i, d->attention.k.row_stride = -16, "-16");
-        GIVES(i, d->attention.depth = 257, SGB_ERR_UNCOVERED, "257");
+        GIVES(i, d->attention.depth = 513, SGB_ERR_UNCOVERED, "513");
         GIVES(i, d->attention.dtype = SGB_F32, SGB_ERR_DTYPE, "tensor cores");
     }
     INVALID(ATTENTION, d->attention.contract = 3, "contract is 3");
-    INVALID(ATTENTION, d->attention.window = 3, "needs contract 2");
-    INVALID(ATTENTION, d->attention.contract = 2; d->attention.window = -3, "window is -3");
-    INVALID(ATTENTION, d->attention.contract = 2; d->attention.dropout = 0.5F, "needs dropout_seed");
-    INVALID(ATTENTION, d->attention.contract = 2; d->attention.softcap = -1, "softcap is -1");
-    INVALID(ATTENTION, d->attention.contract = 2; d->attention.new_keys = 1, "needs key_lengths");
-    INVALID(ATTENTION, d->attention.contract = 2; d->attention.lse = d->attention.q.base, "overlaps q");
+    INVALID(ATTENTION, d->attention.contract = 1, "release 0.2");
+    INVALID(ATTENTION_BACKWARD, d->attention.contract = 1, "release 0.2");
+    INVALID(ROWS, d->rows.contract = 1, "release 0.2");
+    INVALID(ROWS_BACKWARD, d->rows.contract = 1, "release 0.2");
+    INVALID(ROWS, d->rows.contract = -2, "contract is -2");
+    GIVES(ATTENTION, (d->attention.causal_offset = INT64_MAX, d->attention.window = 3), SGB_ERR_UNCOVERED,
+          "causal_offset");
+    INVALID(ATTENTION, d->attention.window = -3, "window is -3");
+    INVALID(ATTENTION, d->attention.dropout = 0.5F, "needs dropout_seed");
+    INVALID(ATTENTION, d->attention.softcap = -1, "softcap is -1");
+    INVALID(ATTENTION, d->attention.new_keys = 1, "needs key_lengths");
+    INVALID(ATTENTION, d->attention.lse = d->attention.q.base, "overlaps q");
     INVALID(ATTENTION, d->attention.out.head_stride = 0, "overlaps itself");
     INVALID(ATTENTION_BACKWARD, d->attention.dv = d->attention.dk, "overlaps dk");
     INVALID(ATTENTION_BACKWARD, d->attention.statistics = 0, "statistics is NULL");

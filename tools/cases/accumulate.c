@@ -52,6 +52,6 @@ static bool make(Case *c, Draw *draw) {
 
 const Row accumulate_rows[] = {
     {"random tensors", EACH_VARIANT, make, 168, 43},
-    {"digest", DIGESTED, make, 42, .contract_2 = true},
+    {"digest", DIGESTED, make, 42},
     {"accumulate", TIMED, make, 4, .shapes = (const Shape[]){{8192, 4096, 1}, {0}}},
     {NULL}};

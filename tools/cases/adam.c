@@ -34,6 +34,6 @@ static bool make(Case *c, Draw *draw) {
 }
 
 const Row adam_rows[] = {{"random lengths", EACH_VARIANT, make, 120, 25},
-                         {"digest", DIGESTED, make, 36, .contract_2 = true},
+                         {"digest", DIGESTED, make, 36},
                          {"adam", TIMED, make, 1, .shapes = (const Shape[]){{4096, 4096, 1}, {0}}},
                          {NULL}};

@@ -140,20 +140,6 @@ static bool make_random(Case *c, Draw *draw) {
     return true;
 }
 
-static bool make_digested(Case *c, Draw *draw) {
-    const int i = draw->index / 2, first_kind = draw->row->tier == SGB_TIER_TENSOR ? SCALAR_KINDS : 0;
-    Sample s = {of_kind(first_kind + i / MASKINGS), (Masking)(i % MASKINGS), .seed = 101 * (uint64_t)i};
-    SgbAttention *a = &s.sizes;
-    a->batch = a->key_heads = 1;
-    a->heads = 2;
-    a->queries = 9;
-    a->keys = 290;
-    a->depth = 24;
-    a->value_depth = 17;
-    attention_case(c, draw, &s, draw->index % 2);
-    return true;
-}
-
 // M queries of head_dim K on N keys, causal, with 32 heads and 8 KV heads. Single queries come in batches
 // of 32.
 static const Shape SHAPES[] = {{2048, 64, 2048}, {2048, 128, 2048}, {1, 128, 2048}, {0}};
@@ -191,16 +177,13 @@ static bool make_timed(Case *c, Draw *draw) {
 }
 
 const Row attention_rows[] = {
-    {"random shapes and masks", EACH_VARIANT, make_random, 2 * KINDS *MASKINGS *SGB_COUNT(HEAD_DIMS), 23},
-    {"digest", DIGESTED, make_digested, 2 * SCALAR_KINDS *MASKINGS, .tier = SGB_TIER_SCALAR},
-    {"digest", DIGESTED, make_digested, 2 * (KINDS - SCALAR_KINDS) * MASKINGS, .tier = SGB_TIER_TENSOR},
-    {"attention", TIMED, make_timed, 2, .shapes = SHAPES},
-    {"contract 2", EACH_VARIANT, make_online, ONLINE_CASES, 67},
-    {"contract 2, plain", EACH_VARIANT, make_online, 288, .option = ONLINE_PLAIN},
-    {"contract 2, long caches", EACH_VARIANT, make_online, 16 * ONLINE_LAYOUTS, .option = ONLINE_LONG_CACHE},
-    {"digest", DIGESTED, make_online_digested, 4 * SCALAR_KINDS *ONLINE_LAYOUTS, .tier = SGB_TIER_SCALAR,
-     .contract_2 = true},
+    {"masks, in batches", EACH_VARIANT, make_random, 2 * KINDS *MASKINGS *SGB_COUNT(HEAD_DIMS), 23},
+    {"every layout and option", EACH_VARIANT, make_online, ONLINE_CASES, 67},
+    {"plain", EACH_VARIANT, make_online, 288, .option = ONLINE_PLAIN},
+    {"long caches", EACH_VARIANT, make_online, 16 * ONLINE_LAYOUTS, .option = ONLINE_LONG_CACHE},
+    {"every weight", COMPARED, make_every_weight, 2},
+    {"digest", DIGESTED, make_online_digested, 4 * SCALAR_KINDS *ONLINE_LAYOUTS, .tier = SGB_TIER_SCALAR},
     {"digest", DIGESTED, make_online_digested, 8 * (KINDS - SCALAR_KINDS) * ONLINE_LAYOUTS,
-     .tier = SGB_TIER_TENSOR, .contract_2 = true},
-    {"contract 2's every weight", COMPARED, make_every_weight, 2},
+     .tier = SGB_TIER_TENSOR},
+    {"attention", TIMED, make_timed, 2, .shapes = SHAPES},
     {NULL}};

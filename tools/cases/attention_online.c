@@ -228,8 +228,7 @@ bool make_online(Case *c, Draw *draw) {
     if (backward && layout >= CACHED)
         return false;
     SgbAttention *a =
-        case_start(c, "attention",
-                   &(SgbAttention){.dtype = type_of_kind(kind), .tier = tier_of_kind(kind), .contract = 2});
+        case_start(c, "attention", &(SgbAttention){.dtype = type_of_kind(kind), .tier = tier_of_kind(kind)});
     Sample s = {c,      a,     layout,    VALUES_ORDINARY, !plain && !long_cache && random_one_in(random, 5),
                 random, plain, long_cache};
     (long_cache ? draw_long_cache : draw_sizes)(&s, i, draw->small);
@@ -297,8 +296,7 @@ bool make_every_weight(Case *c, Draw *draw) {
                                                  .depth = WIDTH,
                                                  .dtype = type,
                                                  .tier = SGB_TIER_TENSOR,
-                                                 .scale = 0x1.62e43p-1F,
-                                                 .contract = 2});
+                                                 .scale = 0x1.62e43p-1F});
     case_describe(c, "every weight");
     char *q = case_input(c, "q", &a->q.base, 2LL * WIDTH * QUERIES, 0),
          *k = case_input(c, "k", &a->k.base, sizeof keys / 2, 0),

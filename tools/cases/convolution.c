@@ -61,6 +61,6 @@ static bool make(Case *c, Draw *draw) {
 
 const Row convolution_rows[] = {
     {"random shapes", EACH_VARIANT, make, 324, 55},
-    {"digest", DIGESTED, make, 54, .contract_2 = true},
+    {"digest", DIGESTED, make, 54},
     {"convolution", TIMED, make, 3, .shapes = (const Shape[]){{4, 4096, 2048}, {0}}},
     {NULL}};

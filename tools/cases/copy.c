@@ -34,6 +34,6 @@ static bool make(Case *c, Draw *draw) {
 }
 
 const Row copy_rows[] = {{"random shapes", EACH_VARIANT, make, 216, 55},
-                         {"digest", DIGESTED, make, 54, .contract_2 = true},
+                         {"digest", DIGESTED, make, 54},
                          {"copy", TIMED, make, FORMS, .shapes = (const Shape[]){{8192, 4096, 1}, {0}}},
                          {NULL}};

@@ -99,6 +99,6 @@ static bool make_timed(Case *c, Draw *draw) {
 const Row elementwise_rows[] = {
     {"random layouts", EACH_VARIANT, make, 20 * SGB_FUNCTION_COUNT, 10 * SGB_FUNCTION_COUNT + 1},
     {"packed activations", EACH_VARIANT, make_packed, 4 * SGB_FUNCTION_COUNT, 1},
-    {"digest", DIGESTED, make, (VALUES_KINDS + 1) * DIGESTED_FUNCTIONS, .contract_2 = true},
+    {"digest", DIGESTED, make, (VALUES_KINDS + 1) * DIGESTED_FUNCTIONS},
     {"elementwise", TIMED, make_timed, SGB_FUNCTION_COUNT, .shapes = (const Shape[]){{4096, 4096, 1}, {0}}},
     {NULL}};

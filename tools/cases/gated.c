@@ -51,6 +51,6 @@ static bool make(Case *c, Draw *draw) {
 }
 
 const Row gated_rows[] = {{"random shapes", EACH_VARIANT, make, 12 * SORTS, 53},
-                          {"digest", DIGESTED, make, 4 * SORTS, .contract_2 = true},
+                          {"digest", DIGESTED, make, 4 * SORTS},
                           {"gated", TIMED, make, 2, .shapes = (const Shape[]){{8192, 3072, 1}, {0}}},
                           {NULL}};

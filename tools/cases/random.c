@@ -29,6 +29,6 @@ static bool make(Case *c, Draw *draw) {
 
 const Row random_rows[] = {
     {"random lengths", EACH_VARIANT, make, 30 * DISTRIBUTIONS, 41},
-    {"digest", DIGESTED, make, 10 * DISTRIBUTIONS, .contract_2 = true},
+    {"digest", DIGESTED, make, 10 * DISTRIBUTIONS},
     {"random", TIMED, make, DISTRIBUTIONS, .shapes = (const Shape[]){{4096, 4096, 1}, {0}}},
     {NULL}};

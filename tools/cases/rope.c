@@ -62,6 +62,6 @@ static bool make(Case *c, Draw *draw) {
 }
 
 const Row rope_rows[] = {{"random shapes", COMPARED, make, 216, 37},
-                         {"digest", DIGESTED, make, 54, .contract_2 = true},
+                         {"digest", DIGESTED, make, 54},
                          {"rope", TIMED, make, 1, .shapes = (const Shape[]){{8192, 128, 32}, {0}}},
                          {NULL}};

@@ -47,7 +47,7 @@ static void rows_case(Case *c, Sample s) {
     r->out_dtype = s.alike || seed % 2 ? r->dtype : (int32_t)(seed / 2 % 3);
     r->parameter_dtype = s.alike ? r->dtype : (int32_t)(seed / 6 % 3);
     r->epsilon = 1e-5F;
-    if (r->contract == 2 && !backward && r->operation == SGB_ROW_RMS_NORM && !s.timed)
+    if (!backward && r->operation == SGB_ROW_RMS_NORM && !s.timed)
         r->normalized_dtype = (int32_t)(seed / 144 % 3);
     case_describe(c, "operation %d, %d x %d x %d %s, values %d", r->operation, (int)r->rows, (int)r->length,
                   (int)r->inner, type_name(r->dtype), s.values);
@@ -96,11 +96,10 @@ static bool make_random(Case *c, Draw *draw) {
 }
 
 // Lengths lie either side of each power of two, and some take several launches.
-static bool make_on_tree(Case *c, Draw *draw) {
+static bool make_near_powers(Case *c, Draw *draw) {
     uint64_t *random = &draw->random;
     const int lap = draw->index / SORTS, bits = lap < 12 ? lap + 2 : draw->small ? 12 : lap + 4;
     Sample s = of_sort(draw->index);
-    s.sizes.contract = 2;
     s.sizes.squared = !s.backward && s.sizes.operation <= SGB_ROW_MEAN && random_one_in(random, 3);
     s.sizes.length = (1 << bits) + (lap % 3 ? 8 * random_between(random, -1, 1) * (bits > 3)
                                             : random_between(random, -3, 3));
@@ -116,6 +115,35 @@ static bool make_on_tree(Case *c, Draw *draw) {
     return true;
 }
 
+// Without workspace these take the deepest teams and folds.
+static const Sample LONG_SUMS[] = {
+    {{.rows = 2, .length = (1 << 20) + 8, .operation = SGB_ROW_MEAN, .dtype = SGB_BF16},
+     .alike = true,
+     .aligned = true},
+    {{.rows = 2, .length = (1 << 19) + 1, .operation = SGB_ROW_LAYER_NORM}},
+    {{.rows = 1, .length = (1 << 21) - 3, .operation = SGB_ROW_LOG_SOFTMAX, .dtype = SGB_BF16}},
+    {{.rows = 1, .length = 1 << 20, .operation = SGB_ROW_SOFTMAX, .dtype = SGB_F16},
+     true,
+     .alike = true,
+     .aligned = true},
+    {{.rows = 1, .length = 1 << 19, .inner = 64, .operation = SGB_ROW_SUM, .dtype = SGB_BF16},
+     .alike = true,
+     .aligned = true},
+    {{.rows = 3, .length = (1 << 19) + 5, .inner = 17, .operation = SGB_ROW_SUM, .dtype = SGB_F16}},
+    {{.rows = (1 << 22) + 1, .length = 3, .operation = SGB_ROW_LAYER_NORM, .dtype = SGB_BF16}, true},
+    {{.rows = 1, .length = (1 << 20) + 9, .operation = SGB_ROW_RMS_NORM}, true}};
+
+static bool make_long(Case *c, Draw *draw) {
+    Sample s = LONG_SUMS[draw->index];
+    int64_t *longest = s.sizes.rows > s.sizes.length ? &s.sizes.rows : &s.sizes.length;
+    *longest >>= draw->small ? 8 : 0;
+    s.sizes.inner = sgb_max(s.sizes.inner, 1);
+    s.values = VALUES_ORDINARY;
+    s.seed = random_bits(&draw->random);
+    rows_case(c, s);
+    return true;
+}
+
 static bool make_digested(Case *c, Draw *draw) {
     const int i = draw->index;
     Sample s = of_sort(i);
@@ -123,7 +151,6 @@ static bool make_digested(Case *c, Draw *draw) {
     s.sizes.length = i % 5 ? 700 : 7;
     s.sizes.inner = 1 + i % 7 / 5;
     s.values = (Values)(i / SORTS);
-    s.sizes.contract = 2 * draw->row->contract_2;
     s.seed = 37 * (uint64_t)i;
     rows_case(c, s);
     return true;
@@ -144,15 +171,11 @@ static bool make_timed(Case *c, Draw *draw) {
     const int operation = draw->index / 2, backward = draw->index % 2;
     if (!NAMES[operation][backward])
         return false;
-    rows_case(c, (Sample){{.rows = s.m,
-                           .length = s.k,
-                           .inner = s.n,
-                           .operation = operation,
-                           .dtype = SGB_BF16,
-                           .contract = draw->row->option},
-                          backward,
-                          .seed = ALL_BF16,
-                          .timed = true});
+    rows_case(c,
+              (Sample){{.rows = s.m, .length = s.k, .inner = s.n, .operation = operation, .dtype = SGB_BF16},
+                       backward,
+                       .seed = ALL_BF16,
+                       .timed = true});
     c->label = (Label){NAMES[operation][backward],       SGB_BF16, SGB_TIER_SCALAR, s.m, s.k,
                        ((SgbRows *)c->descriptor)->inner};
     c->label.bytes = case_bytes(c);
@@ -162,9 +185,8 @@ static bool make_timed(Case *c, Draw *draw) {
 }
 
 const Row rows_rows[] = {{"random shapes", EACH_VARIANT, make_random, 16 * SORTS, 109},
+                         {"lengths near powers of two", EACH_VARIANT, make_near_powers, 16 * SORTS, 109},
+                         {"very long sums", EACH_VARIANT, make_long, SGB_COUNT(LONG_SUMS), 3},
                          {"digest", DIGESTED, make_digested, SORTS *VALUES_KINDS},
                          {"rows", TIMED, make_timed, 2 * OPERATIONS, .shapes = SHAPES},
-                         {"contract 2", EACH_VARIANT, make_on_tree, 16 * SORTS, 109},
-                         {"digest", DIGESTED, make_digested, SORTS *VALUES_KINDS, .contract_2 = true},
-                         {"rows-2", TIMED, make_timed, 2 * OPERATIONS, .option = 2, .shapes = SHAPES},
                          {NULL}};

@@ -25,6 +25,6 @@ static bool make(Case *c, Draw *draw) {
 }
 
 const Row scan_rows[] = {{"random shapes", COMPARED, make, 162, 29},
-                         {"digest", DIGESTED, make, 27, .contract_2 = true},
+                         {"digest", DIGESTED, make, 27},
                          {"scan", TIMED, make, 1, .shapes = (const Shape[]){{256, 32000, 1}, {0}}},
                          {NULL}};

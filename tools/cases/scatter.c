@@ -45,6 +45,6 @@ static bool make(Case *c, Draw *draw) {
 }
 
 const Row scatter_rows[] = {{"random targets", EACH_VARIANT, make, 270, 61},
-                            {"digest", DIGESTED, make, 45, .contract_2 = true},
+                            {"digest", DIGESTED, make, 45},
                             {"scatter", TIMED, make, 1, .shapes = (const Shape[]){{8192, 4096, 8192}, {0}}},
                             {NULL}};

@@ -96,8 +96,8 @@ static bool make_sample(Case *c, Draw *draw) {
 const Row tokens_rows[] = {
     {"log-probabilities", EACH_VARIANT, make_log_probs, 240, 47},
     {"sampling", COMPARED, make_sample, 240, 47},
-    {"digest", DIGESTED, make_log_probs, 144, .contract_2 = true},
-    {"digest", DIGESTED, make_sample, 144, .contract_2 = true},
+    {"digest", DIGESTED, make_log_probs, 144},
+    {"digest", DIGESTED, make_sample, 144},
     {"tokens", TIMED, make_log_probs, 2, .shapes = (const Shape[]){{1024, 151936, 1}, {2048, 50257, 1}, {0}}},
     {"tokens", TIMED, make_sample, 2, .shapes = (const Shape[]){{16, 151936, 1}, {0}}},
     {NULL}};

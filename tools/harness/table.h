@@ -44,7 +44,6 @@ struct Row {
     const char *force;
     void (*enter_rivals)(Race *race, const Case *c, const Draw *draw); // may be NULL
     void (*host_call)(const Case *c); // if it is set, its time on the host is what is measured
-    bool contract_2;                  // the digest that it is part of
 };
 
 // Each ends with a row that has no name.

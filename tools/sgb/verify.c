@@ -13,9 +13,11 @@ typedef struct {
 } Digest;
 
 enum { TIERS = SGB_TIER_TENSOR + 1 };
+static const uint32_t MATRIX_OPS =
+    SGB_FAMILY_DENSE | SGB_FAMILY_QUANTIZED | SGB_FAMILY_BINARY | SGB_FAMILY_QR | SGB_FAMILY_GROUPED;
 
 typedef struct {
-    Digest digests[SGB_OP_COUNT][2 * TIERS];
+    Digest digests[SGB_OP_COUNT][TIERS];
     Score total;
     int kernels, reached;
 } Results;
@@ -31,13 +33,13 @@ static void print_score(const char *op, const char *name, const Score *score) {
     fflush(stdout);
 }
 
-// Gives how many of its kernels ran. `digests` are by contract, and then by tier.
+// Gives how many of its kernels ran. `digests` are by tier.
 static int verify_op(const Comparison *comparison, const Table *table, Digest *digests, Score *total) {
     Score digested = {0};
     int reached = 0;
     for (const Row *row = table->rows; row->name; row++) {
         if (row->use == DIGESTED) {
-            Digest *digest = &digests[row->contract_2 * TIERS + row->tier];
+            Digest *digest = &digests[row->tier];
             *digest = digest->exists ? *digest : (Digest){true, sgb_hash_start()};
             add_score(&digested, compare_row(comparison, table, row, &digest->hash));
         } else if (row->use != TIMED) {
@@ -96,11 +98,13 @@ static void verify_specialized(Comparison comparison, SgbEngineOptions options, 
     sgb_engine_destroy(engine);
 }
 
-static void print_digests(const Results *results, int first, const char *title, const char *arithmetic) {
+// Users pin whole lines, so each keeps the first word that it was released with.
+static void print_digests(const Results *results, const char *title, uint32_t families,
+                          const char *arithmetic) {
     for (int op = 0; op < SGB_OP_COUNT; op++)
         for (int tier = SGB_TIER_SCALAR; tier < TIERS; tier++) {
-            const Digest *digest = &results->digests[op][first + tier];
-            if (digest->exists)
+            const Digest *digest = &results->digests[op][tier];
+            if (digest->exists && families >> op & 1)
                 printf("%s %s %s%-6s %s\n", title, sgb_ops[op]->name, tier ? "tensor-" : "scalar ",
                        tier ? arithmetic : "", sgb_hash_finish(digest->hash).text);
         }
@@ -132,8 +136,8 @@ int run_verify(const Arguments *arguments) {
         if (total->skipped[i])
             printf("%d skipped because %s\n", total->skipped[i], SKIP_REASONS[i]);
     printf("%s in %.1f s\n", total->differ ? "FAILED" : "passed", sgb_seconds() - start);
-    print_digests(&results, 0, "digest", arithmetic);
-    print_digests(&results, TIERS, "contract-2", arithmetic);
+    print_digests(&results, "digest", MATRIX_OPS, arithmetic);
+    print_digests(&results, "contract-2", ~MATRIX_OPS, arithmetic);
     sgb_engine_destroy(reference);
     sgb_engine_destroy(engine);
     return total->differ ? EXIT_FAILURE : EXIT_SUCCESS;

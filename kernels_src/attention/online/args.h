@@ -1,4 +1,4 @@
-// The arguments of contract 2's attention, and where its sequences, queries and keys lie. The host and the
+// The arguments of attention, and where its sequences, queries and keys lie. The host and the
 // device both compile this file.
 //
 // Queries and keys are counted within their sequence. All that comes from device memory is clamped here, so
@@ -7,10 +7,14 @@
 #define SGB_KERNELS_ATTENTION_ONLINE_ARGS_H
 
 #include "arch/tensor_map.h"
-#include "attention/args.h"
+#include "common/functions.h"
+#include "common/views.h"
 
 // No length, window or position is larger, so that sums of a few stay within 32 bits.
 enum { SGB_LONGEST_SEQUENCE = 1 << 28, SGB_NO_ORIGIN = 1 << 30 };
+
+// The type of a boolean mask, beside the SGB_TYPE_ of an additive one.
+enum { SGB_BOOLEAN = -1 };
 
 // The jobs of the support kernel.
 enum { SGB_APPEND_KEYS, SGB_SCAN_MASK, SGB_PREPARE_BACKWARD };
@@ -150,6 +154,17 @@ typedef struct {
     int32_t end, origin;
     int32_t plain; // the mask hides none of those, and adds nothing to them
 } SgbVisible;
+
+// What the mask's row adds to a key's score: minus infinity if that is masked.
+SGB_INLINE float sgb_mask_value(int type, uint64_t row, int key) {
+    if (type == SGB_BOOLEAN)
+        return *(const unsigned char *)sgb_pointer(row + (uint64_t)key) ? 0.0F : -SGB_INFINITY;
+    const float value = sgb_load(type, row + (uint64_t)key * (uint64_t)sgb_type_size(type));
+    const float lowest = type == SGB_TYPE_F32    ? -0x1.fffffep127F
+                         : type == SGB_TYPE_BF16 ? -0x1.fep127F
+                                                 : -65504.0F;
+    return value <= lowest ? -SGB_INFINITY : value + 0.0F;
+}
 
 // Older models pad with an additive -1e4 or -1e9, which must not move the origin.
 #define SGB_PADDING_LIMIT (-8192.0F)

@@ -1,4 +1,4 @@
-// The backward pass of contract 2's attention on Hopper. A block keeps 128 rows of two tensors and streams
+// The backward pass of attention on Hopper. A block keeps 128 rows of two tensors and streams
 // the other two past them. The first blocks are OF_KEYS: they keep k and v against q and dout, for dk and dv.
 // The rest do the reverse, for dq. Wide dk and dv do not fit in registers together, and get a block each.
 #include "attention/online/hopper.cuh"

@@ -1,4 +1,4 @@
-// The forward pass of contract 2's attention for a few rows on many keys, on any GPU from sm_80. A block
+// The forward pass of attention for a few rows on many keys, on any GPU from sm_80. A block
 // keeps 16 rows. It takes no dropout, and all rows are on 16 bytes.
 //
 // K and V arrive in tiles of STEP keys and one atom of 64 columns. The warps form a pipeline: two load,

@@ -1,4 +1,4 @@
-// The gradients of the keys and values under contract 2. A block keeps ROWS keys and values, and streams q
+// The gradients of the keys and values. A block keeps ROWS keys and values, and streams q
 // and dout past them, one head after another. A step never crosses the start of a run.
 #include "attention/online/tiles.cuh"
 

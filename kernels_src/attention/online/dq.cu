@@ -1,4 +1,4 @@
-// The gradients of the queries and of the bias under contract 2. A block keeps ROWS rows of q and dout, and
+// The gradients of the queries and of the bias. A block keeps ROWS rows of q and dout, and
 // streams their keys and values past them.
 #include "attention/online/tiles.cuh"
 

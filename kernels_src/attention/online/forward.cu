@@ -1,4 +1,4 @@
-// The forward pass of contract 2's attention, on any GPU from sm_80. A block keeps ROWS queries and makes one
+// The forward pass of attention, on any GPU from sm_80. A block keeps ROWS queries and makes one
 // pass over their keys. Under split-K it takes one segment, and leaves the merge to the support kernel.
 //
 // A block of keys arrives as PARTS tiles of K and then PARTS tiles of V, through two stages.

@@ -1,4 +1,4 @@
-// The forward pass of contract 2's attention on Hopper, in persistent blocks. The warpgroups take turns at
+// The forward pass of attention on Hopper, in persistent blocks. The warpgroups take turns at
 // the tensor cores, and in each, a block's softmax runs beside the GEMM with the values of the block before.
 #include "attention/online/hopper.cuh"
 #include "attention/online/softmax.cuh"

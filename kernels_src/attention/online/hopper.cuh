@@ -1,4 +1,4 @@
-// What the wgmma kernels of contract 2's attention share. Warpgroups take 64 kept rows each, and one more
+// What the wgmma kernels of attention share. Warpgroups take 64 kept rows each, and one more
 // has TMA fill the stages. They take no mask, dropout or change to the scores, and all rows are on 16 bytes.
 //
 // A tile is atoms of 64 columns, `gap` bytes apart, whose rows are 128 swizzled bytes.

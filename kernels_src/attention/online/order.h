@@ -1,4 +1,4 @@
-// The arithmetic of contract 2's attention, which docs/ops/attention-2.md states. The host and the device
+// The arithmetic of attention, which docs/ops/attention-2.md states. The host and the device
 // both compile this file.
 #ifndef SGB_KERNELS_ATTENTION_ONLINE_ORDER_H
 #define SGB_KERNELS_ATTENTION_ONLINE_ORDER_H

@@ -1,4 +1,4 @@
-// The jobs of contract 2's attention in which a warp takes one row, or a few.
+// The jobs of attention in which a warp takes one row, or a few.
 #include "arch/ptx.cuh"
 #include "attention/online/order.h"
 

@@ -1,4 +1,4 @@
-// How the kernels of contract 2's attention find their rows and load their tiles.
+// How the kernels of attention find their rows and load their tiles.
 #pragma once
 
 #include "attention/online/order.h"

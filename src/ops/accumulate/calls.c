@@ -24,7 +24,7 @@ static int32_t check(const SgbAccumulate *a, bool finishes, SgbAccumulateArgs *a
                                                        "grads[8]", "grads[9]", "grads[10]", "grads[11]"};
     SGB_TRY(sgb_check_choice("tensors", a->tensors, 0, SGB_MOST_SUMMED, "from 0 to SGB_ACCUMULATE_TENSORS"));
     SGB_TRY(check_resolution(a->resolution));
-    outline->guarantee = sgb_contract_2_order();
+    outline->guarantee = sgb_fixed_order(SGB_TIER_SCALAR, SGB_F32);
     outline->guarantee.accumulator_dtype = SGB_I64;
     *args = (SgbAccumulateArgs){.bounds = a->bounds,
                                 .count = a->tensors,

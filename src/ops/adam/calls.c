@@ -11,7 +11,7 @@ static int32_t check(const void *descriptor, void *problem, SgbOutline *outline)
     SgbAdamArgs *args = problem;
     SGB_TRY(sgb_check_dtype("dtype", a->dtype));
     SGB_TRY(sgb_check_not_negative("count", a->count));
-    outline->guarantee = sgb_contract_2_order();
+    outline->guarantee = sgb_fixed_order(SGB_TIER_SCALAR, SGB_F32);
     *args = (SgbAdamArgs){{a->grad, a->parameter, a->mean, a->square, a->peak},
                           a->count,
                           a->dtype,

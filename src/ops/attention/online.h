@@ -1,4 +1,4 @@
-// Contract 2's attention, whose softmax is online: it makes one pass over the keys.
+// What the files of the attention op share. Its softmax is online: it makes one pass over the keys.
 #ifndef SGB_OPS_ATTENTION_ONLINE_H
 #define SGB_OPS_ATTENTION_ONLINE_H
 
@@ -6,20 +6,20 @@
 #include "runtime/operation.h"
 #include "sgemm_bi/attention.h"
 
-// Its variants and its slots follow contract 1's.
-enum { SGB_FIRST_ONLINE_VARIANT = 6, SGB_FIRST_ONLINE_SLOT = 37 };
+typedef struct {
+    SgbOnlineArgs args; // without the workspace
+    bool backward;
+} SgbOnlineProblem;
 
-extern const SgbKernelTable sgb_online_kernels; // numbered from 0
+extern const SgbKernelTable sgb_online_kernels;
 
-// For a descriptor whose numbers that contract 1 also has are checked, and have their defaults. A problem is
-// an SgbOnlineArgs without the workspace.
-int32_t sgb_check_online(const SgbAttention *a, bool backward, SgbOnlineArgs *args, SgbOutline *outline);
+int32_t sgb_check_online(SgbAttention given, bool backward, SgbOnlineProblem *problem, SgbOutline *outline);
 
 int32_t sgb_cpu_online(const SgbCpu *cpu, const SgbOnlineArgs *args);
 int32_t sgb_cpu_online_backward(const SgbCpu *cpu, const SgbOnlineArgs *args);
 
-int32_t sgb_choose_online(SgbPlanner *planner, const SgbOnlineArgs *args, bool backward, void *choice);
-void sgb_emit_online(SgbSink *sink, const SgbOnlineArgs *args, bool backward, const void *choice);
+int32_t sgb_choose_online(SgbPlanner *planner, const void *problem, void *choice);
+void sgb_emit_online(SgbSink *sink, const void *problem, const void *choice);
 
 // Of the arrays with an entry for each query of each head.
 static inline int64_t sgb_online_rows(const SgbOnlineArgs *args) {

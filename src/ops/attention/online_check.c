@@ -1,8 +1,46 @@
-// The checks of what only contract 2's attention takes.
+// Checks a descriptor of attention, and turns it into the kernels' arguments.
 #include "ops/attention/online.h"
 #include "ops/attention/tensors.h"
 
-static int32_t check_numbers(const SgbAttention *a) {
+// It also fills in their defaults.
+static int32_t check_shapes(SgbAttention *a) {
+    const struct {
+        const char *name;
+        int64_t value;
+    } sizes[] = {{"batch", a->batch},     {"heads", a->heads}, {"key_heads", a->key_heads},
+                 {"queries", a->queries}, {"keys", a->keys},   {"value_depth", a->value_depth}};
+    for (size_t i = 0; i < SGB_COUNT(sizes); i++)
+        SGB_TRY(sgb_check_not_negative(sizes[i].name, sizes[i].value));
+    SGB_TRY(sgb_check_contract(a->contract));
+    SGB_TRY(sgb_check_dtype("dtype", a->dtype));
+    SGB_TRY(sgb_check_dtype("mask_dtype", a->mask_dtype));
+    SGB_TRY(sgb_check_tier(a->tier, a->dtype));
+    SGB_TRY(sgb_check_choice("causal", a->causal, 0, 1, "a truth value"));
+    SGB_TRY(sgb_check_choice("mask_kind", a->mask_kind, SGB_MASK_NONE, SGB_MASK_ADDITIVE, "an SGB_MASK_"));
+    a->key_heads = a->key_heads ? a->key_heads : a->heads;
+    a->value_depth = a->value_depth ? a->value_depth : a->depth;
+    if (a->mask.base && a->mask_kind == SGB_MASK_NONE)
+        return sgb_fail(SGB_ERR_INVALID_ARG,
+                        "the mask is at 0x%" PRIx64 ", but mask_kind is SGB_MASK_NONE (0)", a->mask.base);
+    if (a->key_heads && (a->heads == 0 || a->heads % a->key_heads))
+        return sgb_fail(SGB_ERR_INVALID_ARG,
+                        "heads is %" PRId64 ", not a positive multiple of key_heads, %" PRId64, a->heads,
+                        a->key_heads);
+    if (a->depth < 1 || sgb_max(a->depth, a->value_depth) > SGB_ATTENTION_MAX_DEPTH)
+        return sgb_fail(a->depth < 1 ? SGB_ERR_INVALID_ARG : SGB_ERR_UNCOVERED,
+                        "the depths are %" PRId64 " and %" PRId64 ", and attention covers 1 to %d", a->depth,
+                        a->value_depth, SGB_ATTENTION_MAX_DEPTH);
+    const int64_t heads = sgb_times(sgb_max(a->batch, 1), sgb_max(a->heads, 1));
+    if (sgb_times(heads, sgb_max(sgb_max(a->queries, a->keys / 16 + 1), 1)) > SGB_MAX_UNITS ||
+        sgb_plus(a->queries, a->keys) > SGB_MAX_UNITS)
+        return sgb_fail(SGB_ERR_UNCOVERED,
+                        "%" PRId64 " x %" PRId64 " heads of %" PRId64 " queries and %" PRId64
+                        " keys are more than one call covers",
+                        a->batch, a->heads, a->queries, a->keys);
+    return SGB_OK;
+}
+
+static int32_t check_options(const SgbAttention *a) {
     const struct {
         const char *name;
         int64_t value;
@@ -123,14 +161,29 @@ static int32_t place_arrays(const SgbAttention *a, bool backward, const SgbOnlin
         outline, sgb_optional_vector(backward ? "dsinks" : "lse", backward ? a->dsinks : a->lse, 4, rows));
 }
 
-int32_t sgb_check_online(const SgbAttention *a, bool backward, SgbOnlineArgs *args, SgbOutline *outline) {
-    SGB_TRY(check_numbers(a));
-    SGB_TRY(check_combination(a, backward));
-    const int64_t unlimited = SGB_NO_ORIGIN / 2;
-    if (a->causal_offset < -SGB_LONGEST_SEQUENCE || a->causal_offset > SGB_LONGEST_SEQUENCE)
+// An offset that only hides keys means the same from the longest sequence on, so there it may be any number.
+static int32_t check_diagonal(SgbAttention *a) {
+    const int64_t near = sgb_max(sgb_min(a->causal_offset, SGB_LONGEST_SEQUENCE), -SGB_LONGEST_SEQUENCE);
+    if (near != a->causal_offset &&
+        (a->window || a->lookahead || a->alibi_slopes || sgb_to_bits(a->dropout) << 1))
         return sgb_fail(SGB_ERR_UNCOVERED,
-                        "causal_offset is %" PRId64 ", and attention covers up to %d either way",
+                        "causal_offset is %" PRId64
+                        ", and with a window, ALiBi or dropout attention covers up to %d either way",
                         a->causal_offset, SGB_LONGEST_SEQUENCE);
+    a->causal_offset = near;
+    return SGB_OK;
+}
+
+int32_t sgb_check_online(SgbAttention given, bool backward, SgbOnlineProblem *problem, SgbOutline *outline) {
+    SgbAttention *a = &given;
+    SgbOnlineArgs *args = &problem->args;
+    SGB_TRY(check_shapes(a));
+    SGB_TRY(check_options(a));
+    SGB_TRY(check_combination(a, backward));
+    SGB_TRY(check_diagonal(a));
+    problem->backward = backward;
+    outline->guarantee = sgb_fixed_order(a->tier, a->dtype);
+    const int64_t unlimited = SGB_NO_ORIGIN / 2;
     const bool moderate = fabsf(a->scale) >= 0x1p-40F && fabsf(a->scale) <= 0x1p40F;
     *args = (SgbOnlineArgs){.statistics = a->statistics,
                             .lse = a->lse,

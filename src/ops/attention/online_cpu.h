@@ -1,4 +1,4 @@
-// What the CPU's two passes of contract 2's attention share. A task takes a strip of rows or keys of one KV
+// What the CPU's two passes of attention share. A task takes a strip of rows or keys of one KV
 // head, copies its operands into dense tiles, and multiplies them with the dense op's vectorised chains.
 #ifndef SGB_OPS_ATTENTION_ONLINE_CPU_H
 #define SGB_OPS_ATTENTION_ONLINE_CPU_H

@@ -1,4 +1,4 @@
-// The backward pass of contract 2's attention on a CPU.
+// The backward pass of attention on a CPU.
 #include <stdlib.h>
 
 #include "base/interrupt.h"
@@ -12,7 +12,7 @@ static void prepare_row(const void *problem, int64_t index) {
     const SgbOnlineArgs *args = problem;
     const SgbSequence s = sgb_sequence(args, (int)(index / args->queries / args->heads));
     const SgbRow row = {(int)(index / args->queries % args->heads), (int)(index % args->queries)};
-    float terms[SGB_ATTENTION_2_MAX_DEPTH] = {0};
+    float terms[SGB_ATTENTION_MAX_DEPTH] = {0};
     if (row.query >= s.queries)
         return;
     for (int j = 0; j < args->v_head_dim; j++) {
@@ -20,7 +20,7 @@ static void prepare_row(const void *problem, int64_t index) {
         terms[j] = sgb_load(args->type, sgb_row_address(&args->out, &s, row) + byte) *
                    sgb_load(args->type, sgb_row_address(&args->dout, &s, row) + byte);
     }
-    for (int half = SGB_ATTENTION_2_MAX_DEPTH / 2; half; half /= 2)
+    for (int half = SGB_ATTENTION_MAX_DEPTH / 2; half; half /= 2)
         for (int j = 0; j < half; j++)
             terms[j] += terms[j + half];
     *facts_of(args, &s, row) = sgb_query_facts(args, &s, row, terms[0] + 0.0F);
@@ -147,8 +147,8 @@ static int32_t backward(const SgbCpu *cpu, SgbOnlineJob *job) {
     if (!facts)
         return SGB_ERR_NO_MEMORY;
     args->facts = (uintptr_t)facts;
-    sgb_cpu_for(cpu, (int64_t)args->batch * args->heads * args->queries, SGB_ATTENTION_2_MAX_DEPTH,
-                prepare_row, args);
+    sgb_cpu_for(cpu, (int64_t)args->batch * args->heads * args->queries, SGB_ATTENTION_MAX_DEPTH, prepare_row,
+                args);
     sgb_for_each_strip(cpu, job, true, key_gradients_for(cpu));
     sgb_for_each_strip(cpu, job, false, query_gradients_for(cpu));
     free(facts);

@@ -1,4 +1,4 @@
-// The forward pass of contract 2's attention on a CPU.
+// The forward pass of attention on a CPU.
 #include "base/interrupt.h"
 #include "ops/attention/online_cpu.h"
 

@@ -91,11 +91,10 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
         [SGB_ONLINE_WGMMA] = {{"forward", "attention/online/forward_wgmma.cu"},
                               {"backward", "attention/online/backward_wgmma.cu"}},
         [SGB_ONLINE_DECODING] = {{"decode", "attention/online/decode.cu"}}};
-    const bool merges = SGB_FIRST_ONLINE_SLOT + slot == SGB_ONLINE_MERGE_SLOT;
-    sgb_start_spec(spec, SGB_FAMILY_ATTENTION, SGB_FIRST_ONLINE_SLOT + slot,
-                   merges ? "online_merge" : "online_rows",
+    const bool merges = slot == SGB_ONLINE_MERGE_SLOT;
+    sgb_start_spec(spec, SGB_FAMILY_ATTENTION, slot, merges ? "online_merge" : "online_rows",
                    merges ? "attention/online/merge.cu" : "attention/online/rows.cu");
-    spec->info.threads = merges ? SGB_ATTENTION_2_MAX_DEPTH : 32 * SGB_ONLINE_ROW_WARPS;
+    spec->info.threads = merges ? SGB_ATTENTION_MAX_DEPTH : 32 * SGB_ONLINE_ROW_WARPS;
     sgb_define(spec, "PLAIN_POINTERS", 1);
     if (spec->slot <= SGB_ONLINE_MERGE_SLOT)
         return true;

@@ -1,11 +1,11 @@
-// The variants of contract 2's attention.
+// The variants of attention.
 #ifndef SGB_OPS_ATTENTION_ONLINE_KERNELS_H
 #define SGB_OPS_ATTENTION_ONLINE_KERNELS_H
 
 #include "ops/attention/online.h"
 
 typedef enum { SGB_ONLINE_FORWARD, SGB_ONLINE_DQ, SGB_ONLINE_DKV, SGB_ONLINE_PASSES } SgbOnlinePass;
-enum { SGB_ONLINE_ROWS_SLOT = SGB_FIRST_ONLINE_SLOT, SGB_ONLINE_MERGE_SLOT };
+enum { SGB_ONLINE_ROWS_SLOT, SGB_ONLINE_MERGE_SLOT };
 enum { SGB_ONLINE_ROW_WARPS = 4 }; // in a block of the support kernel
 
 typedef struct {

@@ -1,4 +1,4 @@
-// Picks the kernels of contract 2's attention, and launches them.
+// Picks the kernels of attention, and launches them.
 #include "ops/attention/online_kernels.h"
 #include "ops/attention/tensors.h"
 
@@ -134,7 +134,10 @@ static bool suits(const SgbPlanner *planner, const SgbOnlineArgs *args, bool bac
 }
 
 // Takes the narrowest variant that holds a row. A wider one will do if its blocks have as many keys.
-int32_t sgb_choose_online(SgbPlanner *planner, const SgbOnlineArgs *args, bool backward, void *choice) {
+int32_t sgb_choose_online(SgbPlanner *planner, const void *problem, void *choice) {
+    const SgbOnlineProblem *p = problem;
+    const SgbOnlineArgs *args = &p->args;
+    const bool backward = p->backward;
     const int width = (int)sgb_max(args->head_dim, args->v_head_dim);
     Choice *chosen = choice;
     *chosen = (Choice){0};
@@ -143,11 +146,11 @@ int32_t sgb_choose_online(SgbPlanner *planner, const SgbOnlineArgs *args, bool b
     for (const SgbOnlineVariant *v = sgb_online_variants; v->name && !chosen->variant; v++)
         if ((v->tier == SGB_TIER_TENSOR) == args->on_tensor_cores && v->head_dim >= width &&
             sgb_online_block(v->head_dim) == sgb_online_block(width) &&
-            sgb_force_allows(&planner->force, SGB_FIRST_ONLINE_VARIANT + (int)(v - sgb_online_variants)) &&
+            sgb_force_allows(&planner->force, (int)(v - sgb_online_variants)) &&
             suits(planner, args, backward, v))
             chosen->variant = v;
     if (!chosen->variant)
-        return sgb_uncovered(&planner->force, "this attention of contract 2, with a head_dim of %d", width);
+        return sgb_uncovered(&planner->force, "this attention, with a head_dim of %d", width);
     if (backward)
         chosen->facts = sgb_reserve(planner, sgb_online_rows(args) * (int64_t)sizeof(SgbQueryFacts));
     else if (chosen->variant->kind != SGB_ONLINE_WGMMA)
@@ -239,9 +242,11 @@ static void emit_wgmma(SgbSink *sink, const SgbOnlineArgs *args, const SgbOnline
               backward ? key_blocks + count_tiles(args, v, pass) : count_persistent(sink->device, args, v));
 }
 
-void sgb_emit_online(SgbSink *sink, const SgbOnlineArgs *problem, bool backward, const void *choice) {
+void sgb_emit_online(SgbSink *sink, const void *problem, const void *choice) {
+    const SgbOnlineProblem *p = problem;
+    const bool backward = p->backward;
     const Choice *chosen = choice;
-    SgbOnlineArgs args = *problem;
+    SgbOnlineArgs args = p->args;
     const SgbOnlineVariant *v = chosen->variant;
     const int64_t heads = (int64_t)args.batch * args.heads;
     args.mask_ranges = chosen->mask_ranges;

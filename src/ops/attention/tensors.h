@@ -2,7 +2,7 @@
 #ifndef SGB_OPS_ATTENTION_TENSORS_H
 #define SGB_OPS_ATTENTION_TENSORS_H
 
-#include "attention/args.h"
+#include "common/views.h"
 #include "runtime/outline.h"
 #include "sgemm_bi/attention.h"
 

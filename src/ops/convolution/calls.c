@@ -64,7 +64,7 @@ static int32_t check(const void *descriptor, void *problem, SgbOutline *outline)
     const SgbRegion regions[] = {sgb_matrix_region("maps", c->maps, size, c->batch, map, map),
                                  sgb_matrix_region("images", c->images, size, c->batch, image, image),
                                  sgb_matrix_region("weight", c->weight, size, 1, weights, weights)};
-    outline->guarantee = sgb_contract_2_order();
+    outline->guarantee = sgb_fixed_order(SGB_TIER_SCALAR, SGB_F32);
     for (int i = 0; i < (int)SGB_COUNT(regions); i++)
         SGB_TRY((i == c->result ? sgb_writes : sgb_reads)(outline, regions[i]));
     return sgb_reads(

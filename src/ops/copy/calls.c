@@ -16,7 +16,7 @@ static int32_t check(const void *descriptor, void *problem, SgbOutline *outline)
     SGB_TRY(sgb_check_not_negative("x_rows", c->x_rows));
     if (c->indices && !c->x_rows)
         return sgb_fail(SGB_ERR_INVALID_ARG, "x_rows is 0, but indices need it");
-    outline->guarantee = sgb_contract_2_order();
+    outline->guarantee = sgb_fixed_order(SGB_TIER_SCALAR, SGB_F32);
     *args = (SgbCopyArgs){
         c->out,   c->x,   c->indices, c->rows,      c->length, c->x && !c->x_rows ? c->rows : c->x_rows,
         c->ldout, c->ldx, c->dtype,   c->out_dtype, c->value};

@@ -78,7 +78,7 @@ static int32_t check(const void *descriptor, void *problem, SgbOutline *outline)
     }
     int order[SGB_MAX_RANK] = {0};
     const int rank = sort_dimensions(e, order);
-    outline->guarantee = sgb_contract_2_order();
+    outline->guarantee = sgb_fixed_order(SGB_TIER_SCALAR, SGB_F32);
     *args = (SgbElementwiseArgs){.sizes = {1}, .function = e->function, .p = e->p, .q = e->q, .r = e->r};
     for (int i = 0; i < SGB_MOST_TENSORS; i++) {
         const SgbOperand *t = tensors[i];

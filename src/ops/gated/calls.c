@@ -21,7 +21,7 @@ static int32_t check(SgbGated g, bool backward, SgbGatedArgs *args, SgbOutline *
         return sgb_fail(SGB_ERR_INVALID_ARG, "%s", "dup needs up");
     const int size = sgb_type_size(g.dtype);
     const int64_t ups = g.up ? g.rows : 0, ld = g.rows > 1 ? g.ld : g.length;
-    outline->guarantee = sgb_contract_2_order();
+    outline->guarantee = sgb_fixed_order(SGB_TIER_SCALAR, SGB_F32);
     *args = (SgbGatedArgs){
         backward ? g.dgate : g.out, g.gate,       g.up,   backward ? g.grad : 0, g.dup, g.rows, g.length, ld,
         backward ? ld : g.length,   g.activation, g.dtype};

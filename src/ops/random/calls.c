@@ -33,7 +33,7 @@ static int32_t check(const void *descriptor, void *problem, SgbOutline *outline)
                        : sgb_check_dtype("dtype", r->dtype));
     SGB_TRY(sgb_check_not_negative("count", r->count));
     SGB_TRY(check_parameters(r));
-    outline->guarantee = sgb_contract_2_order();
+    outline->guarantee = sgb_fixed_order(SGB_TIER_SCALAR, SGB_F32);
     const uint64_t range = truths ? (uint64_t)(r->p * 0x1p32F) : (uint64_t)r->most - (uint64_t)r->least + 1;
     *(SgbRandomArgs *)problem = (SgbRandomArgs){
         r->out, r->seed, r->count, (uint64_t)r->least, range, r->distribution, r->dtype, r->p, r->q};

@@ -49,7 +49,7 @@ static int32_t check(SgbRope r, bool backward, SgbRopeArgs *args, SgbOutline *ou
                                       {"sin", &r.sin, &args->sin, tables, r.rotary_dim, table_size},
                                       {"q_out", &r.q_out, &args->out[0], queries, r.head_dim, out_size, true},
                                       {"k_out", &r.k_out, &args->out[1], keys, r.head_dim, out_size, true}};
-    outline->guarantee = sgb_contract_2_order();
+    outline->guarantee = sgb_fixed_order(SGB_TIER_SCALAR, SGB_F32);
     *args = (SgbRopeArgs){.batch = (int32_t)r.batch,
                           (int32_t)r.heads,
                           (int32_t)r.head_dim,

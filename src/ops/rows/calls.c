@@ -12,13 +12,12 @@ static int32_t check_numbers(SgbRows *r, bool backward) {
     SGB_TRY(sgb_check_dtype("dtype", r->dtype));
     SGB_TRY(sgb_check_dtype("out_dtype", r->out_dtype));
     SGB_TRY(sgb_check_dtype("parameter_dtype", r->parameter_dtype));
-    SGB_TRY(sgb_check_choice("contract", r->contract, 0, 2, "1 or 2"));
-    const bool may_square = r->contract == 2 && !backward && r->operation <= SGB_ROW_MEAN;
-    SGB_TRY(sgb_check_choice("squared", r->squared, 0, may_square,
-                             "0, or 1 for a forward sum or mean of contract 2"));
-    const bool may_round = r->contract == 2 && !backward && r->operation == SGB_ROW_RMS_NORM;
+    SGB_TRY(sgb_check_contract(r->contract));
+    const bool may_square = !backward && r->operation <= SGB_ROW_MEAN;
+    SGB_TRY(sgb_check_choice("squared", r->squared, 0, may_square, "0, or 1 for a forward sum or mean"));
+    const bool may_round = !backward && r->operation == SGB_ROW_RMS_NORM;
     SGB_TRY(sgb_check_choice("normalized_dtype", r->normalized_dtype, SGB_F32, may_round ? SGB_F16 : SGB_F32,
-                             "SGB_F32, or a 16-bit type for a forward RMS norm of contract 2"));
+                             "SGB_F32, or a 16-bit type for a forward RMS norm"));
     SGB_TRY(sgb_check_reserved(r->reserved | r->reserved_2));
     SGB_TRY(sgb_check_not_negative("rows", r->rows));
     SGB_TRY(sgb_check_not_negative("length", r->length));
@@ -67,14 +66,14 @@ static SgbRowArgs args_of(const SgbRows *r) {
 static int32_t check_forward(const void *given, void *problem, SgbOutline *outline) {
     SgbRows r = *(const SgbRows *)given;
     SGB_TRY(check_numbers(&r, false));
-    outline->guarantee = r.contract == 2 ? sgb_contract_2_order() : sgb_fixed_order(SGB_TIER_SCALAR, r.dtype);
+    outline->guarantee = sgb_fixed_order(SGB_TIER_SCALAR, SGB_F32);
     SGB_TRY(sgb_reads(outline, whole("x", r.x, r.dtype, r.rows, sgb_times(r.length, r.inner))));
     SGB_TRY(sgb_reads(outline, parameter(&r, "weight", r.weight)));
     SGB_TRY(sgb_reads(outline, parameter(&r, "bias", r.bias)));
     SGB_TRY(sgb_writes(
         outline, whole("out", r.out, r.out_dtype, r.rows, r.operation <= SGB_ROW_MEAN ? r.inner : r.length)));
     SGB_TRY(sgb_writes(outline, sgb_optional_vector("mean", r.mean, 4, r.rows)));
-    *(SgbRowProblem *)problem = (SgbRowProblem){{args_of(&r)}, 1, r.contract == 2, r.squared};
+    *(SgbRowProblem *)problem = (SgbRowProblem){{args_of(&r)}, 1, r.squared};
     return sgb_writes(outline, sgb_optional_vector("rstd", r.rstd, 4, r.rows));
 }
 
@@ -82,7 +81,7 @@ static int32_t check_backward(const void *given, void *problem, SgbOutline *outl
     SgbRows r = *(const SgbRows *)given;
     SgbRowProblem *p = problem;
     SGB_TRY(check_numbers(&r, true));
-    outline->guarantee = r.contract == 2 ? sgb_contract_2_order() : sgb_fixed_order(SGB_TIER_SCALAR, r.dtype);
+    outline->guarantee = sgb_fixed_order(SGB_TIER_SCALAR, SGB_F32);
     const bool spreads = r.operation <= SGB_ROW_MEAN, norm = sgb_row_is_norm(r.operation);
     SGB_TRY(sgb_reads(outline, whole("x", r.x, r.dtype, r.rows, spreads ? 0 : r.length)));
     SGB_TRY(sgb_reads(outline, whole("grad", r.grad, r.dtype, r.rows, spreads ? 1 : r.length)));
@@ -98,7 +97,7 @@ static int32_t check_backward(const void *given, void *problem, SgbOutline *outl
     args.x = spreads ? 0 : r.x;
     args.grad = r.grad;
     args.bias = 0;
-    *p = (SgbRowProblem){{args}, r.out && r.rows, r.contract == 2 && !spreads};
+    *p = (SgbRowProblem){{args}, r.out && r.rows};
     const SgbRowArgs down = {
         r.dweight,           r.x,     r.grad,           0, 0, r.mean, r.rstd, 1, r.rows, r.length,
         SGB_WEIGHT_GRADIENT, r.dtype, r.parameter_dtype};

@@ -1,4 +1,4 @@
-// Contract 2's row operations on the CPU. A task folds runs of a row, or of some columns of its inner
+// The row operations on the CPU. A task folds runs of a row, or of some columns of its inner
 // dimension. Padding is left out, since it could change only the sign of a zero, which the total loses.
 #include "base/interrupt.h"
 #include "cpu/runs.h"
@@ -62,19 +62,19 @@ static inline void term_loop(int operation, int pass, int squared, const SgbRowS
     const SgbRowState low = states[0], high = states[1];
     const int both = e[1].count, count = e[0].count;
     for (int i = 0; i < both; i++)
-        terms[i] = sgb_tree_join(
+        terms[i] = sgb_row_join(
             sgb_row_finds_maximum(operation, pass),
-            sgb_tree_term(operation, pass, squared, &low, element_at(operation, false, e, i)),
-            sgb_tree_term(operation, pass, squared, &high, element_at(operation, false, e + 1, i)));
+            sgb_row_term(operation, pass, squared, &low, element_at(operation, false, e, i)),
+            sgb_row_term(operation, pass, squared, &high, element_at(operation, false, e + 1, i)));
     for (int i = both; i < count; i++)
-        terms[i] = sgb_tree_term(operation, pass, squared, &low, element_at(operation, false, e, i));
+        terms[i] = sgb_row_term(operation, pass, squared, &low, element_at(operation, false, e, i));
 }
 
 static inline void result_loop(int operation, int type, const SgbRowArgs *args, SgbRowState state,
                                const Elements *e, int count, float *restrict results) {
     for (int i = 0; i < count; i++)
-        results[i] = sgb_tree_result(operation, type, args, &state, element_at(operation, true, e, i),
-                                     e->runs[BIAS][i]);
+        results[i] = sgb_row_result(operation, type, args, &state, element_at(operation, true, e, i),
+                                    e->runs[BIAS][i]);
 }
 
 // Each gets its own copy of those loops, with constants that let them be vectorised.
@@ -88,7 +88,7 @@ static inline void find_terms(int operation, int pass, int squared, const SgbRow
                               const Elements e[2], float *restrict terms) {
 #define TERMS(OPERATION)                                                                                     \
     SGB_UNROLL for (int each = 0; each < 3; each++) if (operation == (OPERATION) && pass == each &&          \
-                                                        each < sgb_tree_passes(OPERATION))                   \
+                                                        each < sgb_row_passes(OPERATION))                    \
         term_loop(OPERATION, each, squared, states, e, terms);
     EACH_WITH_RESULTS(TERMS)
     TERMS(SGB_SUM)
@@ -109,7 +109,7 @@ static inline void find_results(const SgbRowArgs *args, SgbRowState state, const
 
 static inline void join(int maximum, const float *restrict terms, int count, float *restrict sums) {
     for (int i = 0; i < count; i++)
-        sums[i] = sgb_tree_join(maximum, sums[i], terms[i]);
+        sums[i] = sgb_row_join(maximum, sums[i], terms[i]);
 }
 
 // For runs of any lengths. It gives the longer one's.
@@ -201,7 +201,7 @@ static inline int fold_runs(const Job *job, int pass, Strip strip, SgbRowState s
 // Leaves each column's total in `sums`.
 static inline void fold_classes(int maximum, const Job *job, int columns, int count, float *sums) {
     enum { FEW = 16 };
-    sgb_fill_run(sgb_tree_padding(maximum), job->classes * columns - count, sums + count);
+    sgb_fill_run(sgb_row_padding(maximum), job->classes * columns - count, sums + count);
     int half = job->classes * columns / 2;
     for (; half >= (columns > 1 ? columns : 2 * FEW); half /= 2)
         join(maximum, sums + half, half, sums);
@@ -217,8 +217,8 @@ static inline void end_pass(const Job *job, int pass, Strip strip, int count, fl
     const int ending = job->operation == SGB_WEIGHT_GRADIENT ? SGB_SUM : args->operation;
     fold_classes(sgb_row_finds_maximum(job->operation, pass), job, strip.columns, count, sums);
     for (int i = 0; i < strip.columns; i++) {
-        sgb_tree_end_pass(ending, pass, args, sums[i], state);
-        if (pass + 1 == sgb_tree_passes(job->operation))
+        sgb_row_end_pass(ending, pass, args, sums[i], state);
+        if (pass + 1 == sgb_row_passes(job->operation))
             sgb_row_store_once(ending, args, strip.row * args->inner + strip.first + i, state);
     }
 }
@@ -247,7 +247,7 @@ static void run_task(const void *problem, int64_t task) {
     SGB_CPU_ALIGNED float values[RUN];
     Elements e[2];
 #pragma GCC unroll 1
-    for (int pass = 0; pass < sgb_tree_passes(job->operation); pass++)
+    for (int pass = 0; pass < sgb_row_passes(job->operation); pass++)
         end_pass(job, pass, strip, fold_runs(job, pass, strip, state, 0, e, values), values, &state);
     if (!reduces)
         write_results(job, strip, state, e, values);
@@ -304,7 +304,25 @@ static void choose_runs(Job *job, int64_t most_columns) {
     }
 }
 
-void sgb_cpu_tree(const SgbCpu *cpu, const SgbRowProblem *p) {
+// A row of the gradient of a sum or a mean.
+static void spread_row(const void *problem, int64_t row) {
+    const SgbRowArgs *args = problem;
+    const SgbRowState state = sgb_row_start(args->operation, args, row);
+    const int64_t size = sgb_type_size(args->out_type);
+    SGB_CPU_ALIGNED float values[SGB_CPU_RUN];
+    sgb_fill_run(sgb_row_result(args->operation, SGB_TYPE_F32, args, &state, (SgbRowElement){0}, 0),
+                 (int)sgb_min(args->length, SGB_CPU_RUN), values);
+    for (int64_t column = 0; column < args->length; column += SGB_CPU_RUN)
+        sgb_store_run(args->out_type, args->out + (uint64_t)((row * args->length + column) * size), size,
+                      (int)sgb_min(args->length - column, SGB_CPU_RUN), values);
+}
+
+int32_t sgb_cpu_rows(const SgbCpu *cpu, const void *problem) {
+    const SgbRowProblem *p = problem;
+    if (sgb_row_spreads(p->parts->operation)) {
+        sgb_cpu_for(cpu, p->parts->rows, 32 + p->parts->length, spread_row, p->parts);
+        return SGB_OK;
+    }
     const int64_t parts = sgb_min(sgb_power_of_two_from(sgb_max(cpu->threads, LEAST_PARTS)), MOST_PARTS);
     for (const SgbRowArgs *args = p->parts; args < p->parts + p->count; args++) {
         const bool shared = args->operation <= SGB_MEAN && args->rows < cpu->threads &&
@@ -321,4 +339,5 @@ void sgb_cpu_tree(const SgbCpu *cpu, const SgbRowProblem *p) {
             sgb_cpu_for(cpu, args->rows * sgb_ceil_div(args->inner, job.columns),
                         32 + args->length * job.columns, run_task_for(cpu), &job);
     }
+    return SGB_OK;
 }

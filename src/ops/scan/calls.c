@@ -14,7 +14,7 @@ static int32_t check(const void *descriptor, void *problem, SgbOutline *outline)
     SGB_TRY(sgb_check_not_negative("length", s->length));
     SGB_TRY(sgb_check_not_negative("inner", s->inner));
     const int64_t inner = sgb_max(s->inner, 1), row = sgb_times(s->length, inner);
-    outline->guarantee = sgb_contract_2_order();
+    outline->guarantee = sgb_fixed_order(SGB_TIER_SCALAR, SGB_F32);
     *(SgbScanArgs *)problem = (SgbScanArgs){s->out, s->x, s->rows, s->length, inner, s->dtype, s->out_dtype};
     SGB_TRY(sgb_reads(outline, sgb_matrix_region("x", s->x, sgb_type_size(s->dtype), s->rows, row, row)));
     return sgb_writes(outline,

@@ -17,7 +17,7 @@ static int32_t check(const void *descriptor, void *problem, SgbOutline *outline)
     SGB_TRY(sgb_check_not_negative("width", s->width));
     if (s->count > SGB_MAX_UNITS)
         return sgb_fail(SGB_ERR_INVALID_ARG, "count is %" PRId64 ", but at most %d", s->count, SGB_MAX_UNITS);
-    outline->guarantee = sgb_contract_2_order();
+    outline->guarantee = sgb_fixed_order(SGB_TIER_SCALAR, SGB_F32);
     *(SgbScatterArgs *)problem = (SgbScatterArgs){s->out,   s->x,     s->targets, s->sources,   s->out_rows,
                                                   s->count, s->width, s->dtype,   s->out_dtype, s->alpha};
     SGB_TRY(sgb_reads(outline,

@@ -24,7 +24,7 @@ static int32_t place_logits(Logits given, SgbOutline *outline, SgbView *view) {
     const int64_t stride = given.batch == 1     ? 0
                            : given.batch_stride ? given.batch_stride
                                                 : sgb_times(given.rows, given.row_stride);
-    outline->guarantee = sgb_contract_2_order();
+    outline->guarantee = sgb_fixed_order(SGB_TIER_SCALAR, SGB_F32);
     *view = (SgbView){given.base, sgb_times(pitch, size), size, sgb_times(stride, size), given.dtype};
     return sgb_reads(outline, (SgbRegion){"logits", given.base, size, given.batch, given.rows,
                                           given.vocabulary, stride, pitch});
