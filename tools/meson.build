@@ -1,4 +1,4 @@
-case_sources = files('cases/attention_online.c', 'cases/dense_sample.c')
+case_sources = files('cases/attention_layouts.c', 'cases/dense_sample.c')
 foreach op : ops
   case_sources += files('cases' / op + '.c')
 endforeach

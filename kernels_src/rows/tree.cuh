@@ -6,7 +6,7 @@
 
 #include "arch/ptx.cuh"
 #include "common/eights.cuh"
-#include "rows/tree.h"
+#include "rows/args.h"
 
 constexpr Layout LAYOUT = Layout(SGB_LAYOUT);
 constexpr bool WHOLE = LAYOUT == WHOLE_RUN;

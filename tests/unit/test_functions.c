@@ -1,5 +1,5 @@
 // Our own elementary functions, against f64, and the random generator.
-#include "attention/online/order.h"
+#include "attention/order.h"
 #include "elementwise/table.h"
 #include "support/test.h"
 

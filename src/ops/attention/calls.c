@@ -1,7 +1,7 @@
 // The entry points of attention.
 #include "sgemm_bi/attention.h"
 
-#include "ops/attention/online.h"
+#include "ops/attention/attention.h"
 
 static int32_t check_forward(const void *given, void *problem, SgbOutline *outline) {
     return sgb_check_online(*(const SgbAttention *)given, false, problem, outline);

@@ -1,3 +1,2 @@
-op_sources += files('calls.c', 'tree_cpu.c', 'tree_plan.c')
-op_kernels = ['formulas.h', 'teams.cuh', 'tree.cuh', 'tree.h', 'tree_folds.cu',
-  'tree_results.cu', 'tree_teams.cu']
+op_sources += files('calls.c', 'cpu.c', 'plan.c')
+op_kernels = ['args.h', 'folds.cu', 'formulas.h', 'results.cu', 'teams.cu', 'teams.cuh', 'tree.cuh']

@@ -1,7 +1,7 @@
 // How the kernels of attention find their rows and load their tiles.
 #pragma once
 
-#include "attention/online/order.h"
+#include "attention/order.h"
 #include "attention/products.cuh"
 
 constexpr int FORMAT = SGB_TILE_TYPE;

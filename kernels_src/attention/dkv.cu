@@ -1,6 +1,6 @@
 // The gradients of the keys and values. A block keeps ROWS keys and values, and streams q
 // and dout past them, one head after another. A step never crosses the start of a run.
-#include "attention/online/tiles.cuh"
+#include "attention/tiles.cuh"
 
 constexpr int STAGES_AT = 2 * KEPT_BYTES, STAGE_BYTES = 2 * STREAMED_BYTES;
 static_assert(STAGES_AT + SGB_STAGES * STAGE_BYTES == SGB_SHARED_BYTES, "the planner must reserve the tiles");

@@ -1,11 +1,11 @@
 // What the CPU's two passes of attention share. A task takes a strip of rows or keys of one KV
 // head, copies its operands into dense tiles, and multiplies them with the dense op's vectorised chains.
-#ifndef SGB_OPS_ATTENTION_ONLINE_CPU_H
-#define SGB_OPS_ATTENTION_ONLINE_CPU_H
+#ifndef SGB_OPS_ATTENTION_CPU_H
+#define SGB_OPS_ATTENTION_CPU_H
 
 #include <stdatomic.h>
 
-#include "ops/attention/online.h"
+#include "ops/attention/attention.h"
 
 enum { SGB_STRIP = 64, SGB_WIDEST_BLOCK = 128 };
 

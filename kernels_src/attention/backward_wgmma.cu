@@ -1,7 +1,7 @@
 // The backward pass of attention on Hopper. A block keeps 128 rows of two tensors and streams
 // the other two past them. The first blocks are OF_KEYS: they keep k and v against q and dout, for dk and dv.
 // The rest do the reverse, for dq. Wide dk and dv do not fit in registers together, and get a block each.
-#include "attention/online/hopper.cuh"
+#include "attention/hopper.cuh"
 
 constexpr int KEPT_GAP = ROWS * 128, KEPT_TILE = ATOMS * KEPT_GAP, STAGES_AT = 2 * KEPT_TILE;
 constexpr int BARRIERS_AT = SGB_SHARED_BYTES - 256, KEY_SIDES = ATOMS > 2 ? 2 : 1;

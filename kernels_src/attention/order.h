@@ -1,9 +1,9 @@
-// The arithmetic of attention, which docs/ops/attention-2.md states. The host and the device
+// The arithmetic of attention, which docs/ops/attention.md states. The host and the device
 // both compile this file.
-#ifndef SGB_KERNELS_ATTENTION_ONLINE_ORDER_H
-#define SGB_KERNELS_ATTENTION_ONLINE_ORDER_H
+#ifndef SGB_KERNELS_ATTENTION_ORDER_H
+#define SGB_KERNELS_ATTENTION_ORDER_H
 
-#include "attention/online/args.h"
+#include "attention/args.h"
 #include "common/philox.h"
 
 enum { SGB_ONLINE_SEGMENT = 1024 };

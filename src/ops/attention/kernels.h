@@ -1,8 +1,8 @@
 // The variants of attention.
-#ifndef SGB_OPS_ATTENTION_ONLINE_KERNELS_H
-#define SGB_OPS_ATTENTION_ONLINE_KERNELS_H
+#ifndef SGB_OPS_ATTENTION_KERNELS_H
+#define SGB_OPS_ATTENTION_KERNELS_H
 
-#include "ops/attention/online.h"
+#include "ops/attention/attention.h"
 
 typedef enum { SGB_ONLINE_FORWARD, SGB_ONLINE_DQ, SGB_ONLINE_DKV, SGB_ONLINE_PASSES } SgbOnlinePass;
 enum { SGB_ONLINE_ROWS_SLOT, SGB_ONLINE_MERGE_SLOT };

@@ -1,6 +1,6 @@
 // The gradients of the queries and of the bias. A block keeps ROWS rows of q and dout, and
 // streams their keys and values past them.
-#include "attention/online/tiles.cuh"
+#include "attention/tiles.cuh"
 
 constexpr int STAGES_AT = 2 * KEPT_BYTES, STAGE_BYTES = 2 * STREAMED_BYTES;
 static_assert(STAGES_AT + SGB_STAGES * STAGE_BYTES == SGB_SHARED_BYTES, "the planner must reserve the tiles");

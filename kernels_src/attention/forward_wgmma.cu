@@ -1,7 +1,7 @@
 // The forward pass of attention on Hopper, in persistent blocks. The warpgroups take turns at
 // the tensor cores, and in each, a block's softmax runs beside the GEMM with the values of the block before.
-#include "attention/online/hopper.cuh"
-#include "attention/online/softmax.cuh"
+#include "attention/hopper.cuh"
+#include "attention/softmax.cuh"
 
 // Shared memory in atoms. An atom of ones lies as far after each V stage's last atom as that does after the
 // one before, so one wgmma gives the outputs and the sum of the weights. WIDE outputs leave no room for that

@@ -7,7 +7,7 @@
 #include "arch/ring.cuh"
 #include "arch/tma.cuh"
 #include "arch/wgmma.cuh"
-#include "attention/online/tiles.cuh"
+#include "attention/tiles.cuh"
 
 constexpr int WARPGROUPS = SGB_WARPS / 4, BOX = SGB_BOX, ATOMS = SGB_HEAD_DIM / 64;
 constexpr int PRODUCER_REGISTERS = WARPGROUPS == 2 ? 24 : 32, CONSUMER_REGISTERS = 480 / WARPGROUPS;

@@ -1,5 +1,5 @@
 // Picks the kernels of attention, and launches them.
-#include "ops/attention/online_kernels.h"
+#include "ops/attention/kernels.h"
 #include "ops/attention/tensors.h"
 
 enum { MOST_PARTIAL_BYTES = 128 << 20, MOST_SPLITS = 65535 }; // under split-K

@@ -1,6 +1,6 @@
 // The jobs of attention in which a warp takes one row, or a few.
 #include "arch/ptx.cuh"
-#include "attention/online/order.h"
+#include "attention/order.h"
 
 struct Place {
     int entry, head, row;

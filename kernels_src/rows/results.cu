@@ -1,7 +1,7 @@
-// The elements of rows whose passes tree_folds.cu has made, and of the gradient of a sum, which has none.
+// The elements of rows whose passes folds.cu has made, and of the gradient of a sum, which has none.
 #include "arch/ptx.cuh"
 #include "common/cells.cuh"
-#include "rows/tree.h"
+#include "rows/args.h"
 
 extern "C" __global__ void __launch_bounds__(256) SGB_KERNEL(const __grid_constant__ SgbTreeArgs tree) {
     const SgbRowArgs &args = tree.row;

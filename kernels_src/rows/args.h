@@ -1,6 +1,6 @@
 // The argument of every kernel of the row operations. The host and the device both compile this file.
-#ifndef SGB_KERNELS_ROWS_TREE_H
-#define SGB_KERNELS_ROWS_TREE_H
+#ifndef SGB_KERNELS_ROWS_ARGS_H
+#define SGB_KERNELS_ROWS_ARGS_H
 
 #include "rows/formulas.h"
 

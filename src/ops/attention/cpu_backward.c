@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "base/interrupt.h"
-#include "ops/attention/online_cpu.h"
+#include "ops/attention/cpu.h"
 
 static SgbQueryFacts *facts_of(const SgbOnlineArgs *args, const SgbSequence *s, SgbRow row) {
     return (SgbQueryFacts *)sgb_pointer(args->facts) + sgb_row_number(args, s, row);

@@ -5,7 +5,7 @@
 // a team of four shares out a K tile by keys, and another a V tile by columns. So each chain stays in one
 // warp. Under split-K a block takes every gridDim.y-th segment. gridDim.z blocks share out the atoms of V.
 #include "arch/ring.cuh"
-#include "attention/online/softmax.cuh"
+#include "attention/softmax.cuh"
 
 constexpr int TEAM = 128, TILE = STEP * 128, QUERY_ATOM = ROWS * 128, OWN_ATOMS = SLICE / 64;
 constexpr int BLOCKS = STEP / BLOCK; // in a tile

@@ -2,7 +2,7 @@
 // pass over their keys. Under split-K it takes one segment, and leaves the merge to the support kernel.
 //
 // A block of keys arrives as PARTS tiles of K and then PARTS tiles of V, through two stages.
-#include "attention/online/softmax.cuh"
+#include "attention/softmax.cuh"
 
 constexpr int PARTS = BLOCK / STEP;
 // WIDE outputs have their totals in the workspace, so a block may then take several tiles in turn.

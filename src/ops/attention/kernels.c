@@ -1,4 +1,4 @@
-#include "ops/attention/online_kernels.h"
+#include "ops/attention/kernels.h"
 
 #include <stdio.h>
 
@@ -84,16 +84,15 @@ static bool has_variant(const SgbDevice *device, int index) {
 static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     static const struct {
         const char *name, *file;
-    } KERNELS[][SGB_ONLINE_PASSES] = {
-        [SGB_ONLINE_PORTABLE] = {{"forward", "attention/online/forward.cu"},
-                                 {"dq", "attention/online/dq.cu"},
-                                 {"dkv", "attention/online/dkv.cu"}},
-        [SGB_ONLINE_WGMMA] = {{"forward", "attention/online/forward_wgmma.cu"},
-                              {"backward", "attention/online/backward_wgmma.cu"}},
-        [SGB_ONLINE_DECODING] = {{"decode", "attention/online/decode.cu"}}};
+    } KERNELS[][SGB_ONLINE_PASSES] = {[SGB_ONLINE_PORTABLE] = {{"forward", "attention/forward.cu"},
+                                                               {"dq", "attention/dq.cu"},
+                                                               {"dkv", "attention/dkv.cu"}},
+                                      [SGB_ONLINE_WGMMA] = {{"forward", "attention/forward_wgmma.cu"},
+                                                            {"backward", "attention/backward_wgmma.cu"}},
+                                      [SGB_ONLINE_DECODING] = {{"decode", "attention/decode.cu"}}};
     const bool merges = slot == SGB_ONLINE_MERGE_SLOT;
     sgb_start_spec(spec, SGB_FAMILY_ATTENTION, slot, merges ? "online_merge" : "online_rows",
-                   merges ? "attention/online/merge.cu" : "attention/online/rows.cu");
+                   merges ? "attention/merge.cu" : "attention/rows.cu");
     spec->info.threads = merges ? SGB_ATTENTION_MAX_DEPTH : 32 * SGB_ONLINE_ROW_WARPS;
     sgb_define(spec, "PLAIN_POINTERS", 1);
     if (spec->slot <= SGB_ONLINE_MERGE_SLOT)

@@ -1,8 +1,8 @@
 // What the files of the attention op share. Its softmax is online: it makes one pass over the keys.
-#ifndef SGB_OPS_ATTENTION_ONLINE_H
-#define SGB_OPS_ATTENTION_ONLINE_H
+#ifndef SGB_OPS_ATTENTION_ATTENTION_H
+#define SGB_OPS_ATTENTION_ATTENTION_H
 
-#include "attention/online/order.h"
+#include "attention/order.h"
 #include "runtime/operation.h"
 #include "sgemm_bi/attention.h"
 

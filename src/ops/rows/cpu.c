@@ -3,7 +3,7 @@
 #include "base/interrupt.h"
 #include "cpu/runs.h"
 #include "ops/rows/rows.h"
-#include "rows/tree.h"
+#include "rows/args.h"
 
 // In floats. Runs are taken out of order, which memory serves better if they are long.
 enum { RUN = 2048, STACK = 6 * RUN };

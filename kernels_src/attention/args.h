@@ -3,8 +3,8 @@
 //
 // Queries and keys are counted within their sequence. All that comes from device memory is clamped here, so
 // no length, offset or page can lead outside the caller's tensors.
-#ifndef SGB_KERNELS_ATTENTION_ONLINE_ARGS_H
-#define SGB_KERNELS_ATTENTION_ONLINE_ARGS_H
+#ifndef SGB_KERNELS_ATTENTION_ARGS_H
+#define SGB_KERNELS_ATTENTION_ARGS_H
 
 #include "arch/tensor_map.h"
 #include "common/functions.h"

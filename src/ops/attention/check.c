@@ -1,5 +1,5 @@
 // Checks a descriptor of attention, and turns it into the kernels' arguments.
-#include "ops/attention/online.h"
+#include "ops/attention/attention.h"
 #include "ops/attention/tensors.h"
 
 // It also fills in their defaults.

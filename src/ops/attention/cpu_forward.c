@@ -1,6 +1,6 @@
 // The forward pass of attention on a CPU.
 #include "base/interrupt.h"
-#include "ops/attention/online_cpu.h"
+#include "ops/attention/cpu.h"
 
 // Of a turn's rows.
 typedef struct {

@@ -1,7 +1,7 @@
 // The online softmax of a lane's two rows, whose scores and chains lie as tensor cores leave them.
 #pragma once
 
-#include "attention/online/tiles.cuh"
+#include "attention/tiles.cuh"
 
 constexpr int BLOCK = SGB_HEAD_DIM > 128 ? 64 : 128;
 

@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 #include "ops/rows/rows.h"
-#include "rows/tree.h"
+#include "rows/args.h"
 
 // A job is a team for an operation, or a fold. It has a slot for each form: any 16-bit type, any f32, and
 // then whole runs of each type.
@@ -71,9 +71,9 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     const bool teams = job < FOLD_SUMS;
     (void)device;
     sgb_start_spec(spec, SGB_FAMILY_ROWS, slot, "tree_results",
-                   slot == SLOT_RESULTS ? "rows/tree_results.cu"
-                   : teams              ? "rows/tree_teams.cu"
-                                        : "rows/tree_folds.cu");
+                   slot == SLOT_RESULTS ? "rows/results.cu"
+                   : teams              ? "rows/teams.cu"
+                                        : "rows/folds.cu");
     if (slot == SLOT_RESULTS || !NAMES[job] || (job == FOLD_ANY && form >= WHOLE))
         return slot == SLOT_RESULTS;
     snprintf(spec->info.name, sizeof spec->info.name, "tree_%s_%s", NAMES[job], FORM_NAMES[form]);

@@ -1,7 +1,7 @@
 // Merges the segments that split-K leaves. A warp takes 32 columns of one row. Only the outputs and their sum
 // must go in order, so each lane first finds the factors for one of every 32 segments.
 #include "arch/ptx.cuh"
-#include "attention/online/order.h"
+#include "attention/order.h"
 
 // Takes in the next 32 segments, of which `count` or more exist. The lane's column is `own` bytes into each.
 SGB_INLINE void merge(SgbTotal &total, float &output, uint64_t from, uint32_t pitch, uint32_t own,

@@ -1,4 +1,4 @@
-#include "ops/attention/online_cpu.h"
+#include "ops/attention/cpu.h"
 
 #include <stdlib.h>
 
