@@ -39,14 +39,14 @@ typedef struct {
     int32_t own_columns, stages; // of a block that decodes
     float scale, softcap, dropout;
     float prescale, unit; // whose product is `scale`; the second is positive and moderate
-} SgbOnlineArgs;
+} SgbAttentionArgs;
 
 // Boxes are up to 64 rows of 64 columns, at (column, row, head, entry of the batch).
 typedef struct {
     SgbTensorMap q, k, v, dout;
-    SgbOnlineArgs args;
+    SgbAttentionArgs args;
     int32_t key_blocks; // of the backward pass, for dk and dv. Those for dq follow.
-} SgbTmaOnlineArgs;
+} SgbTmaAttentionArgs;
 
 typedef struct {
     int32_t number, first_query, queries, first_key, keys;
@@ -58,7 +58,7 @@ SGB_INLINE int32_t sgb_entry(uint64_t array, int64_t index, int32_t least, int32
     return sgb_between(((const int32_t *)sgb_pointer(array))[index], least, most);
 }
 
-SGB_INLINE SgbSequence sgb_sequence(const SgbOnlineArgs *args, int number) {
+SGB_INLINE SgbSequence sgb_sequence(const SgbAttentionArgs *args, int number) {
     SgbSequence s = {number, 0, args->queries, 0, args->keys, args->diagonal, 0};
     if (args->cu_seqlens_q) {
         s.first_query = sgb_entry(args->cu_seqlens_q, number, 0, args->total_queries);
@@ -90,7 +90,7 @@ typedef struct {
 } SgbRow;
 
 // The queries of all heads that share a KV head are its rows: row r is query r / group of head r % group.
-SGB_INLINE SgbRow sgb_row_of(const SgbOnlineArgs *args, int kv_head, int row) {
+SGB_INLINE SgbRow sgb_row_of(const SgbAttentionArgs *args, int kv_head, int row) {
     const int32_t query = (int32_t)sgb_divide((uint32_t)row, &args->group),
                   group = (int32_t)args->group.value;
     const SgbRow found = {kv_head * group + row - query * group, query};
@@ -107,18 +107,18 @@ SGB_INLINE uint64_t sgb_row_address(const SgbHeadsView *view, const SgbSequence 
 }
 
 // Its place in `statistics` and the arrays like it.
-SGB_INLINE int64_t sgb_row_number(const SgbOnlineArgs *args, const SgbSequence *s, SgbRow row) {
+SGB_INLINE int64_t sgb_row_number(const SgbAttentionArgs *args, const SgbSequence *s, SgbRow row) {
     return args->cu_seqlens_q ? (int64_t)row.head * args->total_queries + s->first_query + row.query
                               : ((int64_t)s->number * args->heads + row.head) * args->queries + row.query;
 }
 
-SGB_INLINE int32_t sgb_page_entry(const SgbOnlineArgs *args, int sequence, int *slot) {
+SGB_INLINE int32_t sgb_page_entry(const SgbAttentionArgs *args, int sequence, int *slot) {
     const int32_t index = (int32_t)sgb_divide((uint32_t)*slot, &args->page_size);
     *slot -= index * (int32_t)args->page_size.value;
     return ((const int32_t *)sgb_pointer(args->block_table))[sequence * args->block_table_stride + index];
 }
 
-SGB_INLINE uint64_t sgb_key_row(const SgbOnlineArgs *args, const SgbHeadsView *view, const SgbSequence *s,
+SGB_INLINE uint64_t sgb_key_row(const SgbAttentionArgs *args, const SgbHeadsView *view, const SgbSequence *s,
                                 int kv_head, int key) {
     int slot = s->first_key + key, entry = s->number;
     if (args->block_table)
@@ -128,7 +128,7 @@ SGB_INLINE uint64_t sgb_key_row(const SgbOnlineArgs *args, const SgbHeadsView *v
 
 // Copies columns `first`, `first` + `step` and so on of one new key and its value, if the cache has a place
 // for it.
-SGB_INLINE void sgb_append(const SgbOnlineArgs *args, int sequence, int kv_head, int key, int first,
+SGB_INLINE void sgb_append(const SgbAttentionArgs *args, int sequence, int kv_head, int key, int first,
                            int step) {
     const int32_t length = ((const int32_t *)sgb_pointer(args->key_lengths))[sequence];
     if (length < 0 || length >= args->keys - key)
@@ -171,7 +171,7 @@ SGB_INLINE float sgb_mask_value(int type, uint64_t row, int key) {
 
 // What one row of the mask says, from some of its keys: `first`, `first` + `step` and so on. `plain` counts
 // the zeros. Take the least first and origin, the greatest end and the sum of the counts, and then finish.
-SGB_INLINE SgbVisible sgb_scan_mask(const SgbOnlineArgs *args, uint64_t row, int first, int step) {
+SGB_INLINE SgbVisible sgb_scan_mask(const SgbAttentionArgs *args, uint64_t row, int first, int step) {
     SgbVisible seen = {SGB_NO_ORIGIN, 0, SGB_NO_ORIGIN, 0};
     for (int key = first; key < args->keys; key += step) {
         const float value = sgb_mask_value(args->mask_type, row, key);
@@ -191,7 +191,7 @@ SGB_INLINE SgbVisible sgb_finish_scan(SgbVisible seen) {
     return seen;
 }
 
-SGB_INLINE SgbVisible sgb_visible(const SgbOnlineArgs *args, const SgbSequence *s, SgbRow row) {
+SGB_INLINE SgbVisible sgb_visible(const SgbAttentionArgs *args, const SgbSequence *s, SgbRow row) {
     const int diagonal = row.query + s->diagonal;
     SgbVisible visible = {0, s->keys, s->origin, 1};
     if (args->mask.base && row.query < s->queries)
@@ -202,7 +202,7 @@ SGB_INLINE SgbVisible sgb_visible(const SgbOnlineArgs *args, const SgbSequence *
 }
 
 // What the mask adds to a key's score: minus infinity if the query does not see it.
-SGB_INLINE float sgb_added(const SgbOnlineArgs *args, const SgbSequence *s, SgbRow row,
+SGB_INLINE float sgb_added(const SgbAttentionArgs *args, const SgbSequence *s, SgbRow row,
                            const SgbVisible *visible, int key) {
     float added = key < visible->first || key >= visible->end ? -SGB_INFINITY : 0.0F;
     if (added == 0.0F && !visible->plain)

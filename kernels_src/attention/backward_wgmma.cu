@@ -18,14 +18,14 @@ struct Block {
     static_assert(FACTS_AT + OF_KEYS * STAGES * FACTS * COUNT * 4 <= BARRIERS_AT,
                   "the planner must reserve them");
 
-    const SgbOnlineArgs &args;
+    const SgbAttentionArgs &args;
     SgbSequence s;
     int first_head, heads, top; // the heads of the queries, which it takes in turn; and the first kept row
     int low, high;              // kept row i meets the streamed rows from low + i to before high + i
     Ring<STAGES> ring = first_ring();
 
     // The longest tiles come first.
-    SGB_METHOD explicit Block(const SgbTmaOnlineArgs &all)
+    SGB_METHOD explicit Block(const SgbTmaAttentionArgs &all)
         : args(all.args), heads(OF_KEYS ? (int)args.group.value : 1) {
         const int index = OF_KEYS ? (int)blockIdx.x / KEY_SIDES : (int)blockIdx.x - all.key_blocks;
         const int across = args.heads / heads, units = args.batch * across, unit = index % units;
@@ -70,12 +70,13 @@ struct Block {
                 body(head, row);
     }
 
-    SGB_METHOD Source source(const SgbTmaOnlineArgs &all, bool of_keys, int second, int head, int row) const {
+    SGB_METHOD Source source(const SgbTmaAttentionArgs &all, bool of_keys, int second, int head,
+                             int row) const {
         return of_keys ? key_source(second ? all.v : all.k, args, s, kv_head(head), row)
                        : query_source(second ? all.dout : all.q, args, s, {head, row});
     }
 
-    SGB_METHOD void produce_tiles(const SgbTmaOnlineArgs &all) {
+    SGB_METHOD void produce_tiles(const SgbTmaAttentionArgs &all) {
         Feeder feeder(landed(), args);
 #pragma unroll 1
         for (int i = 0; i < 2; i++)
@@ -177,8 +178,8 @@ struct Consumer : Block<OF_KEYS> {
         if (near) {
 #pragma unroll
             for (int i = 0; i < COUNT / 2; i++)
-                scores[i] = sgb_online_probability(ON_GRID, scores[i], c, facts_at(i).maximum,
-                                                   facts_at(i).normaliser);
+                scores[i] =
+                    sgb_probability(ON_GRID, scores[i], c, facts_at(i).maximum, facts_at(i).normaliser);
         } else {
 #pragma unroll
             for (int i = 0; i < COUNT / 2; i++) {
@@ -256,7 +257,7 @@ struct Consumer : Block<OF_KEYS> {
 };
 
 template <bool OF_KEYS>
-SGB_INLINE void produce(const SgbTmaOnlineArgs &all, int warp) {
+SGB_INLINE void produce(const SgbTmaAttentionArgs &all, int warp) {
     Block<OF_KEYS> block(all);
     if (block.top >= block.kept_rows())
         return;
@@ -267,13 +268,13 @@ SGB_INLINE void produce(const SgbTmaOnlineArgs &all, int warp) {
 }
 
 template <bool OF_KEYS, bool WITH_DS, bool WITH_P>
-SGB_INLINE void consume(const SgbTmaOnlineArgs &all) {
+SGB_INLINE void consume(const SgbTmaAttentionArgs &all) {
     if (const Block<OF_KEYS> block(all); block.top < block.kept_rows())
         Consumer<OF_KEYS, WITH_DS, WITH_P>(block).work();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS + 128, 1)
-    SGB_KERNEL(const __grid_constant__ SgbTmaOnlineArgs all) {
+    SGB_KERNEL(const __grid_constant__ SgbTmaAttentionArgs all) {
     const int warp = warp_index();
     const bool of_keys = (int)blockIdx.x < all.key_blocks;
     if (of_keys)

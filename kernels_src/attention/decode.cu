@@ -20,7 +20,7 @@ static_assert(TILES_AT + SGB_STAGES * TILE == SGB_SHARED_BYTES, "the planner mus
 struct TileRing : Ring<> {
     uint32_t tiles;
 
-    SGB_METHOD TileRing(const SgbOnlineArgs &args, bool values) {
+    SGB_METHOD TileRing(const SgbAttentionArgs &args, bool values) {
         const int value_stages = (args.stages + 2) / 3, key_stages = args.stages - value_stages;
         barriers = shared_start() + (2 + values * key_stages) * BARRIER_BYTES;
         given_stages = values ? value_stages : key_stages;
@@ -54,24 +54,22 @@ struct Steps {
 
     SGB_METHOD bool valid() const { return key < turn.end; }
     SGB_METHOD bool ends_segment() const {
-        return (key + STEP - turn.origin) % SGB_ONLINE_SEGMENT == 0 || key + STEP >= turn.end;
+        return (key + STEP - turn.origin) % SGB_KEY_SEGMENT == 0 || key + STEP >= turn.end;
     }
-    SGB_METHOD void advance() {
-        key += STEP + (ends_segment() ? ((int)gridDim.y - 1) * SGB_ONLINE_SEGMENT : 0);
-    }
+    SGB_METHOD void advance() { key += STEP + (ends_segment() ? ((int)gridDim.y - 1) * SGB_KEY_SEGMENT : 0); }
 };
 
 // The block's columns of K or V.
 struct Columns {
     int first, end;
 
-    SGB_METHOD Columns(const SgbOnlineArgs &args, bool values)
+    SGB_METHOD Columns(const SgbAttentionArgs &args, bool values)
         : first(values ? (int)blockIdx.z * args.own_columns : 0),
           end(values ? sgb_min(first + args.own_columns, args.v_head_dim) : args.head_dim) {}
 };
 
 // They land with the first tile of K.
-SGB_INLINE void load_queries(const SgbOnlineArgs &args, const Unit &unit) {
+SGB_INLINE void load_queries(const SgbAttentionArgs &args, const Unit &unit) {
     const int row = (int)lane_index() / 2;
     const uint64_t from = sgb_row_address(&args.q, &unit.sequence, unit.row(args, row));
     const int width = unit.has_row(args, row) ? args.head_dim : 0;
@@ -87,7 +85,7 @@ SGB_INLINE void load_queries(const SgbOnlineArgs &args, const Unit &unit) {
 }
 
 // The address of the first of STEP keys, or 0 if they cross a page.
-SGB_INLINE uint64_t find_spaced(const SgbOnlineArgs &args, const SgbHeadsView &view, const Unit &unit,
+SGB_INLINE uint64_t find_spaced(const SgbAttentionArgs &args, const SgbHeadsView &view, const Unit &unit,
                                 int first) {
     int slot = unit.sequence.first_key + first, entry = unit.sequence.number;
     if (args.block_table)
@@ -99,7 +97,7 @@ SGB_INLINE uint64_t find_spaced(const SgbOnlineArgs &args, const SgbHeadsView &v
 
 // A lane copies a chunk of every fourth key. Keys that no row of the turn sees become zeros, and are never
 // read.
-SGB_INLINE void load_tiles(const SgbOnlineArgs &args, const Unit &unit, const Turn &turn, bool values,
+SGB_INLINE void load_tiles(const SgbAttentionArgs &args, const Unit &unit, const Turn &turn, bool values,
                            TileRing &ring) {
     const SgbHeadsView view = values ? args.v : args.k;
     const SgbSequence &s = unit.sequence;
@@ -233,7 +231,7 @@ struct Scorer : LaneRows {
 
 // A warp sums 16 columns of each atom.
 struct Summer {
-    const SgbOnlineArgs &args;
+    const SgbAttentionArgs &args;
     const Unit &unit;
     const Turn &turn;
     const Columns columns{args, true};
@@ -377,7 +375,7 @@ struct Summer {
 constexpr int BLOCKS_TOGETHER = __CUDA_ARCH__ == 900 || SLICE <= 128 ? 2 : 1;
 
 extern "C" __global__ void __launch_bounds__(2 * TEAM + 64, BLOCKS_TOGETHER)
-    SGB_KERNEL(const __grid_constant__ SgbOnlineArgs args) {
+    SGB_KERNEL(const __grid_constant__ SgbAttentionArgs args) {
     const int warp = warp_index();
     WeightRing weights;
     weights.init(TEAM, TEAM);

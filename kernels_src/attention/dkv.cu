@@ -23,12 +23,12 @@ struct Queries {
 };
 
 struct KeyGradients {
-    const SgbOnlineArgs &args;
+    const SgbAttentionArgs &args;
     const Unit unit;
     int least, end; // of the queries that may see the tile
     Outputs dk = {}, dv = {};
 
-    SGB_METHOD explicit KeyGradients(const SgbOnlineArgs &arguments) : args(arguments), unit(args, false) {
+    SGB_METHOD explicit KeyGradients(const SgbAttentionArgs &arguments) : args(arguments), unit(args, false) {
         const SgbSequence &s = unit.sequence;
         least = args.mask.base ? 0 : sgb_max(unit.top - s.diagonal - args.lookahead, 0) / 16 * 16;
         end = sgb_min(unit.top + ROWS - s.diagonal + args.window - 1, s.queries);
@@ -107,8 +107,8 @@ struct KeyGradients {
         });
         differentiate_each(scores, along, [&](int bit, int half, int column, float chain, float product) {
             const SgbQueryFacts facts = read_facts(stage, column);
-            const SgbScore score = sgb_online_score(&args, &scoring, &unit.sequence, row_of(column),
-                                                    &facts.visible, key + 8 * half, chain);
+            const SgbScore score = sgb_score(&args, &scoring, &unit.sequence, row_of(column), &facts.visible,
+                                             key + 8 * half, chain);
             return sgb_terms(&args, ON_GRID, &facts, score, product, (int)(dropped >> bit & 1),
                              dropout_scale);
         });
@@ -149,7 +149,7 @@ struct KeyGradients {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    SGB_KERNEL(const __grid_constant__ SgbOnlineArgs args) {
+    SGB_KERNEL(const __grid_constant__ SgbAttentionArgs args) {
     pdl_wait();
     KeyGradients(args).run();
 }

@@ -13,7 +13,7 @@ struct Keys {
 };
 
 struct QueryGradient {
-    const SgbOnlineArgs &args;
+    const SgbAttentionArgs &args;
     const Unit &unit;
     const Turn &turn;
     SgbQueryFacts facts[2] = {};
@@ -23,7 +23,7 @@ struct QueryGradient {
 
     SGB_METHOD SgbRow row(int half) const { return unit.row(args, lane_row() + 8 * half); }
 
-    SGB_METHOD QueryGradient(const SgbOnlineArgs &arguments, const Unit &own, const Turn &now)
+    SGB_METHOD QueryGradient(const SgbAttentionArgs &arguments, const Unit &own, const Turn &now)
         : args(arguments), unit(own), turn(now) {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -55,8 +55,8 @@ struct QueryGradient {
         });
         differentiate_each(scores, along, [&](int bit, int half, int column, float chain, float product) {
             const int key = first + column;
-            const SgbScore score = sgb_online_score(&args, &scoring, &unit.sequence, row(half),
-                                                    &facts[half].visible, key, chain);
+            const SgbScore score =
+                sgb_score(&args, &scoring, &unit.sequence, row(half), &facts[half].visible, key, chain);
             const SgbTerms terms = sgb_terms(&args, ON_GRID, &facts[half], score, product,
                                              (int)(dropped >> bit & 1), dropout_scale);
             if (args.dmask.base && blockIdx.z == 0 && !score.masked)
@@ -100,7 +100,7 @@ struct QueryGradient {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    SGB_KERNEL(const __grid_constant__ SgbOnlineArgs args) {
+    SGB_KERNEL(const __grid_constant__ SgbAttentionArgs args) {
     pdl_wait();
     const Unit unit(args, true);
     if (!unit.has_row(args, 0))

@@ -19,7 +19,7 @@ struct Forward : LaneRows, Softmax<TOTALS_AT> {
     int stage = 0;
     float scores[BLOCK / 2] = {};
 
-    SGB_METHOD Forward(const SgbOnlineArgs &arguments, const Unit &own, const Turn &now)
+    SGB_METHOD Forward(const SgbAttentionArgs &arguments, const Unit &own, const Turn &now)
         : LaneRows(arguments, own, now), works(__any_sync(~0U, visible[0].end | visible[1].end)) {
 #pragma unroll
         for (int half = 0; half < 2; half++)
@@ -114,7 +114,7 @@ struct Forward : LaneRows, Softmax<TOTALS_AT> {
         const int start = turn.own_segment();
         if (args.splits) {
             first = sgb_max(first, start);
-            end = sgb_min(end, start + SGB_ONLINE_SEGMENT);
+            end = sgb_min(end, start + SGB_KEY_SEGMENT);
         }
         if (first < end)
             load(false, first);
@@ -128,7 +128,7 @@ struct Forward : LaneRows, Softmax<TOTALS_AT> {
                 rescale(old);
             }
             add_values(first, goes_on);
-            if (goes_on && (first + BLOCK - turn.origin) % SGB_ONLINE_SEGMENT == 0) {
+            if (goes_on && (first + BLOCK - turn.origin) % SGB_KEY_SEGMENT == 0) {
                 merge<false>(args, maxima);
                 maxima[0] = maxima[1] = -SGB_INFINITY;
             }
@@ -150,7 +150,7 @@ struct Forward : LaneRows, Softmax<TOTALS_AT> {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    SGB_KERNEL(const __grid_constant__ SgbOnlineArgs args) {
+    SGB_KERNEL(const __grid_constant__ SgbAttentionArgs args) {
     pdl_wait();
     const int tiles = count_row_tiles(args);
 #pragma unroll 1

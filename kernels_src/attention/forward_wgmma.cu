@@ -33,7 +33,7 @@ struct Tiles {
     int round = -1, first = 0, end = 0;
 
     // False after the last.
-    SGB_METHOD bool advance(const SgbOnlineArgs &args) {
+    SGB_METHOD bool advance(const SgbAttentionArgs &args) {
         const int tiles = count_row_tiles(args);
 #pragma unroll 1
         do {
@@ -50,7 +50,7 @@ struct Tiles {
     }
 };
 
-SGB_INLINE void produce(const SgbTmaOnlineArgs &all, bool values) {
+SGB_INLINE void produce(const SgbTmaAttentionArgs &all, bool values) {
     Feeder feeder({shared_start() + BARRIERS_AT}, all.args);
     Ring<2> ring = ring_of(values);
 #pragma unroll 1
@@ -70,7 +70,7 @@ SGB_INLINE void produce(const SgbTmaOnlineArgs &all, bool values) {
 }
 
 struct Consumer {
-    const SgbOnlineArgs &args;
+    const SgbAttentionArgs &args;
     int side;
     Ring<2> keys = ring_of(false); // the values' ring is in step with it
     Chunk arriving[2][SGB_HEAD_DIM / 32];
@@ -173,7 +173,7 @@ struct Consumer {
 #pragma unroll 1
         for (int key = first + BLOCK; key < end; key += BLOCK) {
             const Ring<2> before = values();
-            const bool starts_segment = key % SGB_ONLINE_SEGMENT == 0;
+            const bool starts_segment = key % SGB_KEY_SEGMENT == 0;
             const float old[] = {softmax.maxima[0], softmax.maxima[1]};
             keys.advance();
             start_scores();
@@ -239,7 +239,7 @@ struct Consumer {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS + 128, 1)
-    SGB_KERNEL(const __grid_constant__ SgbTmaOnlineArgs all) {
+    SGB_KERNEL(const __grid_constant__ SgbTmaAttentionArgs all) {
     const int warp = warp_index();
     if (threadIdx.x == 0)
         Barrier{shared_start() + BARRIERS_AT}.init(1);

@@ -18,13 +18,13 @@ struct Source {
     int row, head, entry;
 };
 
-SGB_INLINE Source query_source(const SgbTensorMap &map, const SgbOnlineArgs &args, const SgbSequence &s,
+SGB_INLINE Source query_source(const SgbTensorMap &map, const SgbAttentionArgs &args, const SgbSequence &s,
                                SgbRow row) {
     return {map, s.first_query + row.query, row.head, args.cu_seqlens_q ? 0 : s.number};
 }
 
 // Pages hold whole tiles.
-SGB_INLINE Source key_source(const SgbTensorMap &map, const SgbOnlineArgs &args, const SgbSequence &s,
+SGB_INLINE Source key_source(const SgbTensorMap &map, const SgbAttentionArgs &args, const SgbSequence &s,
                              int kv_head, int key) {
     int slot = s.first_key + key, entry = args.cu_seqlens_k ? 0 : s.number;
     if (args.block_table)
@@ -38,7 +38,7 @@ struct Feeder {
     bool shares_tensors; // with other sequences, or with memory that is not filled
     uint32_t parity = 0;
 
-    SGB_METHOD Feeder(Barrier own, const SgbOnlineArgs &args)
+    SGB_METHOD Feeder(Barrier own, const SgbAttentionArgs &args)
         : landed(own),
           shares_tensors(args.cu_seqlens_q || args.cu_seqlens_k || args.key_lengths || args.block_table) {}
 

@@ -36,7 +36,8 @@ SGB_INLINE void merge(SgbTotal &total, float &output, uint64_t from, uint32_t pi
 }
 
 // A block takes one row, with a thread for each column.
-extern "C" __global__ void __launch_bounds__(512, 2) SGB_KERNEL(const __grid_constant__ SgbOnlineArgs args) {
+extern "C" __global__ void __launch_bounds__(512, 2)
+    SGB_KERNEL(const __grid_constant__ SgbAttentionArgs args) {
     const uint32_t heads = args.heads, queries = args.queries;
     const SgbRow row = {(int)pinned(blockIdx.x % heads), (int)pinned(blockIdx.x / heads % queries)};
     const int entry = (int)pinned(blockIdx.x / heads / queries), column = (int)threadIdx.x;

@@ -6,24 +6,24 @@
 #include "attention/args.h"
 #include "common/philox.h"
 
-enum { SGB_ONLINE_SEGMENT = 1024 };
+enum { SGB_KEY_SEGMENT = 1024 };
 
 #define SGB_LOG2E 0x1.715476p0F
 // Adding it rounds a number below 4096 to a multiple of 2^-10.
 #define SGB_GRID 12288.0F
 
 // Keys in a block, for the wider of the two head_dims.
-SGB_INLINE int sgb_online_block(int width) {
+SGB_INLINE int sgb_key_block(int width) {
     return width > 128 ? 64 : 128;
 }
 
 // c: a score times this is a power of two's exponent.
-SGB_INLINE float sgb_exponent_scale(const SgbOnlineArgs *args) {
+SGB_INLINE float sgb_exponent_scale(const SgbAttentionArgs *args) {
     return args->unit * SGB_LOG2E;
 }
 
 // Beside f16's rounding the grid would show: it made errors 1.26 times FlashAttention's.
-SGB_INLINE int sgb_uses_grid(const SgbOnlineArgs *args) {
+SGB_INLINE int sgb_uses_grid(const SgbAttentionArgs *args) {
     return args->on_tensor_cores && args->type == SGB_TYPE_BF16;
 }
 
@@ -50,11 +50,11 @@ typedef struct {
     float prescale, per_unit, cap, per_cap;
 } SgbScoring;
 
-SGB_INLINE int sgb_changes_scores(const SgbOnlineArgs *args) {
+SGB_INLINE int sgb_changes_scores(const SgbAttentionArgs *args) {
     return args->prescale != 1.0F || args->softcap != 0.0F || args->alibi_slopes;
 }
 
-SGB_INLINE SgbScoring sgb_scoring(const SgbOnlineArgs *args) {
+SGB_INLINE SgbScoring sgb_scoring(const SgbAttentionArgs *args) {
     SgbScoring scoring = {args->prescale, 1.0F / args->unit, 0.0F, 0.0F};
     if (args->softcap != 0.0F) {
         scoring.cap = args->softcap / args->unit;
@@ -69,9 +69,8 @@ typedef struct {
     int masked;
 } SgbScore;
 
-SGB_INLINE SgbScore sgb_online_score(const SgbOnlineArgs *args, const SgbScoring *scoring,
-                                     const SgbSequence *s, SgbRow row, const SgbVisible *visible, int key,
-                                     float chain) {
+SGB_INLINE SgbScore sgb_score(const SgbAttentionArgs *args, const SgbScoring *scoring, const SgbSequence *s,
+                              SgbRow row, const SgbVisible *visible, int key, float chain) {
     const float added = sgb_added(args, s, row, visible, key);
     SgbScore score = {chain * scoring->prescale, 1.0F, added == -SGB_INFINITY};
     if (args->softcap != 0.0F) {
@@ -129,11 +128,11 @@ typedef struct {
     float old, fresh;
 } SgbMerge;
 
-SGB_INLINE float sgb_sink_exponent(const SgbOnlineArgs *args, int head) {
+SGB_INLINE float sgb_sink_exponent(const SgbAttentionArgs *args, int head) {
     return args->sinks ? ((const float *)sgb_pointer(args->sinks))[head] * SGB_LOG2E : -SGB_INFINITY;
 }
 
-SGB_INLINE SgbTotal sgb_first_total(const SgbOnlineArgs *args, int head) {
+SGB_INLINE SgbTotal sgb_first_total(const SgbAttentionArgs *args, int head) {
     const float sink = sgb_sink_exponent(args, head);
     SgbTotal total = {sgb_raised_maximum(-SGB_INFINITY, sink, 1.0F), 0.0F};
     if (sink != -SGB_INFINITY)
@@ -154,7 +153,7 @@ SGB_INLINE SgbMerge sgb_merge(SgbTotal *total, SgbTotal segment) {
     return by;
 }
 
-SGB_INLINE float sgb_dropout_scale(const SgbOnlineArgs *args) {
+SGB_INLINE float sgb_dropout_scale(const SgbAttentionArgs *args) {
     return args->dropout < 1.0F ? 1.0F / (1.0F - args->dropout) : 0.0F;
 }
 
@@ -162,7 +161,7 @@ SGB_INLINE float sgb_reciprocal_sum(SgbTotal total) {
     return total.sum == 0.0F ? 0.0F : 1.0F / total.sum;
 }
 
-SGB_INLINE float sgb_output_factor(const SgbOnlineArgs *args, SgbTotal total) {
+SGB_INLINE float sgb_output_factor(const SgbAttentionArgs *args, SgbTotal total) {
     return sgb_reciprocal_sum(total) * sgb_dropout_scale(args);
 }
 
@@ -171,7 +170,7 @@ SGB_INLINE float sgb_log2_sum(float sum) {
     return fmaf(sgb_log(4.0F * sum), SGB_LOG2E, -2.0F);
 }
 
-SGB_INLINE void sgb_store_total(const SgbOnlineArgs *args, int64_t number, SgbTotal total) {
+SGB_INLINE void sgb_store_total(const SgbAttentionArgs *args, int64_t number, SgbTotal total) {
     if (args->statistics) {
         sgb_store(SGB_TYPE_F32, args->statistics + 8 * (uint64_t)number, total.maximum + 0.0F);
         sgb_store(SGB_TYPE_F32, args->statistics + 8 * (uint64_t)number + 4, total.sum + 0.0F);
@@ -186,8 +185,8 @@ SGB_INLINE void sgb_store_total(const SgbOnlineArgs *args, int64_t number, SgbTo
 
 // The number, among the query's own, of the segment that holds `key`. It is negative before the first.
 SGB_INLINE int sgb_segment_of(const SgbVisible *visible, int key) {
-    const int first = sgb_block_start(visible->first, visible->origin, SGB_ONLINE_SEGMENT);
-    return key < first ? -1 : (int)((uint32_t)(key - first) / SGB_ONLINE_SEGMENT);
+    const int first = sgb_block_start(visible->first, visible->origin, SGB_KEY_SEGMENT);
+    return key < first ? -1 : (int)((uint32_t)(key - first) / SGB_KEY_SEGMENT);
 }
 
 SGB_INLINE int sgb_count_segments(const SgbVisible *visible) {
@@ -195,11 +194,11 @@ SGB_INLINE int sgb_count_segments(const SgbVisible *visible) {
 }
 
 // In the workspace a segment is its maximum, its sum and its outputs.
-SGB_INLINE int sgb_segment_bytes(const SgbOnlineArgs *args) {
+SGB_INLINE int sgb_segment_bytes(const SgbAttentionArgs *args) {
     return 4 * (args->v_head_dim + 2);
 }
 
-SGB_INLINE uint64_t sgb_first_segment(const SgbOnlineArgs *args, int64_t row_number) {
+SGB_INLINE uint64_t sgb_first_segment(const SgbAttentionArgs *args, int64_t row_number) {
     return args->partials + (uint64_t)(row_number * (args->splits * sgb_segment_bytes(args)));
 }
 
@@ -211,7 +210,7 @@ typedef struct {
     SgbWords counter, drawn;
 } SgbDraws;
 
-SGB_INLINE int sgb_is_dropped(const SgbOnlineArgs *args, SgbDraws *draws, const SgbSequence *s, SgbRow row,
+SGB_INLINE int sgb_is_dropped(const SgbAttentionArgs *args, SgbDraws *draws, const SgbSequence *s, SgbRow row,
                               int origin, int key) {
     const uint32_t position = (uint32_t)(key - origin);
     const SgbWords counter = {{position & ~0x19U, (uint32_t)(row.query + s->diagonal - origin),
@@ -238,7 +237,7 @@ typedef struct {
 } SgbQueryFacts;
 
 // It also writes the query's term of the sinks' gradient. `delta` is dout times out.
-SGB_INLINE SgbQueryFacts sgb_query_facts(const SgbOnlineArgs *args, const SgbSequence *s, SgbRow row,
+SGB_INLINE SgbQueryFacts sgb_query_facts(const SgbAttentionArgs *args, const SgbSequence *s, SgbRow row,
                                          float delta) {
     const int64_t number = sgb_row_number(args, s, row);
     const float *saved = (const float *)sgb_pointer(args->statistics) + 2 * number;
@@ -258,8 +257,7 @@ SGB_INLINE SgbQueryFacts sgb_query_facts(const SgbOnlineArgs *args, const SgbSeq
     return facts;
 }
 
-SGB_INLINE float sgb_online_probability(int on_grid, float score, float c, float near_maximum,
-                                        float normaliser) {
+SGB_INLINE float sgb_probability(int on_grid, float score, float c, float near_maximum, float normaliser) {
     return on_grid ? sgb_round_to_11_bits(sgb_exp2_on_grid(fmaf(score, c, normaliser) - SGB_GRID))
                    : sgb_exp2(fmaf(score, c, -near_maximum)) * normaliser;
 }
@@ -277,8 +275,7 @@ SGB_INLINE float sgb_score_term(const SgbQueryFacts *facts, float p, float along
 // For a key that is visible and plain, of a query that is not far.
 SGB_INLINE SgbTerms sgb_plain_terms(int on_grid, const SgbQueryFacts *facts, float c, float chain,
                                     float along) {
-    const float p =
-        sgb_online_probability(on_grid, chain, c, sgb_near_maximum(facts->maximum), facts->normaliser);
+    const float p = sgb_probability(on_grid, chain, c, sgb_near_maximum(facts->maximum), facts->normaliser);
     const SgbTerms terms = {p, sgb_score_term(facts, p, along), 0.0F};
     return terms;
 }
@@ -286,11 +283,11 @@ SGB_INLINE SgbTerms sgb_plain_terms(int on_grid, const SgbQueryFacts *facts, flo
 // For any maximum.
 SGB_INLINE float sgb_far_probability(int on_grid, const SgbQueryFacts *facts, float c, float score) {
     const int far = sgb_is_far(facts->maximum);
-    return sgb_online_probability(on_grid, far ? sgb_far_score(score, c, facts->maximum) : score,
-                                  far ? 1.0F : c, sgb_near_maximum(facts->maximum), facts->normaliser);
+    return sgb_probability(on_grid, far ? sgb_far_score(score, c, facts->maximum) : score, far ? 1.0F : c,
+                           sgb_near_maximum(facts->maximum), facts->normaliser);
 }
 
-SGB_INLINE SgbTerms sgb_terms(const SgbOnlineArgs *args, int on_grid, const SgbQueryFacts *facts,
+SGB_INLINE SgbTerms sgb_terms(const SgbAttentionArgs *args, int on_grid, const SgbQueryFacts *facts,
                               SgbScore score, float along, int dropped, float dropout_scale) {
     const float p = sgb_far_probability(on_grid, facts, sgb_exponent_scale(args), score.value);
     SgbTerms terms = {p, sgb_score_term(facts, p, dropped ? 0.0F : along * dropout_scale), 0.0F};

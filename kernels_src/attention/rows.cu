@@ -10,7 +10,7 @@ SGB_INLINE Place locate(int64_t index, int heads, int rows) {
     return {(int)(index / rows / heads), (int)(index / rows % heads), (int)(index % rows)};
 }
 
-SGB_INLINE void scan_mask(const SgbOnlineArgs &args, int64_t index) {
+SGB_INLINE void scan_mask(const SgbAttentionArgs &args, int64_t index) {
     const SgbHeadsView &ranges = args.mask_ranges;
     const Place at = locate(index, ranges.head ? args.heads : 1, ranges.row ? args.queries : 1);
     if (at.entry >= (ranges.batch ? args.batch : 1))
@@ -26,7 +26,7 @@ SGB_INLINE void scan_mask(const SgbOnlineArgs &args, int64_t index) {
 // Eight lanes fold a row of dout times out by halves. Each has eight of every 64 columns.
 struct Delta {
     using Eight = Vector<float, 8>;
-    const SgbOnlineArgs &args;
+    const SgbAttentionArgs &args;
     uint64_t out, dout;
 
     SGB_METHOD Eight multiply(int first) const {
@@ -81,7 +81,7 @@ struct Delta {
 };
 
 // A warp takes the queries of one head from `first` on, and then each lane one of them.
-SGB_INLINE void prepare_backward(const SgbOnlineArgs &args, const SgbSequence &s, SgbRow first) {
+SGB_INLINE void prepare_backward(const SgbAttentionArgs &args, const SgbSequence &s, SgbRow first) {
     const int lane = (int)lane_index(), count = sgb_min<int>(s.queries - first.query, SGB_PREPARED_QUERIES);
     float delta = 0.0F;
 #pragma unroll 1
@@ -100,7 +100,8 @@ SGB_INLINE void prepare_backward(const SgbOnlineArgs &args, const SgbSequence &s
                 0.0F;
 }
 
-extern "C" __global__ void __launch_bounds__(128, 8) SGB_KERNEL(const __grid_constant__ SgbOnlineArgs args) {
+extern "C" __global__ void __launch_bounds__(128, 8)
+    SGB_KERNEL(const __grid_constant__ SgbAttentionArgs args) {
     const int64_t index = (int64_t)blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
     pdl_wait();
     if (args.job == SGB_SCAN_MASK) {

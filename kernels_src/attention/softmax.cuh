@@ -61,7 +61,7 @@ SGB_INLINE float rescaling(float from, float to) {
 
 // A lane's two rows during one turn of the mma.sync kernels.
 struct LaneRows {
-    const SgbOnlineArgs &args;
+    const SgbAttentionArgs &args;
     const Unit &unit;
     const Turn &turn;
     SgbVisible visible[2];
@@ -70,7 +70,7 @@ struct LaneRows {
     SGB_INLINE int index(int half) { return lane_row() % ROWS + 8 * half; }
     SGB_METHOD SgbRow row(int half) const { return unit.row(args, index(half)); }
 
-    SGB_METHOD LaneRows(const SgbOnlineArgs &arguments, const Unit &own, const Turn &now)
+    SGB_METHOD LaneRows(const SgbAttentionArgs &arguments, const Unit &own, const Turn &now)
         : args(arguments), unit(own), turn(now) {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -88,8 +88,8 @@ struct LaneRows {
         for (int column = 0; column < 2 * COUNT; column += 8)
 #pragma unroll
             for (int i = 2 * half; i < 2 * half + 2; i++) {
-                const SgbScore score = sgb_online_score(&args, &scoring, &unit.sequence, own, &visible[half],
-                                                        first + column + lane_column() + i % 2, chains[i]);
+                const SgbScore score = sgb_score(&args, &scoring, &unit.sequence, own, &visible[half],
+                                                 first + column + lane_column() + i % 2, chains[i]);
 #pragma unroll
                 for (int later = i + 4; later < COUNT; later += 4)
                     chains[later - 4] = chains[later];
@@ -142,7 +142,7 @@ struct Softmax {
     // Merges the chains, which are a segment's with these maxima, into the totals. After the LAST, those are
     // in the chains.
     template <bool LAST>
-    SGB_METHOD void merge(const SgbOnlineArgs &args, const float (&own)[2]) {
+    SGB_METHOD void merge(const SgbAttentionArgs &args, const float (&own)[2]) {
         const SgbMerge by[] = {sgb_merge(&totals[0], {own[0], chains[SUMS]}),
                                sgb_merge(&totals[1], {own[1], chains[SUMS + 2]})};
         const auto merge_slice = [&](int first, int count) {
@@ -176,7 +176,8 @@ struct Softmax {
             chains[SUMS + i] = 0.0F;
     }
 
-    SGB_METHOD void store_total(const SgbOnlineArgs &args, const SgbSequence &s, SgbRow row, int half) const {
+    SGB_METHOD void store_total(const SgbAttentionArgs &args, const SgbSequence &s, SgbRow row,
+                                int half) const {
         if (lane_column() == 0 && blockIdx.z == 0)
             sgb_store_total(&args, sgb_row_number(&args, &s, row), totals[half]);
     }

@@ -25,7 +25,7 @@ struct Unit {
     int kv_head = 0, top = 0;
 
     Unit() = default;
-    SGB_METHOD Unit(const SgbOnlineArgs &args, bool backwards, int index = (int)blockIdx.x,
+    SGB_METHOD Unit(const SgbAttentionArgs &args, bool backwards, int index = (int)blockIdx.x,
                     int count = (int)gridDim.x) {
         locate(args, backwards, index, count);
         sequence = sgb_sequence(&args, sequence.number);
@@ -33,22 +33,22 @@ struct Unit {
 
     // The part that reads no memory. Blocks take the tiles in order, or with `backwards` from the last.
     // Either way the longest come first.
-    SGB_METHOD void locate(const SgbOnlineArgs &args, bool backwards, int index, int count) {
+    SGB_METHOD void locate(const SgbAttentionArgs &args, bool backwards, int index, int count) {
         const int units = args.batch * args.num_kv_heads, unit = index % units, tile = index / units;
         sequence.number = unit / args.num_kv_heads;
         kv_head = unit % args.num_kv_heads;
         top = ROWS * (backwards ? count / units - 1 - tile : tile);
     }
 
-    SGB_METHOD SgbRow row(const SgbOnlineArgs &args, int index) const {
+    SGB_METHOD SgbRow row(const SgbAttentionArgs &args, int index) const {
         return sgb_row_of(&args, kv_head, top + index);
     }
-    SGB_METHOD bool has_row(const SgbOnlineArgs &args, int index) const {
+    SGB_METHOD bool has_row(const SgbAttentionArgs &args, int index) const {
         return top + index < sequence.queries * (int)args.group.value;
     }
 };
 
-SGB_INLINE int count_row_tiles(const SgbOnlineArgs &args) {
+SGB_INLINE int count_row_tiles(const SgbAttentionArgs &args) {
     return args.batch * args.num_kv_heads * ceil_div(args.queries * (int)args.group.value, ROWS);
 }
 
@@ -59,14 +59,14 @@ SGB_INLINE int dealt_tile(int round) {
 
 constexpr int CHUNKS_ACROSS = SGB_HEAD_DIM * SIZE / 16, RUN = 16 / SIZE;
 
-SGB_INLINE bool copies_chunks(const SgbOnlineArgs &args) {
+SGB_INLINE bool copies_chunks(const SgbAttentionArgs &args) {
     return args.aligned && (!SGB_SCALAR || args.type == SGB_TYPE_F32);
 }
 
 // Starts to load COUNT rows of `width` elements, with zeros around them. address(row) is 0 for a row of
 // zeros.
 template <int COUNT, class Address>
-SGB_INLINE void load_rows(const SgbOnlineArgs &args, uint32_t tile, int width, Address address) {
+SGB_INLINE void load_rows(const SgbAttentionArgs &args, uint32_t tile, int width, Address address) {
 #pragma unroll 1
     for (int chunk = (int)thread_index(); chunk < COUNT * CHUNKS_ACROSS; chunk += THREADS) {
         const int row = chunk / CHUNKS_ACROSS, column = chunk % CHUNKS_ACROSS * RUN;
@@ -114,8 +114,8 @@ struct SpacedRows {
     }
 };
 
-SGB_INLINE void load_unit_rows(const SgbOnlineArgs &args, uint32_t tile, const SgbHeadsView &view, int width,
-                               const Unit &unit) {
+SGB_INLINE void load_unit_rows(const SgbAttentionArgs &args, uint32_t tile, const SgbHeadsView &view,
+                               int width, const Unit &unit) {
     load_rows<ROWS>(args, tile, width, [&](int i) {
         return unit.has_row(args, i) ? sgb_row_address(&view, &unit.sequence, unit.row(args, i)) : 0;
     });
@@ -124,7 +124,7 @@ SGB_INLINE void load_unit_rows(const SgbOnlineArgs &args, uint32_t tile, const S
 // Loads COUNT of a unit's keys or values at a time. Those outside the sequence are never read.
 template <int COUNT>
 struct KeyLoader {
-    const SgbOnlineArgs &args;
+    const SgbAttentionArgs &args;
     const Unit &unit;
     SpacedRows k, v;
     uint32_t whole; // how many keys can start a tile that lies inside the sequence
@@ -134,7 +134,7 @@ struct KeyLoader {
         return sgb_element_of(&view, args.block_table ? 0 : s.number, unit.kv_head, s.first_key);
     }
 
-    SGB_METHOD KeyLoader(const SgbOnlineArgs &arguments, const Unit &own)
+    SGB_METHOD KeyLoader(const SgbAttentionArgs &arguments, const Unit &own)
         : args(arguments), unit(own), k(start(args.k), args.k.row, args.head_dim),
           v(start(args.v), args.v.row, args.v_head_dim),
           whole(copies_chunks(args) ? sgb_max(unit.sequence.keys - COUNT + 1, 0) : 0) {}
@@ -182,7 +182,7 @@ struct Turn {
     bool is_first = false;
 
     // Every warp works it out for the whole tile. False after the last.
-    SGB_METHOD bool advance(const SgbOnlineArgs &args, const Unit &unit) {
+    SGB_METHOD bool advance(const SgbAttentionArgs &args, const Unit &unit) {
         if (!args.mask.base && origin != -SGB_NO_ORIGIN)
             return false;
         SgbVisible rows[ceil_div(ROWS, 32)];
@@ -207,11 +207,11 @@ struct Turn {
 
     // The first key of the segment that split-K gives to this block.
     SGB_METHOD int own_segment() const {
-        return sgb_block_start(first, origin, SGB_ONLINE_SEGMENT) + (int)blockIdx.y * SGB_ONLINE_SEGMENT;
+        return sgb_block_start(first, origin, SGB_KEY_SEGMENT) + (int)blockIdx.y * SGB_KEY_SEGMENT;
     }
 
     // Where a row's segment that holds `key` goes, or 0 if it has none in this turn.
-    SGB_METHOD uint64_t segment_address(const SgbOnlineArgs &args, const Unit &unit, SgbRow row,
+    SGB_METHOD uint64_t segment_address(const SgbAttentionArgs &args, const Unit &unit, SgbRow row,
                                         int key) const {
         const SgbVisible visible = sgb_visible(&args, &unit.sequence, row);
         const int segment = sgb_segment_of(&visible, key);
@@ -233,7 +233,7 @@ struct Turn {
 // Bit 4j + i is for [j][i] of a lane's scores. is_dropped(draws, half, column) is asked for those of one
 // query in a row, which are the lane's halves with ACROSS_HALVES.
 template <bool ACROSS_HALVES, class IsDropped>
-SGB_INLINE uint64_t dropped_bits(const SgbOnlineArgs &args, IsDropped is_dropped) {
+SGB_INLINE uint64_t dropped_bits(const SgbAttentionArgs &args, IsDropped is_dropped) {
     uint64_t bits = 0;
     if (args.dropout == 0.0F)
         return bits;

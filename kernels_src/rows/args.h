@@ -12,6 +12,6 @@ typedef struct {
     uint64_t partials, states; // f32 [rows, classes, inner], and an SgbRowState for each row
     uint64_t from;             // the partials of the launch before, of which each sum has `from_classes`
     int64_t from_classes;
-} SgbTreeArgs;
+} SgbRowLaunch;
 
 #endif

@@ -7,7 +7,7 @@ constexpr bool BACKWARD = OPERATION >= SGB_SUM_BACK;
 
 // A team beyond the last row has a length of 0.
 struct Row : Runs {
-    const SgbTreeArgs &tree;
+    const SgbRowLaunch &launch;
     const SgbRowArgs &args;
     int64_t row;
     SgbRowState state;
@@ -32,14 +32,14 @@ struct Row : Runs {
         const Elements elements = widen(run, fetched, BACKWARD);
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            terms[i] = sgb_row_term(OPERATION, pass, tree.squared, &state, elements[i]);
+            terms[i] = sgb_row_term(OPERATION, pass, launch.squared, &state, elements[i]);
         pair.take(count_of(run), terms);
     }
 
     SGB_METHOD void end_pass(int pass, Floats &sums) {
         const int operation = OPERATION == SGB_SUM ? sgb_min<int>(args.operation, SGB_MEAN) : OPERATION;
         sgb_row_end_pass(operation, pass, &args,
-                         fold_team(sgb_row_finds_maximum(OPERATION, pass), tree.depth, sums), &state);
+                         fold_team(sgb_row_finds_maximum(OPERATION, pass), launch.depth, sums), &state);
     }
 
     // A softmax may have kept its terms in `powers`.
@@ -82,7 +82,8 @@ struct Row : Runs {
         for (int pass = 0; pass < sgb_row_passes(OPERATION); pass++) {
             Floats sums;
             fold_own(
-                sgb_row_finds_maximum(OPERATION, pass), tree.depth, sums, [&](int run) { return fetch(run); },
+                sgb_row_finds_maximum(OPERATION, pass), launch.depth, sums,
+                [&](int run) { return fetch(run); },
                 [&](int run, const Fetched &fetched, Pair pair) {
                     Floats terms;
                     give(pass, run, fetched, pair, terms);
@@ -100,14 +101,17 @@ struct Row : Runs {
 };
 
 extern "C" __global__ void __launch_bounds__(SGB_THREADS, 1)
-    SGB_KERNEL(const __grid_constant__ SgbTreeArgs tree) {
-    const SgbRowArgs &args = tree.row;
+    SGB_KERNEL(const __grid_constant__ SgbRowLaunch launch) {
+    const SgbRowArgs &args = launch.row;
     const int64_t wanted = (int64_t)blockIdx.x * blockDim.y + threadIdx.y,
                   index = sgb_min(wanted, args.rows - 1);
     pdl_wait();
-    Row row = {
-        {wanted == index ? (int)args.length : 0}, tree, args, index, sgb_row_start(OPERATION, &args, index)};
-    if (tree.depth == 0 &&
+    Row row = {{wanted == index ? (int)args.length : 0},
+               launch,
+               args,
+               index,
+               sgb_row_start(OPERATION, &args, index)};
+    if (launch.depth == 0 &&
         (WHOLE || SGB_THREADS < 1024)) // spread runs need more registers for their addresses
         row.run_in_registers();
     else

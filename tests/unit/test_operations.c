@@ -122,16 +122,16 @@ static void start_forced(const char *force) {
 TEST(the_engines_force_reaches_every_op_wherever_it_covers_the_call) {
     start(90);
     start_forced("tree_folds");
-    assert_runs(ROWS, "tree_fold_any");
+    assert_runs(ROWS, "rows_fold_any");
     start_forced("online_mma_128");
-    assert_runs(ATTENTION, "online_forward_mma_128");
+    assert_runs(ATTENTION, "attention_forward_mma_128");
     start_forced("qr_factor_tall");
     assert_runs(QR_FACTOR, "qr_factor_tall");
     start_forced("binary_mma_64x64");
     assert_runs(BINARY_PRODUCT, "binary_mma_64x64");
     start_forced("wgmma");
     assert_runs(QUANTIZED_PRODUCT, "quantized_wgmma");
-    assert_runs(ATTENTION, "online_");
+    assert_runs(ATTENTION, "attention_");
     assert_runs(BINARY_PRODUCT, "binary_mma"); // its rows are not whole words
     Call call = loaded_call(BINARY_PRODUCT);
     call.d.binary.force = "wgmma";

@@ -178,12 +178,13 @@ static bool make_timed(Case *c, Draw *draw) {
 
 const Row attention_rows[] = {
     {"masks, in batches", EACH_VARIANT, make_random, 2 * KINDS *MASKINGS *SGB_COUNT(HEAD_DIMS), 23},
-    {"every layout and option", EACH_VARIANT, make_online, ONLINE_CASES, 67},
-    {"plain", EACH_VARIANT, make_online, 288, .option = ONLINE_PLAIN},
-    {"long caches", EACH_VARIANT, make_online, 16 * ONLINE_LAYOUTS, .option = ONLINE_LONG_CACHE},
+    {"every layout and option", EACH_VARIANT, make_any_layout, ATTENTION_CASES, 67},
+    {"plain", EACH_VARIANT, make_any_layout, 288, .option = ONLY_PLAIN},
+    {"long caches", EACH_VARIANT, make_any_layout, 16 * ATTENTION_LAYOUTS, .option = ONLY_LONG_CACHE},
     {"every weight", COMPARED, make_every_weight, 2},
-    {"digest", DIGESTED, make_online_digested, 4 * SCALAR_KINDS *ONLINE_LAYOUTS, .tier = SGB_TIER_SCALAR},
-    {"digest", DIGESTED, make_online_digested, 8 * (KINDS - SCALAR_KINDS) * ONLINE_LAYOUTS,
+    {"digest", DIGESTED, make_attention_digested, 4 * SCALAR_KINDS *ATTENTION_LAYOUTS,
+     .tier = SGB_TIER_SCALAR},
+    {"digest", DIGESTED, make_attention_digested, 8 * (KINDS - SCALAR_KINDS) * ATTENTION_LAYOUTS,
      .tier = SGB_TIER_TENSOR},
     {"attention", TIMED, make_timed, 2, .shapes = SHAPES},
     {NULL}};

@@ -174,7 +174,7 @@ static void add_gradients(const Sample *s, int64_t rows) {
 }
 
 static void draw_sizes(const Sample *s, int index, bool small) {
-    static const int64_t HEAD_DIMS[ONLINE_HEAD_DIMS] = {64, 128, 256, 512, 40, 81, 200, 296};
+    static const int64_t HEAD_DIMS[ATTENTION_HEAD_DIMS] = {64, 128, 256, 512, 40, 81, 200, 296};
     SgbAttention *a = s->a;
     uint64_t *random = s->random;
     const bool decodes = !s->plain && random_one_in(random, 3);
@@ -197,7 +197,7 @@ static void draw_sizes(const Sample *s, int index, bool small) {
             a->heads = MOST_HEADS;
         return;
     }
-    a->depth = HEAD_DIMS[index / KINDS / ONLINE_LAYOUTS];
+    a->depth = HEAD_DIMS[index / KINDS / ATTENTION_LAYOUTS];
     a->value_depth = random_one_in(random, 4) ? random_between(random, 1, a->depth) : a->depth;
 }
 
@@ -216,15 +216,15 @@ static void draw_long_cache(const Sample *s, int index, bool small) {
     a->value_depth = random_one_in(random, 3) ? 8 * random_between(random, 1, a->depth / 8) : a->depth;
 }
 
-bool make_online(Case *c, Draw *draw) {
+bool make_any_layout(Case *c, Draw *draw) {
     static const Layout PLAIN_LAYOUTS[] = {DENSE, PACKED, CACHED, PAGED};
     uint64_t *random = &draw->random;
-    const bool plain = draw->row->option == ONLINE_PLAIN, long_cache = draw->row->option == ONLINE_LONG_CACHE;
+    const bool plain = draw->row->option == ONLY_PLAIN, long_cache = draw->row->option == ONLY_LONG_CACHE;
     const int i = long_cache ? draw->index : draw->index / 2;
     const bool backward = !long_cache && draw->index % 2;
     const int kind = plain ? SCALAR_KINDS + i % 2 : long_cache ? SCALAR_KINDS + i / 4 % 2 : i;
     const Layout layout =
-        plain ? PLAIN_LAYOUTS[i / 2 % 4] : (Layout)((long_cache ? i : i / KINDS) % ONLINE_LAYOUTS);
+        plain ? PLAIN_LAYOUTS[i / 2 % 4] : (Layout)((long_cache ? i : i / KINDS) % ATTENTION_LAYOUTS);
     if (backward && layout >= CACHED)
         return false;
     SgbAttention *a =
@@ -268,14 +268,14 @@ bool make_online(Case *c, Draw *draw) {
     return true;
 }
 
-bool make_online_digested(Case *c, Draw *draw) {
+bool make_attention_digested(Case *c, Draw *draw) {
     const bool tensor = draw->row->tier == SGB_TIER_TENSOR;
     const int kinds = tensor ? KINDS - SCALAR_KINDS : SCALAR_KINDS, i = draw->index / 2, lap = i / kinds;
-    const int sort =
-        lap % ONLINE_LAYOUTS + ONLINE_LAYOUTS * (i % 3 * 3 + lap) % (ONLINE_LAYOUTS * ONLINE_HEAD_DIMS);
+    const int sort = lap % ATTENTION_LAYOUTS +
+                     ATTENTION_LAYOUTS * (i % 3 * 3 + lap) % (ATTENTION_LAYOUTS * ATTENTION_HEAD_DIMS);
     Draw fixed = {draw->row, 2 * (tensor * SCALAR_KINDS + i % kinds + KINDS * sort) + draw->index % 2,
                   (uint64_t)draw->index, true, draw->producer};
-    return make_online(c, &fixed);
+    return make_any_layout(c, &fixed);
 }
 
 // Query i gives its second key the exponent -i / 1024, and its first key 0. Only the second has a value.

@@ -7,27 +7,28 @@
 #include "sgemm_bi/attention.h"
 
 typedef struct {
-    SgbOnlineArgs args; // without the workspace
+    SgbAttentionArgs args; // without the workspace
     bool backward;
-} SgbOnlineProblem;
+} SgbAttentionProblem;
 
-extern const SgbKernelTable sgb_online_kernels;
+extern const SgbKernelTable sgb_attention_kernels;
 
-int32_t sgb_check_online(SgbAttention given, bool backward, SgbOnlineProblem *problem, SgbOutline *outline);
+int32_t sgb_check_attention(SgbAttention given, bool backward, SgbAttentionProblem *problem,
+                            SgbOutline *outline);
 
-int32_t sgb_cpu_online(const SgbCpu *cpu, const SgbOnlineArgs *args);
-int32_t sgb_cpu_online_backward(const SgbCpu *cpu, const SgbOnlineArgs *args);
+int32_t sgb_cpu_attention(const SgbCpu *cpu, const SgbAttentionArgs *args);
+int32_t sgb_cpu_attention_backward(const SgbCpu *cpu, const SgbAttentionArgs *args);
 
-int32_t sgb_choose_online(SgbPlanner *planner, const void *problem, void *choice);
-void sgb_emit_online(SgbSink *sink, const void *problem, const void *choice);
+int32_t sgb_choose_attention(SgbPlanner *planner, const void *problem, void *choice);
+void sgb_emit_attention(SgbSink *sink, const void *problem, const void *choice);
 
 // Of the arrays with an entry for each query of each head.
-static inline int64_t sgb_online_rows(const SgbOnlineArgs *args) {
+static inline int64_t sgb_attention_rows(const SgbAttentionArgs *args) {
     return (int64_t)args->heads *
            (args->cu_seqlens_q ? args->total_queries : (int64_t)args->batch * args->queries);
 }
 
 // Sets the strides of `ranges`, and gives the number of the mask's distinct rows.
-int64_t sgb_lay_out_mask_ranges(const SgbOnlineArgs *args, SgbHeadsView *ranges);
+int64_t sgb_lay_out_mask_ranges(const SgbAttentionArgs *args, SgbHeadsView *ranges);
 
 #endif

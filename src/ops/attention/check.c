@@ -101,7 +101,8 @@ static int32_t check_combination(const SgbAttention *a, bool backward) {
     return SGB_OK;
 }
 
-static int32_t place_tensors(const SgbAttention *a, bool backward, SgbOnlineArgs *args, SgbOutline *outline) {
+static int32_t place_tensors(const SgbAttention *a, bool backward, SgbAttentionArgs *args,
+                             SgbOutline *outline) {
     const bool packs_keys = a->cu_seqlens_k && !a->block_table, appends = a->new_keys > 0;
     const int size = sgb_type_size(a->dtype);
     const SgbHeadsShape queries = {a->cu_seqlens_q ? 1 : a->batch, a->heads,
@@ -136,9 +137,9 @@ static int32_t place_tensors(const SgbAttention *a, bool backward, SgbOnlineArgs
     return SGB_OK;
 }
 
-static int32_t place_arrays(const SgbAttention *a, bool backward, const SgbOnlineArgs *args,
+static int32_t place_arrays(const SgbAttention *a, bool backward, const SgbAttentionArgs *args,
                             SgbOutline *outline) {
-    const int64_t rows = sgb_online_rows(args),
+    const int64_t rows = sgb_attention_rows(args),
                   columns = a->page_size ? sgb_ceil_div(a->keys, a->page_size) : 0;
     const SgbRegion inputs[] = {
         sgb_optional_vector("cu_seqlens_q", a->cu_seqlens_q, 4, a->batch + 1),
@@ -174,9 +175,10 @@ static int32_t check_diagonal(SgbAttention *a) {
     return SGB_OK;
 }
 
-int32_t sgb_check_online(SgbAttention given, bool backward, SgbOnlineProblem *problem, SgbOutline *outline) {
+int32_t sgb_check_attention(SgbAttention given, bool backward, SgbAttentionProblem *problem,
+                            SgbOutline *outline) {
     SgbAttention *a = &given;
-    SgbOnlineArgs *args = &problem->args;
+    SgbAttentionArgs *args = &problem->args;
     SGB_TRY(check_shapes(a));
     SGB_TRY(check_options(a));
     SGB_TRY(check_combination(a, backward));
@@ -185,45 +187,46 @@ int32_t sgb_check_online(SgbAttention given, bool backward, SgbOnlineProblem *pr
     outline->guarantee = sgb_fixed_order(a->tier, a->dtype);
     const int64_t unlimited = SGB_NO_ORIGIN / 2;
     const bool moderate = fabsf(a->scale) >= 0x1p-40F && fabsf(a->scale) <= 0x1p40F;
-    *args = (SgbOnlineArgs){.statistics = a->statistics,
-                            .lse = a->lse,
-                            .sinks = a->sinks,
-                            .dsinks = a->dsinks,
-                            .alibi_slopes = a->alibi_slopes,
-                            .dropout_seed = a->dropout_seed,
-                            .cu_seqlens_q = a->cu_seqlens_q,
-                            .cu_seqlens_k = a->cu_seqlens_k,
-                            .key_lengths = a->key_lengths,
-                            .key_starts = a->key_starts,
-                            .first_positions = a->first_positions,
-                            .block_table = a->keys ? a->block_table : 0,
-                            .alibi_stride = a->alibi_stride,
-                            .block_table_stride = a->block_table_stride,
-                            .batch = (int32_t)a->batch,
-                            .heads = (int32_t)a->heads,
-                            .num_kv_heads = (int32_t)a->key_heads,
-                            .head_dim = (int32_t)a->depth,
-                            .v_head_dim = (int32_t)a->value_depth,
-                            .queries = (int32_t)a->queries,
-                            .keys = (int32_t)a->keys,
-                            .total_queries = (int32_t)a->total_queries,
-                            .total_keys = (int32_t)a->total_keys,
-                            .new_keys = (int32_t)a->new_keys,
-                            .pages = (int32_t)a->pages,
-                            .group = sgb_divisor(a->heads ? a->heads / a->key_heads : 1),
-                            .page_size = sgb_divisor(sgb_max(a->page_size, 1)),
-                            .diagonal = (int32_t)a->causal_offset,
-                            .end_aligned = a->end_aligned,
-                            .lookahead = (int32_t)(a->causal ? sgb_min(a->lookahead, unlimited) : unlimited),
-                            .window = (int32_t)(a->window ? sgb_min(a->window, unlimited) : unlimited),
-                            .type = a->dtype,
-                            .mask_type = a->mask_kind == SGB_MASK_BOOLEAN ? SGB_BOOLEAN : a->mask_dtype,
-                            .on_tensor_cores = a->tier == SGB_TIER_TENSOR,
-                            .scale = a->scale,
-                            .softcap = a->softcap,
-                            .dropout = a->dropout,
-                            .prescale = moderate ? copysignf(1, a->scale) : a->scale,
-                            .unit = moderate ? fabsf(a->scale) : 1};
+    *args =
+        (SgbAttentionArgs){.statistics = a->statistics,
+                           .lse = a->lse,
+                           .sinks = a->sinks,
+                           .dsinks = a->dsinks,
+                           .alibi_slopes = a->alibi_slopes,
+                           .dropout_seed = a->dropout_seed,
+                           .cu_seqlens_q = a->cu_seqlens_q,
+                           .cu_seqlens_k = a->cu_seqlens_k,
+                           .key_lengths = a->key_lengths,
+                           .key_starts = a->key_starts,
+                           .first_positions = a->first_positions,
+                           .block_table = a->keys ? a->block_table : 0,
+                           .alibi_stride = a->alibi_stride,
+                           .block_table_stride = a->block_table_stride,
+                           .batch = (int32_t)a->batch,
+                           .heads = (int32_t)a->heads,
+                           .num_kv_heads = (int32_t)a->key_heads,
+                           .head_dim = (int32_t)a->depth,
+                           .v_head_dim = (int32_t)a->value_depth,
+                           .queries = (int32_t)a->queries,
+                           .keys = (int32_t)a->keys,
+                           .total_queries = (int32_t)a->total_queries,
+                           .total_keys = (int32_t)a->total_keys,
+                           .new_keys = (int32_t)a->new_keys,
+                           .pages = (int32_t)a->pages,
+                           .group = sgb_divisor(a->heads ? a->heads / a->key_heads : 1),
+                           .page_size = sgb_divisor(sgb_max(a->page_size, 1)),
+                           .diagonal = (int32_t)a->causal_offset,
+                           .end_aligned = a->end_aligned,
+                           .lookahead = (int32_t)(a->causal ? sgb_min(a->lookahead, unlimited) : unlimited),
+                           .window = (int32_t)(a->window ? sgb_min(a->window, unlimited) : unlimited),
+                           .type = a->dtype,
+                           .mask_type = a->mask_kind == SGB_MASK_BOOLEAN ? SGB_BOOLEAN : a->mask_dtype,
+                           .on_tensor_cores = a->tier == SGB_TIER_TENSOR,
+                           .scale = a->scale,
+                           .softcap = a->softcap,
+                           .dropout = a->dropout,
+                           .prescale = moderate ? copysignf(1, a->scale) : a->scale,
+                           .unit = moderate ? fabsf(a->scale) : 1};
     if (!a->block_table_stride && a->page_size)
         args->block_table_stride = sgb_ceil_div(a->keys, a->page_size);
     SGB_TRY(place_tensors(a, backward, args, outline));
@@ -233,7 +236,7 @@ int32_t sgb_check_online(SgbAttention given, bool backward, SgbOnlineProblem *pr
     return SGB_OK;
 }
 
-int64_t sgb_lay_out_mask_ranges(const SgbOnlineArgs *args, SgbHeadsView *ranges) {
+int64_t sgb_lay_out_mask_ranges(const SgbAttentionArgs *args, SgbHeadsView *ranges) {
     const int64_t counts[] = {args->mask.row ? args->queries : 1, args->mask.head ? args->heads : 1,
                               args->mask.batch ? args->batch : 1};
     int64_t *const strides[] = {&ranges->row, &ranges->head, &ranges->batch};

@@ -6,7 +6,7 @@
 #include "ops/dense/cpu.h"
 
 static void scan_row(const void *problem, int64_t index) {
-    const SgbOnlineArgs *args = problem;
+    const SgbAttentionArgs *args = problem;
     const int64_t rows = args->mask_ranges.row ? args->queries : 1,
                   heads = args->mask_ranges.head ? args->heads : 1;
     const uint64_t row =
@@ -15,14 +15,14 @@ static void scan_row(const void *problem, int64_t index) {
         sgb_finish_scan(sgb_scan_mask(args, row, 0, 1));
 }
 
-int32_t sgb_with_online_job(const SgbCpu *cpu, const SgbOnlineArgs *args,
-                            int32_t (*work)(const SgbCpu *cpu, SgbOnlineJob *job)) {
+int32_t sgb_with_attention_job(const SgbCpu *cpu, const SgbAttentionArgs *args,
+                               int32_t (*work)(const SgbCpu *cpu, SgbAttentionJob *job)) {
     atomic_bool out_of_memory = false;
-    SgbOnlineJob job = {*args,
-                        {cpu->arithmetic, cpu->path, 1},
-                        sgb_scoring(args),
-                        args->on_tensor_cores ? args->type : SGB_F32,
-                        &out_of_memory};
+    SgbAttentionJob job = {*args,
+                           {cpu->arithmetic, cpu->path, 1},
+                           sgb_scoring(args),
+                           args->on_tensor_cores ? args->type : SGB_F32,
+                           &out_of_memory};
     const int64_t mask_rows = sgb_lay_out_mask_ranges(args, &job.args.mask_ranges);
     SgbVisible *ranges = sgb_allocate((size_t)mask_rows + 1, sizeof *ranges);
     if (!ranges)
@@ -34,20 +34,20 @@ int32_t sgb_with_online_job(const SgbCpu *cpu, const SgbOnlineArgs *args,
     return out_of_memory ? sgb_fail(SGB_ERR_NO_MEMORY, "out of host memory for attention's tiles") : status;
 }
 
-static int64_t strips_in_unit(const SgbOnlineArgs *args, bool of_keys) {
+static int64_t strips_in_unit(const SgbAttentionArgs *args, bool of_keys) {
     return sgb_ceil_div(of_keys ? args->keys : (int64_t)args->queries * args->group.value, SGB_STRIP);
 }
 
-void sgb_for_each_strip(const SgbCpu *cpu, const SgbOnlineJob *job, bool of_keys, SgbCpuTask *task) {
-    const SgbOnlineArgs *args = &job->args;
+void sgb_for_each_strip(const SgbCpu *cpu, const SgbAttentionJob *job, bool of_keys, SgbCpuTask *task) {
+    const SgbAttentionArgs *args = &job->args;
     const int64_t strips = strips_in_unit(args, of_keys);
     const int64_t scores =
         sgb_times((int64_t)args->queries * args->group.value, args->keys) / sgb_max(strips, 1);
     sgb_cpu_for(cpu, (int64_t)args->batch * args->num_kv_heads * strips, sgb_times(scores, 32), task, job);
 }
 
-bool sgb_open_strip(SgbStrip *strip, const SgbOnlineJob *job, int64_t task, bool of_keys) {
-    const SgbOnlineArgs *args = &job->args;
+bool sgb_open_strip(SgbStrip *strip, const SgbAttentionJob *job, int64_t task, bool of_keys) {
+    const SgbAttentionArgs *args = &job->args;
     const int64_t strips = strips_in_unit(args, of_keys), unit = task / strips;
     const int top = (int)(task % strips) * SGB_STRIP;
     *strip = (SgbStrip){job, sgb_sequence(args, (int)(unit / args->num_kv_heads)),
@@ -78,7 +78,7 @@ void sgb_close_strip(SgbStrip *strip) {
 }
 
 bool sgb_next_turn(SgbStrip *strip) {
-    const SgbOnlineArgs *args = &strip->job->args;
+    const SgbAttentionArgs *args = &strip->job->args;
     const int last =
         (int)sgb_min(strip->top + SGB_STRIP, (int64_t)strip->sequence.queries * args->group.value);
     strip->row += strip->rows;
@@ -107,7 +107,7 @@ void sgb_gather_row(const SgbStrip *strip, char *tile, int index, uint64_t from,
 }
 
 void sgb_gather_keys(const SgbStrip *strip, int first, int count) {
-    const SgbOnlineArgs *args = &strip->job->args;
+    const SgbAttentionArgs *args = &strip->job->args;
     const SgbSequence *s = &strip->sequence;
     for (int i = 0, key = first; i < count; i++, key++) {
         const bool exists = key >= 0 && key < s->keys;

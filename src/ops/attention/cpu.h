@@ -10,15 +10,15 @@
 enum { SGB_STRIP = 64, SGB_WIDEST_BLOCK = 128 };
 
 typedef struct {
-    SgbOnlineArgs args; // with host memory as its workspace
-    SgbCpu cpu;         // with one thread
+    SgbAttentionArgs args; // with host memory as its workspace
+    SgbCpu cpu;            // with one thread
     SgbScoring scoring;
     int weight_type; // of p and ds in their GEMMs
     atomic_bool *out_of_memory;
-} SgbOnlineJob;
+} SgbAttentionJob;
 
 typedef struct {
-    const SgbOnlineJob *job;
+    const SgbAttentionJob *job;
     SgbSequence sequence;
     int kv_head, top;
     char *q, *k, *v, *dout; // SGB_WIDEST_BLOCK rows each, in the tensors' type
@@ -31,14 +31,14 @@ typedef struct {
 } SgbStrip;
 
 // Scans the mask, calls `work` on the job, and frees what that took.
-int32_t sgb_with_online_job(const SgbCpu *cpu, const SgbOnlineArgs *args,
-                            int32_t (*work)(const SgbCpu *cpu, SgbOnlineJob *job));
+int32_t sgb_with_attention_job(const SgbCpu *cpu, const SgbAttentionArgs *args,
+                               int32_t (*work)(const SgbCpu *cpu, SgbAttentionJob *job));
 
 // Runs `task` for each strip of each KV head's rows, or keys.
-void sgb_for_each_strip(const SgbCpu *cpu, const SgbOnlineJob *job, bool of_keys, SgbCpuTask *task);
+void sgb_for_each_strip(const SgbCpu *cpu, const SgbAttentionJob *job, bool of_keys, SgbCpuTask *task);
 
 // False if the task has nothing to do, or no memory. Otherwise close it.
-bool sgb_open_strip(SgbStrip *strip, const SgbOnlineJob *job, int64_t task, bool of_keys);
+bool sgb_open_strip(SgbStrip *strip, const SgbAttentionJob *job, int64_t task, bool of_keys);
 void sgb_close_strip(SgbStrip *strip);
 
 // Moves on to the next rows of the strip. False after the last.

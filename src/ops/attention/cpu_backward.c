@@ -4,12 +4,12 @@
 #include "base/interrupt.h"
 #include "ops/attention/cpu.h"
 
-static SgbQueryFacts *facts_of(const SgbOnlineArgs *args, const SgbSequence *s, SgbRow row) {
+static SgbQueryFacts *facts_of(const SgbAttentionArgs *args, const SgbSequence *s, SgbRow row) {
     return (SgbQueryFacts *)sgb_pointer(args->facts) + sgb_row_number(args, s, row);
 }
 
 static void prepare_row(const void *problem, int64_t index) {
-    const SgbOnlineArgs *args = problem;
+    const SgbAttentionArgs *args = problem;
     const SgbSequence s = sgb_sequence(args, (int)(index / args->queries / args->heads));
     const SgbRow row = {(int)(index / args->queries % args->heads), (int)(index % args->queries)};
     float terms[SGB_ATTENTION_MAX_DEPTH] = {0};
@@ -30,11 +30,11 @@ static void prepare_row(const void *problem, int64_t index) {
 
 // Fills in p and ds at `index`, from the score and `along` there. Gives the gradient of the bias.
 static float differentiate(const SgbStrip *strip, SgbDraws *draws, int index, SgbRow row, int key) {
-    const SgbOnlineArgs *args = &strip->job->args;
+    const SgbAttentionArgs *args = &strip->job->args;
     const SgbSequence *s = &strip->sequence;
     const SgbQueryFacts *facts = facts_of(args, s, row);
     const SgbScore score =
-        sgb_online_score(args, &strip->job->scoring, s, row, &facts->visible, key, strip->scores[index]);
+        sgb_score(args, &strip->job->scoring, s, row, &facts->visible, key, strip->scores[index]);
     const bool dropped =
         args->dropout != 0.0F && sgb_is_dropped(args, draws, s, row, facts->visible.origin, key);
     const SgbTerms terms = sgb_terms(args, sgb_uses_grid(args), facts, score, strip->along[index], dropped,
@@ -45,14 +45,14 @@ static float differentiate(const SgbStrip *strip, SgbDraws *draws, int index, Sg
 }
 
 static void gather_query(const SgbStrip *strip, int index, SgbRow row) {
-    const SgbOnlineArgs *args = &strip->job->args;
+    const SgbAttentionArgs *args = &strip->job->args;
     sgb_gather_row(strip, strip->q, index, sgb_row_address(&args->q, &strip->sequence, row), args->head_dim);
     sgb_gather_row(strip, strip->dout, index, sgb_row_address(&args->dout, &strip->sequence, row),
                    args->v_head_dim);
 }
 
 static void run_turn(const SgbStrip *strip) {
-    const SgbOnlineArgs *args = &strip->job->args;
+    const SgbAttentionArgs *args = &strip->job->args;
     SgbDraws draws = {1};
     for (int i = 0; i < strip->rows; i++)
         gather_query(strip, i, sgb_turn_row(strip, i));
@@ -91,7 +91,7 @@ static void query_gradients(const void *job, int64_t task) {
 
 // Adds the terms of the next queries of a run, from `first` on, and gives how many those were.
 static int add_queries(const SgbStrip *strip, int keys, SgbRow first) {
-    const SgbOnlineArgs *args = &strip->job->args;
+    const SgbAttentionArgs *args = &strip->job->args;
     const SgbQueryFacts *facts = facts_of(args, &strip->sequence, first);
     const int most = (int)sgb_min(SGB_WIDEST_BLOCK, strip->sequence.queries - first.query);
     int count = 0;
@@ -119,7 +119,7 @@ static void key_gradients(const void *job, int64_t task) {
     SgbStrip strip;
     if (!sgb_open_strip(&strip, job, task, true))
         return;
-    const SgbOnlineArgs *args = &strip.job->args;
+    const SgbAttentionArgs *args = &strip.job->args;
     const SgbSequence *s = &strip.sequence;
     const int keys = (int)sgb_min(SGB_STRIP, s->keys - strip.top), group = (int)args->group.value;
     sgb_gather_keys(&strip, strip.top, keys);
@@ -141,9 +141,9 @@ static void key_gradients(const void *job, int64_t task) {
 SGB_FUSED_TASK(query_gradients)
 SGB_FUSED_TASK(key_gradients)
 
-static int32_t backward(const SgbCpu *cpu, SgbOnlineJob *job) {
-    SgbOnlineArgs *args = &job->args;
-    SgbQueryFacts *facts = sgb_allocate((size_t)sgb_online_rows(args) + 1, sizeof *facts);
+static int32_t backward(const SgbCpu *cpu, SgbAttentionJob *job) {
+    SgbAttentionArgs *args = &job->args;
+    SgbQueryFacts *facts = sgb_allocate((size_t)sgb_attention_rows(args) + 1, sizeof *facts);
     if (!facts)
         return SGB_ERR_NO_MEMORY;
     args->facts = (uintptr_t)facts;
@@ -155,6 +155,6 @@ static int32_t backward(const SgbCpu *cpu, SgbOnlineJob *job) {
     return SGB_OK;
 }
 
-int32_t sgb_cpu_online_backward(const SgbCpu *cpu, const SgbOnlineArgs *args) {
-    return sgb_with_online_job(cpu, args, backward);
+int32_t sgb_cpu_attention_backward(const SgbCpu *cpu, const SgbAttentionArgs *args) {
+    return sgb_with_attention_job(cpu, args, backward);
 }

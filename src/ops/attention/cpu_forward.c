@@ -10,13 +10,13 @@ typedef struct {
 
 // Rescales the row's chains to cover the block. Its weights go to p, and to ds after dropout.
 static void weigh_row(const SgbStrip *strip, Rows *rows, int i, int first, int count) {
-    const SgbOnlineArgs *args = &strip->job->args;
+    const SgbAttentionArgs *args = &strip->job->args;
     const SgbRow row = sgb_turn_row(strip, i);
     const float c = sgb_exponent_scale(args);
     float *scores = strip->scores + i * SGB_WIDEST_BLOCK, top = -SGB_INFINITY;
     for (int j = 0; j < count; j++) {
-        scores[j] = sgb_online_score(args, &strip->job->scoring, &strip->sequence, row, &strip->visible[i],
-                                     first + j, scores[j])
+        scores[j] = sgb_score(args, &strip->job->scoring, &strip->sequence, row, &strip->visible[i],
+                              first + j, scores[j])
                         .value;
         top = sgb_fmax(top, scores[j]);
     }
@@ -55,9 +55,9 @@ static void merge_segment(const SgbStrip *strip, Rows *rows) {
 }
 
 static void run_turn(const SgbStrip *strip) {
-    const SgbOnlineArgs *args = &strip->job->args;
+    const SgbAttentionArgs *args = &strip->job->args;
     const SgbSequence *s = &strip->sequence;
-    const int width = args->v_head_dim, block = sgb_online_block((int)sgb_max(args->head_dim, width));
+    const int width = args->v_head_dim, block = sgb_key_block((int)sgb_max(args->head_dim, width));
     Rows rows = {0};
     for (int i = 0; i < strip->rows; i++) {
         sgb_gather_row(strip, strip->q, i, sgb_row_address(&args->q, s, sgb_turn_row(strip, i)),
@@ -77,7 +77,7 @@ static void run_turn(const SgbStrip *strip) {
         sgb_add_weighted(strip, rows.sums, strip->p, NULL, strip->rows, 1, count);
         sgb_add_weighted(strip, strip->chains[0], args->dropout != 0.0F ? strip->ds : strip->p, strip->v,
                          strip->rows, width, count);
-        if ((first + block - strip->origin) % SGB_ONLINE_SEGMENT == 0)
+        if ((first + block - strip->origin) % SGB_KEY_SEGMENT == 0)
             merge_segment(strip, &rows);
     }
     merge_segment(strip, &rows);
@@ -100,8 +100,8 @@ static void run_strip(const void *job, int64_t task) {
 
 SGB_FUSED_TASK(run_strip)
 
-static int32_t forward(const SgbCpu *cpu, SgbOnlineJob *job) {
-    const SgbOnlineArgs *args = &job->args;
+static int32_t forward(const SgbCpu *cpu, SgbAttentionJob *job) {
+    const SgbAttentionArgs *args = &job->args;
     for (int sequence = 0; sequence < args->batch && args->new_keys; sequence++)
         for (int head = 0; head < args->num_kv_heads; head++)
             for (int key = 0; key < args->new_keys; key++)
@@ -110,6 +110,6 @@ static int32_t forward(const SgbCpu *cpu, SgbOnlineJob *job) {
     return SGB_OK;
 }
 
-int32_t sgb_cpu_online(const SgbCpu *cpu, const SgbOnlineArgs *args) {
-    return sgb_with_online_job(cpu, args, forward);
+int32_t sgb_cpu_attention(const SgbCpu *cpu, const SgbAttentionArgs *args) {
+    return sgb_with_attention_job(cpu, args, forward);
 }

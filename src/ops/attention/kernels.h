@@ -4,35 +4,35 @@
 
 #include "ops/attention/attention.h"
 
-typedef enum { SGB_ONLINE_FORWARD, SGB_ONLINE_DQ, SGB_ONLINE_DKV, SGB_ONLINE_PASSES } SgbOnlinePass;
-enum { SGB_ONLINE_ROWS_SLOT, SGB_ONLINE_MERGE_SLOT };
-enum { SGB_ONLINE_ROW_WARPS = 4 }; // in a block of the support kernel
+typedef enum { SGB_PASS_FORWARD, SGB_PASS_DQ, SGB_PASS_DKV, SGB_ATTENTION_PASSES } SgbAttentionPass;
+enum { SGB_ATTENTION_ROWS_SLOT, SGB_ATTENTION_MERGE_SLOT };
+enum { SGB_ATTENTION_ROW_WARPS = 4 }; // in a block of the support kernel
 
 typedef struct {
     int warps, step, stages; // a warp keeps 16 rows
     bool wide;               // a block owns 256 columns of the outputs instead of 128
-} SgbOnlineTiling;
+} SgbAttentionTiling;
 
 // Decoding has only a forward pass, and wgmma has one kernel for the whole backward pass, in dq's slot.
-typedef enum { SGB_ONLINE_PORTABLE, SGB_ONLINE_WGMMA, SGB_ONLINE_DECODING } SgbOnlineKind;
+typedef enum { SGB_PORTABLE_KIND, SGB_WGMMA_KIND, SGB_DECODING_KIND } SgbAttentionKind;
 
 typedef struct {
     const char *name;
     int tier, head_dim;
-    SgbOnlineTiling tilings[SGB_ONLINE_PASSES];
-    SgbOnlineKind kind;
-} SgbOnlineVariant;
+    SgbAttentionTiling tilings[SGB_ATTENTION_PASSES];
+    SgbAttentionKind kind;
+} SgbAttentionVariant;
 
 // In the planner's order of preference, up to one with no name.
-extern const SgbOnlineVariant sgb_online_variants[];
+extern const SgbAttentionVariant sgb_attention_variants[];
 
-static inline int sgb_online_slice(const SgbOnlineVariant *v, SgbOnlinePass pass) {
+static inline int sgb_attention_slice(const SgbAttentionVariant *v, SgbAttentionPass pass) {
     return (int)sgb_min(v->head_dim, v->tilings[pass].wide ? 256 : 128);
 }
 
-int sgb_online_slot(const SgbOnlineVariant *v, SgbOnlinePass pass, int type);
-int sgb_online_threads(const SgbOnlineVariant *v, SgbOnlinePass pass);
-int sgb_online_shared_bytes(const SgbOnlineVariant *v, SgbOnlinePass pass);
-int sgb_online_box_rows(const SgbOnlineVariant *v, SgbOnlinePass pass); // of TMA
+int sgb_attention_slot(const SgbAttentionVariant *v, SgbAttentionPass pass, int type);
+int sgb_attention_threads(const SgbAttentionVariant *v, SgbAttentionPass pass);
+int sgb_attention_shared_bytes(const SgbAttentionVariant *v, SgbAttentionPass pass);
+int sgb_attention_box_rows(const SgbAttentionVariant *v, SgbAttentionPass pass); // of TMA
 
 #endif

@@ -6,11 +6,11 @@ enum { MOST_PARTIAL_BYTES = 128 << 20, MOST_SPLITS = 65535 }; // under split-K
 enum { FEW_ROWS = 32 };    // of a KV head, which make a call one of decoding
 enum { FEW_SEGMENTS = 4 }; // which a block that decodes may take in turn
 enum { MOST_WAVES = 16, MOST_EXTRA_STAGES = 5 };
-_Static_assert(sizeof(SgbTmaOnlineArgs) <= SGB_MAX_ARGS_BYTES, "a step holds them");
+_Static_assert(sizeof(SgbTmaAttentionArgs) <= SGB_MAX_ARGS_BYTES, "a step holds them");
 
 // With offsets in the workspace.
 typedef struct {
-    const SgbOnlineVariant *variant;
+    const SgbAttentionVariant *variant;
     SgbHeadsView mask_ranges;
     int64_t mask_rows;
     uint64_t facts, partials;
@@ -19,14 +19,15 @@ typedef struct {
 SGB_CHOICE(Choice);
 
 // wgmma's dq takes one head at a time, and the other kernels the rows of a KV head.
-static int64_t count_tiles(const SgbOnlineArgs *args, const SgbOnlineVariant *v, SgbOnlinePass pass) {
-    const int64_t group = v->kind == SGB_ONLINE_WGMMA && pass == SGB_ONLINE_DQ ? 1 : args->group.value;
-    const int64_t rows = pass == SGB_ONLINE_DKV ? args->keys : args->queries * group;
+static int64_t count_tiles(const SgbAttentionArgs *args, const SgbAttentionVariant *v,
+                           SgbAttentionPass pass) {
+    const int64_t group = v->kind == SGB_WGMMA_KIND && pass == SGB_PASS_DQ ? 1 : args->group.value;
+    const int64_t rows = pass == SGB_PASS_DKV ? args->keys : args->queries * group;
     return args->batch * (args->heads / group) * sgb_ceil_div(rows, 16 * v->tilings[pass].warps);
 }
 
 // Of a tensor of queries or of keys: its rows, heads and entries.
-static void find_sizes(const SgbOnlineArgs *args, bool of_keys, int64_t sizes[3]) {
+static void find_sizes(const SgbAttentionArgs *args, bool of_keys, int64_t sizes[3]) {
     const bool paged = of_keys && args->block_table,
                packed = of_keys ? args->cu_seqlens_k : args->cu_seqlens_q;
     sizes[0] = paged     ? (int32_t)args->page_size.value
@@ -38,7 +39,7 @@ static void find_sizes(const SgbOnlineArgs *args, bool of_keys, int64_t sizes[3]
 }
 
 // False if TMA cannot describe the tensor, which includes an empty one.
-static bool describe_map(const SgbOnlineArgs *args, int tensor, int box_rows, SgbMapSpec *map) {
+static bool describe_map(const SgbAttentionArgs *args, int tensor, int box_rows, SgbMapSpec *map) {
     const SgbHeadsView *const views[] = {&args->q, &args->k, &args->v, &args->dout}, *view = views[tensor];
     const int64_t strides[] = {view->row, view->head, view->batch};
     int64_t sizes[3];
@@ -58,15 +59,15 @@ static bool describe_map(const SgbOnlineArgs *args, int tensor, int box_rows, Sg
     return fits && map->sizes[0] > 0;
 }
 
-static bool has_few_rows(const SgbOnlineArgs *args) {
+static bool has_few_rows(const SgbAttentionArgs *args) {
     return (int64_t)args->queries * args->group.value <= FEW_ROWS;
 }
 
-static bool suits_decoding(const SgbOnlineArgs *args) {
+static bool suits_decoding(const SgbAttentionArgs *args) {
     return args->aligned && !(sgb_to_bits(args->dropout) << 1);
 }
 
-static bool suits_wgmma(const SgbDevice *device, const SgbOnlineArgs *args, bool backward) {
+static bool suits_wgmma(const SgbDevice *device, const SgbAttentionArgs *args, bool backward) {
     SgbMapSpec map;
     const bool writes_chunks = backward
                                    ? sgb_heads_are_aligned(&args->dq) && sgb_heads_are_aligned(&args->dk) &&
@@ -81,20 +82,20 @@ static bool suits_wgmma(const SgbDevice *device, const SgbOnlineArgs *args, bool
 }
 
 // The most segments that the keys of one tile can touch.
-static int64_t count_segments(const SgbOnlineArgs *args) {
+static int64_t count_segments(const SgbAttentionArgs *args) {
     const int64_t span = sgb_min(args->keys, (int64_t)args->window + args->lookahead + args->queries);
     const bool start_anywhere = span < args->keys || args->mask.base || args->first_positions;
-    return sgb_ceil_div(span + (start_anywhere ? SGB_ONLINE_SEGMENT - 1 : 0), SGB_ONLINE_SEGMENT);
+    return sgb_ceil_div(span + (start_anywhere ? SGB_KEY_SEGMENT - 1 : 0), SGB_KEY_SEGMENT);
 }
 
-static void choose_splits(SgbPlanner *planner, const SgbOnlineArgs *args, Choice *choice) {
+static void choose_splits(SgbPlanner *planner, const SgbAttentionArgs *args, Choice *choice) {
     const int64_t segments = count_segments(args);
-    const int64_t bytes = sgb_times(sgb_online_rows(args), segments * sgb_segment_bytes(args));
-    const int64_t tiles = count_tiles(args, choice->variant, SGB_ONLINE_FORWARD);
+    const int64_t bytes = sgb_times(sgb_attention_rows(args), segments * sgb_segment_bytes(args));
+    const int64_t tiles = count_tiles(args, choice->variant, SGB_PASS_FORWARD);
     const bool fills_gpu = 2 * tiles >= 3 * planner->device->multiprocessors;
     // When decoding, one long sequence would outlast the rest.
     const bool may_straggle = has_few_rows(args) && segments > FEW_SEGMENTS;
-    if ((may_straggle || !fills_gpu) && args->keys > SGB_ONLINE_SEGMENT && segments <= MOST_SPLITS &&
+    if ((may_straggle || !fills_gpu) && args->keys > SGB_KEY_SEGMENT && segments <= MOST_SPLITS &&
         bytes > 0 && tiles > 0 && (int64_t)args->batch * args->heads * args->queries <= SGB_MAX_UNITS &&
         bytes <= sgb_min(sgb_spare_bytes(planner), MOST_PARTIAL_BYTES)) {
         choice->splits = (int32_t)segments;
@@ -103,117 +104,118 @@ static void choose_splits(SgbPlanner *planner, const SgbOnlineArgs *args, Choice
 }
 
 // Of a forward pass that has no room for its totals in shared memory, and keeps them in the workspace.
-static bool has_outside_totals(const SgbOnlineArgs *args, const SgbOnlineVariant *v) {
-    return v->kind != SGB_ONLINE_DECODING && v->tilings[SGB_ONLINE_FORWARD].wide && count_segments(args) > 1;
+static bool has_outside_totals(const SgbAttentionArgs *args, const SgbAttentionVariant *v) {
+    return v->kind != SGB_DECODING_KIND && v->tilings[SGB_PASS_FORWARD].wide && count_segments(args) > 1;
 }
 
 // Persistent blocks take several tiles each. A multiprocessor holds 128 rows of them or more.
-static int64_t count_persistent(const SgbDevice *device, const SgbOnlineArgs *args,
-                                const SgbOnlineVariant *v) {
-    return sgb_min(count_tiles(args, v, SGB_ONLINE_FORWARD),
-                   device->multiprocessors * sgb_ceil_div(8, v->tilings[SGB_ONLINE_FORWARD].warps));
+static int64_t count_persistent(const SgbDevice *device, const SgbAttentionArgs *args,
+                                const SgbAttentionVariant *v) {
+    return sgb_min(count_tiles(args, v, SGB_PASS_FORWARD),
+                   device->multiprocessors * sgb_ceil_div(8, v->tilings[SGB_PASS_FORWARD].warps));
 }
 
-static int64_t total_bytes(const SgbDevice *device, const SgbOnlineArgs *args, const SgbOnlineVariant *v) {
+static int64_t total_bytes(const SgbDevice *device, const SgbAttentionArgs *args,
+                           const SgbAttentionVariant *v) {
     const int64_t each =
-        16LL * v->tilings[SGB_ONLINE_FORWARD].warps * sgb_online_slice(v, SGB_ONLINE_FORWARD) * 4;
+        16LL * v->tilings[SGB_PASS_FORWARD].warps * sgb_attention_slice(v, SGB_PASS_FORWARD) * 4;
     return has_outside_totals(args, v) ? count_persistent(device, args, v) * each : 0;
 }
 
-static bool suits(const SgbPlanner *planner, const SgbOnlineArgs *args, bool backward,
-                  const SgbOnlineVariant *v) {
+static bool suits(const SgbPlanner *planner, const SgbAttentionArgs *args, bool backward,
+                  const SgbAttentionVariant *v) {
     const bool forced = planner->force.variants, named = forced && !planner->force.by_backend;
     const bool few_rows = !backward && has_few_rows(args);
-    if (v->kind == SGB_ONLINE_DECODING)
+    if (v->kind == SGB_DECODING_KIND)
         return !backward && (few_rows || named) && suits_decoding(args);
     const bool has_room = backward || total_bytes(planner->device, args, v) <= sgb_spare_bytes(planner);
-    if (v->kind == SGB_ONLINE_PORTABLE)
+    if (v->kind == SGB_PORTABLE_KIND)
         return has_room || named;
     // A few rows on a long cache want split-K, which wgmma's kernel lacks.
     return (forced || (has_room && !few_rows)) && suits_wgmma(planner->device, args, backward);
 }
 
 // Takes the narrowest variant that holds a row. A wider one will do if its blocks have as many keys.
-int32_t sgb_choose_online(SgbPlanner *planner, const void *problem, void *choice) {
-    const SgbOnlineProblem *p = problem;
-    const SgbOnlineArgs *args = &p->args;
+int32_t sgb_choose_attention(SgbPlanner *planner, const void *problem, void *choice) {
+    const SgbAttentionProblem *p = problem;
+    const SgbAttentionArgs *args = &p->args;
     const bool backward = p->backward;
     const int width = (int)sgb_max(args->head_dim, args->v_head_dim);
     Choice *chosen = choice;
     *chosen = (Choice){0};
     chosen->mask_rows = sgb_lay_out_mask_ranges(args, &chosen->mask_ranges);
     chosen->mask_ranges.base = sgb_reserve(planner, chosen->mask_rows * (int64_t)sizeof(SgbVisible));
-    for (const SgbOnlineVariant *v = sgb_online_variants; v->name && !chosen->variant; v++)
+    for (const SgbAttentionVariant *v = sgb_attention_variants; v->name && !chosen->variant; v++)
         if ((v->tier == SGB_TIER_TENSOR) == args->on_tensor_cores && v->head_dim >= width &&
-            sgb_online_block(v->head_dim) == sgb_online_block(width) &&
-            sgb_force_allows(&planner->force, (int)(v - sgb_online_variants)) &&
+            sgb_key_block(v->head_dim) == sgb_key_block(width) &&
+            sgb_force_allows(&planner->force, (int)(v - sgb_attention_variants)) &&
             suits(planner, args, backward, v))
             chosen->variant = v;
     if (!chosen->variant)
         return sgb_uncovered(&planner->force, "this attention, with a head_dim of %d", width);
     if (backward)
-        chosen->facts = sgb_reserve(planner, sgb_online_rows(args) * (int64_t)sizeof(SgbQueryFacts));
-    else if (chosen->variant->kind != SGB_ONLINE_WGMMA)
+        chosen->facts = sgb_reserve(planner, sgb_attention_rows(args) * (int64_t)sizeof(SgbQueryFacts));
+    else if (chosen->variant->kind != SGB_WGMMA_KIND)
         choose_splits(planner, args, chosen);
     if (!backward && !chosen->splits)
         chosen->partials = sgb_reserve(planner, total_bytes(planner->device, args, chosen->variant));
     return SGB_OK;
 }
 
-static void emit_rows(SgbSink *sink, SgbOnlineArgs *args, int job, int64_t rows) {
+static void emit_rows(SgbSink *sink, SgbAttentionArgs *args, int job, int64_t rows) {
     SgbStep step;
     if (rows == 0)
         return;
     args->job = job;
-    sgb_start_step(&step, SGB_ONLINE_ROWS_SLOT, args, sizeof *args);
+    sgb_start_step(&step, SGB_ATTENTION_ROWS_SLOT, args, sizeof *args);
     step.support = true;
-    step.block[0] = 32 * SGB_ONLINE_ROW_WARPS;
-    step.grid[0] = (uint32_t)sgb_ceil_div(rows, SGB_ONLINE_ROW_WARPS);
+    step.block[0] = 32 * SGB_ATTENTION_ROW_WARPS;
+    step.grid[0] = (uint32_t)sgb_ceil_div(rows, SGB_ATTENTION_ROW_WARPS);
     sgb_emit(sink, SGB_FAMILY_ATTENTION, &step);
 }
 
-static void emit_merge(SgbSink *sink, const SgbOnlineArgs *args) {
+static void emit_merge(SgbSink *sink, const SgbAttentionArgs *args) {
     SgbStep step;
-    sgb_start_step(&step, SGB_ONLINE_MERGE_SLOT, args, sizeof *args);
+    sgb_start_step(&step, SGB_ATTENTION_MERGE_SLOT, args, sizeof *args);
     step.support = true;
     step.block[0] = 32 * (uint32_t)sgb_ceil_div(args->v_head_dim, 32);
     step.grid[0] = (uint32_t)(args->batch * args->heads * args->queries);
     sgb_emit(sink, SGB_FAMILY_ATTENTION, &step);
 }
 
-static void emit_step(SgbSink *sink, SgbStep *step, const SgbOnlineVariant *v, SgbOnlinePass pass,
+static void emit_step(SgbSink *sink, SgbStep *step, const SgbAttentionVariant *v, SgbAttentionPass pass,
                       int64_t blocks) {
     step->grid[0] = (uint32_t)blocks;
-    step->block[0] = (uint32_t)sgb_online_threads(v, pass);
-    step->shared_bytes = (uint32_t)sgb_max(step->shared_bytes, sgb_online_shared_bytes(v, pass));
+    step->block[0] = (uint32_t)sgb_attention_threads(v, pass);
+    step->shared_bytes = (uint32_t)sgb_max(step->shared_bytes, sgb_attention_shared_bytes(v, pass));
     if (blocks)
         sgb_emit(sink, SGB_FAMILY_ATTENTION, step);
 }
 
-static void emit_tiles(SgbSink *sink, const SgbOnlineArgs *args, const SgbOnlineVariant *v,
-                       SgbOnlinePass pass) {
-    const int64_t columns = pass == SGB_ONLINE_FORWARD ? args->v_head_dim
-                            : pass == SGB_ONLINE_DQ    ? args->head_dim
-                                                       : sgb_max(args->head_dim, args->v_head_dim);
+static void emit_tiles(SgbSink *sink, const SgbAttentionArgs *args, const SgbAttentionVariant *v,
+                       SgbAttentionPass pass) {
+    const int64_t columns = pass == SGB_PASS_FORWARD ? args->v_head_dim
+                            : pass == SGB_PASS_DQ    ? args->head_dim
+                                                     : sgb_max(args->head_dim, args->v_head_dim);
     SgbStep step;
-    sgb_start_step(&step, sgb_online_slot(v, pass, args->type), args, sizeof *args);
+    sgb_start_step(&step, sgb_attention_slot(v, pass, args->type), args, sizeof *args);
     step.grid[1] = (uint32_t)sgb_max(args->splits, 1);
-    step.grid[2] = (uint32_t)sgb_ceil_div(columns, sgb_online_slice(v, pass));
-    const bool persists = pass == SGB_ONLINE_FORWARD && !args->splits && has_outside_totals(args, v);
+    step.grid[2] = (uint32_t)sgb_ceil_div(columns, sgb_attention_slice(v, pass));
+    const bool persists = pass == SGB_PASS_FORWARD && !args->splits && has_outside_totals(args, v);
     emit_step(sink, &step, v, pass,
               persists ? count_persistent(sink->device, args, v) : count_tiles(args, v, pass));
 }
 
 // A cache is often far from full, so a large grid gives each block several segments instead of growing. A
 // small one shares out the atoms of V too, although each block then reads all of K.
-static void emit_decoding(SgbSink *sink, SgbOnlineArgs *args, const SgbOnlineVariant *v) {
-    const SgbOnlinePass pass = SGB_ONLINE_FORWARD;
+static void emit_decoding(SgbSink *sink, SgbAttentionArgs *args, const SgbAttentionVariant *v) {
+    const SgbAttentionPass pass = SGB_PASS_FORWARD;
     const int64_t tiles = count_tiles(args, v, pass), room = sink->device->multiprocessors;
     const int64_t atoms = sgb_ceil_div(args->v_head_dim, 64), splits = sgb_max(args->splits, 1);
     const int64_t rounds = sgb_max(tiles * splits / (MOST_WAVES * room), 1);
     const int64_t own_atoms =
-        sgb_min(sgb_max(sgb_ceil_div(tiles * splits * atoms, room), 1), sgb_online_slice(v, pass) / 64);
-    const int64_t least = sgb_online_shared_bytes(v, pass), stage_bytes = v->tilings[pass].step * 128LL;
+        sgb_min(sgb_max(sgb_ceil_div(tiles * splits * atoms, room), 1), sgb_attention_slice(v, pass) / 64);
+    const int64_t least = sgb_attention_shared_bytes(v, pass), stage_bytes = v->tilings[pass].step * 128LL;
     SgbStep step;
     const int64_t rows = sgb_ceil_div(splits, rounds), slices = sgb_ceil_div(atoms, own_atoms);
     // A block with a multiprocessor to itself gets more stages. Under PDL that also keeps others off it.
@@ -222,32 +224,32 @@ static void emit_decoding(SgbSink *sink, SgbOnlineArgs *args, const SgbOnlineVar
                               : 0;
     args->own_columns = (int32_t)(64 * own_atoms);
     args->stages = v->tilings[pass].stages + (int32_t)extra;
-    sgb_start_step(&step, sgb_online_slot(v, pass, args->type), args, sizeof *args);
+    sgb_start_step(&step, sgb_attention_slot(v, pass, args->type), args, sizeof *args);
     step.grid[1] = (uint32_t)rows;
     step.grid[2] = (uint32_t)slices;
     step.shared_bytes = (uint32_t)(least + extra * stage_bytes);
     emit_step(sink, &step, v, pass, tiles);
 }
 
-static void emit_wgmma(SgbSink *sink, const SgbOnlineArgs *args, const SgbOnlineVariant *v, bool backward) {
-    const SgbOnlinePass pass = backward ? SGB_ONLINE_DQ : SGB_ONLINE_FORWARD;
-    const int64_t key_blocks =
-        count_tiles(args, v, SGB_ONLINE_DKV) * (v->tilings[SGB_ONLINE_DKV].wide ? 2 : 1);
-    const SgbTmaOnlineArgs all = {.args = *args, .key_blocks = (int32_t)key_blocks};
+static void emit_wgmma(SgbSink *sink, const SgbAttentionArgs *args, const SgbAttentionVariant *v,
+                       bool backward) {
+    const SgbAttentionPass pass = backward ? SGB_PASS_DQ : SGB_PASS_FORWARD;
+    const int64_t key_blocks = count_tiles(args, v, SGB_PASS_DKV) * (v->tilings[SGB_PASS_DKV].wide ? 2 : 1);
+    const SgbTmaAttentionArgs all = {.args = *args, .key_blocks = (int32_t)key_blocks};
     SgbStep step;
-    sgb_start_step(&step, sgb_online_slot(v, pass, args->type), &all, sizeof all);
+    sgb_start_step(&step, sgb_attention_slot(v, pass, args->type), &all, sizeof all);
     for (int tensor = !backward; tensor < 3 + backward; tensor++)
-        describe_map(args, tensor, sgb_online_box_rows(v, pass), &step.maps[step.map_count++]);
+        describe_map(args, tensor, sgb_attention_box_rows(v, pass), &step.maps[step.map_count++]);
     emit_step(sink, &step, v, pass,
               backward ? key_blocks + count_tiles(args, v, pass) : count_persistent(sink->device, args, v));
 }
 
-void sgb_emit_online(SgbSink *sink, const void *problem, const void *choice) {
-    const SgbOnlineProblem *p = problem;
+void sgb_emit_attention(SgbSink *sink, const void *problem, const void *choice) {
+    const SgbAttentionProblem *p = problem;
     const bool backward = p->backward;
     const Choice *chosen = choice;
-    SgbOnlineArgs args = p->args;
-    const SgbOnlineVariant *v = chosen->variant;
+    SgbAttentionArgs args = p->args;
+    const SgbAttentionVariant *v = chosen->variant;
     const int64_t heads = (int64_t)args.batch * args.heads;
     args.mask_ranges = chosen->mask_ranges;
     args.mask_ranges.base += sink->workspace;
@@ -259,15 +261,15 @@ void sgb_emit_online(SgbSink *sink, const void *problem, const void *choice) {
     if (backward)
         emit_rows(sink, &args, SGB_PREPARE_BACKWARD,
                   heads * sgb_ceil_div(args.queries, SGB_PREPARED_QUERIES));
-    if (v->kind == SGB_ONLINE_WGMMA) {
+    if (v->kind == SGB_WGMMA_KIND) {
         emit_wgmma(sink, &args, v, backward);
-    } else if (v->kind == SGB_ONLINE_DECODING) {
+    } else if (v->kind == SGB_DECODING_KIND) {
         emit_decoding(sink, &args, v);
     } else if (backward) {
-        emit_tiles(sink, &args, v, SGB_ONLINE_DKV);
-        emit_tiles(sink, &args, v, SGB_ONLINE_DQ);
+        emit_tiles(sink, &args, v, SGB_PASS_DKV);
+        emit_tiles(sink, &args, v, SGB_PASS_DQ);
     } else {
-        emit_tiles(sink, &args, v, SGB_ONLINE_FORWARD);
+        emit_tiles(sink, &args, v, SGB_PASS_FORWARD);
     }
     if (args.splits)
         emit_merge(sink, &args);

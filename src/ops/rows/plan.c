@@ -70,13 +70,13 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     const int job = slot / FORMS, form = slot % FORMS;
     const bool teams = job < FOLD_SUMS;
     (void)device;
-    sgb_start_spec(spec, SGB_FAMILY_ROWS, slot, "tree_results",
+    sgb_start_spec(spec, SGB_FAMILY_ROWS, slot, "rows_results",
                    slot == SLOT_RESULTS ? "rows/results.cu"
                    : teams              ? "rows/teams.cu"
                                         : "rows/folds.cu");
     if (slot == SLOT_RESULTS || !NAMES[job] || (job == FOLD_ANY && form >= WHOLE))
         return slot == SLOT_RESULTS;
-    snprintf(spec->info.name, sizeof spec->info.name, "tree_%s_%s", NAMES[job], FORM_NAMES[form]);
+    snprintf(spec->info.name, sizeof spec->info.name, "rows_%s_%s", NAMES[job], FORM_NAMES[form]);
     sgb_name_variant(spec, VARIANTS[teams ? BY_TEAMS : BY_FOLDS], "");
     spec->info.threads = teams ? most_threads(job, form) : THREADS;
     sgb_define(spec, "THREADS", spec->info.threads);
@@ -194,16 +194,16 @@ static int form_of(int type, bool whole, uint64_t addresses) {
     return whole && addresses % 16 == 0 ? WHOLE + type : type == SGB_F32;
 }
 
-static void start_job(SgbStep *step, const SgbTreeArgs *tree, int job, int form, int64_t across,
+static void start_job(SgbStep *step, const SgbRowLaunch *launch, int job, int form, int64_t across,
                       int64_t down) {
-    sgb_start_step(step, FORMS * job + form, tree, sizeof *tree);
+    sgb_start_step(step, FORMS * job + form, launch, sizeof *launch);
     step->block[0] = (uint32_t)across;
     step->block[1] = (uint32_t)down;
-    step->shared_bytes = (uint32_t)(sgb_max(tree->depth, 1) * across * down * RUN * 4);
+    step->shared_bytes = (uint32_t)(sgb_max(launch->depth, 1) * across * down * RUN * 4);
 }
 
-static void emit_teams(SgbSink *sink, SgbTreeArgs tree) {
-    const SgbRowArgs *args = &tree.row;
+static void emit_teams(SgbSink *sink, SgbRowLaunch launch) {
+    const SgbRowArgs *args = &launch.row;
     const int job = args->operation == SGB_MEAN ? SGB_SUM : args->operation;
     const uint64_t parameters = args->weight | args->bias, out = job == SGB_SUM ? 0 : args->out;
     const bool alike =
@@ -212,33 +212,33 @@ static void emit_teams(SgbSink *sink, SgbTreeArgs tree) {
         form_of(args->type, alike && args->length % RUN == 0, args->x | args->grad | out | parameters);
     const Share share = share_team(args, most_threads(job, form));
     SgbStep step;
-    tree.depth = share.depth;
-    start_job(&step, &tree, job, form, share.threads, share.across);
+    launch.depth = share.depth;
+    start_job(&step, &launch, job, form, share.threads, share.across);
     step.shared_bytes += 4 * step.block[1]; // the teams' totals
-    step.grid[0] = (uint32_t)sgb_ceil_div(tree.row.rows, step.block[1]);
+    step.grid[0] = (uint32_t)sgb_ceil_div(launch.row.rows, step.block[1]);
     sgb_emit(sink, SGB_FAMILY_ROWS, &step);
 }
 
-static void emit_pass(SgbSink *sink, SgbTreeArgs tree, const Choice *choice) {
-    const SgbRowArgs *args = &tree.row;
+static void emit_pass(SgbSink *sink, SgbRowLaunch launch, const Choice *choice) {
+    const SgbRowArgs *args = &launch.row;
     int job = args->operation <= SGB_MEAN              ? FOLD_SUMS
               : args->operation == SGB_WEIGHT_GRADIENT ? FOLD_WEIGHTS
                                                        : FOLD_ANY;
-    for (int level = 0; tree.classes != 1; level++) {
-        const Share share = share_fold(args, level ? tree.classes : args->length, choice->in_one_fold);
+    for (int level = 0; launch.classes != 1; level++) {
+        const Share share = share_fold(args, level ? launch.classes : args->length, choice->in_one_fold);
         SgbStep step;
-        tree.from = tree.partials;
-        tree.from_classes = tree.classes;
-        tree.partials = sink->workspace + choice->partials[level % 2];
-        tree.classes = share.classes;
-        tree.depth = share.depth;
+        launch.from = launch.partials;
+        launch.from_classes = launch.classes;
+        launch.partials = sink->workspace + choice->partials[level % 2];
+        launch.classes = share.classes;
+        launch.depth = share.depth;
         const int form = form_of(level ? SGB_F32 : args->type, job != FOLD_ANY && args->inner % RUN == 0,
-                                 level ? tree.from : args->x | args->grad);
-        start_job(&step, &tree, job, form, share.across, share.threads);
+                                 level ? launch.from : args->x | args->grad);
+        start_job(&step, &launch, job, form, share.across, share.threads);
         step.grid[0] = (uint32_t)count_fold_blocks(args, share);
         sgb_emit(sink, SGB_FAMILY_ROWS, &step);
         job = FOLD_SUMS;
-        tree.squared = false;
+        launch.squared = false;
     }
 }
 
@@ -246,16 +246,16 @@ void sgb_emit_rows(SgbSink *sink, const void *problem, const void *choice) {
     const SgbRowProblem *p = problem;
     const Choice *chosen = choice;
     for (const SgbRowArgs *args = p->parts; args < p->parts + p->count; args++) {
-        SgbTreeArgs tree = {*args, p->squared, .states = sink->workspace + chosen->states};
+        SgbRowLaunch launch = {*args, p->squared, .states = sink->workspace + chosen->states};
         SgbStep step;
         if (args == p->parts && chosen->by_teams) {
-            emit_teams(sink, tree);
+            emit_teams(sink, launch);
             continue;
         }
-        for (; tree.pass < sgb_row_passes(args->operation); tree.pass++)
-            emit_pass(sink, tree, chosen);
+        for (; launch.pass < sgb_row_passes(args->operation); launch.pass++)
+            emit_pass(sink, launch, chosen);
         if (has_results(args) && args->length) {
-            sgb_start_step(&step, SLOT_RESULTS, &tree, sizeof tree);
+            sgb_start_step(&step, SLOT_RESULTS, &launch, sizeof launch);
             sgb_spread_over_cells(&step, 1, args->rows, args->length);
             sgb_emit(sink, SGB_FAMILY_ROWS, &step);
         }
