@@ -1,7 +1,7 @@
 #include "base/interrupt.h"
 
+#include "base/clock.h"
 #include "base/error.h"
-#include "base/parallel.h"
 
 _Thread_local SgbWatcher sgb_watcher;
 

@@ -1,4 +1,4 @@
-// Spreads independent tasks over short-lived threads or a borrowed pool, and tells the time.
+// Spreads independent tasks over short-lived threads or a borrowed pool.
 #ifndef SGB_BASE_PARALLEL_H
 #define SGB_BASE_PARALLEL_H
 
@@ -26,8 +26,5 @@ void sgb_watched_for(int64_t tasks, int threads, SgbTask *run, void *context);
 
 // `wanted`, or the number of usable cores if that is 0; at most SGB_MAX_THREADS.
 int sgb_thread_count(int wanted);
-
-// From an arbitrary start.
-double sgb_seconds(void);
 
 #endif

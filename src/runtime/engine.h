@@ -69,14 +69,6 @@ static inline SgbLoadedKernel *sgb_loaded_kernel(const SgbEngine *engine, SgbKer
 // It need not be loaded, and then has no registers yet.
 SgbKernelInfo sgb_describe_kernel(const SgbEngine *engine, SgbKernelId id);
 
-// Stand-ins for the driver and NVRTC, for tests. What is NULL is opened as usual.
-typedef struct {
-    const SgbDriver *driver;
-    const SgbNvrtc *nvrtc;
-} SgbPlatform;
-
-int32_t sgb_engine_create_on(const SgbPlatform *platform, const SgbEngineOptions *options, SgbEngine **out);
-
 // Checks the caller's options and fills in the defaults.
 int32_t sgb_read_options(const SgbEngineOptions *given, SgbEngineOptions *options);
 

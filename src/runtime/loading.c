@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "base/error.h"
-#include "base/parallel.h"
 
 int32_t sgb_start_kernels(SgbEngine *engine) {
     SgbEngineState *state = engine->state;

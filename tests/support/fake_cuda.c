@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 
+#include "runtime/lifetime.h"
+
 // NOLINTBEGIN(readability-non-const-parameter): the signatures are the driver's
 
 enum { INJECTED_ERROR = 999, NAMES = 1024, DEEPEST_STACK = 4 };

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/parallel.h"
+#include "base/clock.h"
 #include "harness/cublas.h"
 
 enum {

@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/parallel.h"
+#include "base/clock.h"
 #include "cli.h"
 #include "harness/compare.h"
 #include "runtime/engine.h"
