@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times contract 2's attention beside the faster of PyTorch's cuDNN and FlashAttention back ends.
+"""Times the mode's attention beside the faster of PyTorch's cuDNN and FlashAttention back ends.
 
 Usage: bench_attention.py [forward] [training] [decoding] [window] [mma]
 """

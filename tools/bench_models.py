@@ -19,7 +19,7 @@ from bench_torch import Work, gpu_seconds, host_seconds, random
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-ours = partial(sgemm_bi.set_batch_invariant_mode, strict=True, contract=2)
+ours = partial(sgemm_bi.set_batch_invariant_mode, strict=True)
 # Stock attention gets the faster of its default and these.
 without_cudnn = partial(sdpa_kernel, [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times contract 2's operators beside PyTorch's own, in eager mode.
+"""Times the mode's operators beside PyTorch's own, in eager mode.
 
 The first time includes the host's. The second, on a GPU, is of calls that were queued beforehand.
 
@@ -151,7 +151,7 @@ def main() -> None:
         ratios = []
         for name, work in group():
             stock = seconds(work)
-            with sgemm_bi.set_batch_invariant_mode(strict=True, contract=2):
+            with sgemm_bi.set_batch_invariant_mode(strict=True):
                 ours = seconds(work)
             pairs = list(zip(stock, ours, strict=True))
             ratios.append([a / b for a, b in pairs])

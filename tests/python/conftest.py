@@ -30,9 +30,3 @@ def clean_state():
 def mode():
     with sgemm_bi.set_batch_invariant_mode(strict=True):
         yield
-
-
-@pytest.fixture
-def closed():
-    with sgemm_bi.set_batch_invariant_mode(strict=True, contract=2):
-        yield

@@ -1,4 +1,4 @@
-"""Runs PyTorch's samples of every operator under contract 2.
+"""Runs PyTorch's samples of every operator in the mode.
 
 As a program, it takes a number of threads, and prints the digests and the samples far from f64.
 """
@@ -27,8 +27,8 @@ NOT_COMPARABLE = re.compile(
 OPERATIONS = [op for op in op_db if not op.name.startswith(UNSUITED)]
 
 
-def closed(strict=True):
-    return set_batch_invariant_mode(strict=strict, contract=2)
+def mode(strict=True):
+    return set_batch_invariant_mode(strict=strict)
 
 
 def samples_of(dtypes, most):
@@ -113,7 +113,7 @@ def is_far(name, op, arguments, results):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(int(sys.argv[1]))
-    with closed():
+    with mode():
         walked = [
             (name, op, arguments, outcome(op, moved(arguments, "cpu")))
             for name, op, arguments in samples_of([torch.float32, torch.bfloat16], 5)

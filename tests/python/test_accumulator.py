@@ -140,7 +140,7 @@ def trained(device, group=None, zero=False, units=3):
 def on_each_rank(rank, ranks, backend, device, rendezvous, expected):
     dist.init_process_group(backend, f"file://{rendezvous}", rank=rank, world_size=ranks)
     groups = [dist.new_group(range(size)) for size in range(1, ranks + 1)]
-    with sgemm_bi.set_batch_invariant_mode(strict=True, contract=2):
+    with sgemm_bi.set_batch_invariant_mode(strict=True):
         for group in groups[rank:]:
             assert trained(device, group) == expected
         assert trained(device, groups[-1], zero=True) == expected
@@ -163,7 +163,7 @@ def on_each_rank(rank, ranks, backend, device, rendezvous, expected):
         pytest.param(1, "nccl", "cuda", marks=pytest.mark.gpu),
     ],
 )
-def test_one_to_four_ranks_give_one_digest(closed, tmp_path, monkeypatch, ranks, backend, place):
+def test_one_to_four_ranks_give_one_digest(mode, tmp_path, monkeypatch, ranks, backend, place):
     for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
         monkeypatch.setenv(name, "lo")
     arguments = ranks, backend, place, tmp_path / "rendezvous", trained("cpu")

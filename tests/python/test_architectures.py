@@ -47,7 +47,7 @@ def test_text(device, name, auto, trials):
     model = tiny(name, auto, device, attn_implementation="eager", **SETTINGS.get(name, {}))
     wide, tokens = copy.deepcopy(model).float(), sequences_of(37, device=device)[0][None]
     expected, reported = run(wide, input_ids=tokens), set()
-    with sgemm_bi.set_batch_invariant_mode(strict=True, contract=2):
+    with sgemm_bi.set_batch_invariant_mode(strict=True):
         result = run(sgemm_bi.prepare_model(wide), input_ids=tokens)
         sgemm_bi.prepare_model(model)
         for trial in trials:
@@ -61,7 +61,7 @@ def test_text(device, name, auto, trials):
 
 
 @pytest.mark.parametrize("name", ["deepseek_v2", "llama4_text"])
-def test_complex_rope_is_reported(device, closed, name):
+def test_complex_rope_is_reported(device, mode, name):
     model = sgemm_bi.prepare_model(tiny(name, "ForCausalLM", device))
     with pytest.raises(sgemm_bi.UncoveredError, match="aten::polar"):
         model(sequences_of(5, device=device)[0][None])
@@ -81,7 +81,7 @@ HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
         ("rwkv", {}),
     ],
 )
-def test_recurrent_layers_are_reported_and_left_alone(closed, name, settings):
+def test_recurrent_layers_are_reported_and_left_alone(mode, name, settings):
     with sgemm_bi.set_batch_invariant_mode(False):
         model = tiny(name, **settings)
     with pytest.raises(sgemm_bi.UncoveredError, match="model::recurrence"):
@@ -121,7 +121,7 @@ def test_vision_and_audio(device, name):
         inputs["decoder_input_ids"] = torch.stack(sequences_of(5, 5, 5, device=device))
     expected = model(**inputs)[0]
     allowed = ["aten::_weight_norm_interface"] * (name == "wav2vec2")  # which sees no input
-    with sgemm_bi.set_batch_invariant_mode(strict=True, contract=2, allow=allowed):
+    with sgemm_bi.set_batch_invariant_mode(strict=True, allow=allowed):
         together = sgemm_bi.prepare_model(model)(**inputs)[0]
         assert_same(model(**{key: each[1:2] for key, each in inputs.items()})[0], together[1:2])
         if name == "wav2vec2":
@@ -131,7 +131,7 @@ def test_vision_and_audio(device, name):
 
 
 @torch.no_grad()
-def test_whisper_decodes_alike(device, closed):
+def test_whisper_decodes_alike(device, mode):
     model = sgemm_bi.prepare_model(
         tiny("whisper", "ForSpeechSeq2Seq", device, max_source_positions=20)
     )
@@ -175,7 +175,7 @@ VISION_SIZES = {
     [("llava", {"vision_feature_layer": -1}), ("gemma3", {"mm_tokens_per_image": 4})],
 )
 @torch.no_grad()
-@sgemm_bi.set_batch_invariant_mode(strict=True, contract=2, allow=["avg_pool2d"])  # Gemma 3's
+@sgemm_bi.set_batch_invariant_mode(strict=True, allow=["avg_pool2d"])  # Gemma 3's
 def test_a_prompt_with_an_image(device, name, settings):
     text = TEXT_SIZES | {"sliding_window": 9} if name == "gemma3" else TEXT_SIZES
     model = tiny(

@@ -90,6 +90,7 @@ def test_gradients_ignore_the_batch_and_the_device(device, mode):
         ((5, 8), (7, 8), (7, 3)),
         ((2, 3, 4, 5, 8), (3, 1, 7, 8), (1, 7, 8)),
         ((2, 0, 8), (2, 7, 8), (2, 7, 8)),
+        ((2, 1, 5, 8), (2, 1, 7, 8), (2, 1, 7, 0)),
     ],
 )
 def test_other_ranks_and_broadcasts_follow_pytorch(device, shapes):
@@ -101,6 +102,13 @@ def test_other_ranks_and_broadcasts_follow_pytorch(device, shapes):
     with sgemm_bi.set_batch_invariant_mode(strict=True):
         ours = attend(*inputs, mask)
     torch.testing.assert_close(ours.cpu(), expected)
+
+
+def test_values_of_no_columns_give_gradients_of_zero(device, mode):
+    inputs = [randn(1, 2, 5, width, device=device, grad=True) for width in (8, 8, 0)]
+    out, *grads = gradients(attend(*inputs), inputs[2].detach(), *inputs)
+    assert [each.shape for each in (*grads, out)] == [each.shape for each in (*inputs, inputs[2])]
+    assert not any(each.any() for each in grads)
 
 
 @pytest.mark.gpu
@@ -118,9 +126,8 @@ def test_memory_grows_with_the_length(mode):
 def test_what_is_not_covered_is_reported_and_bad_input_names_its_values(device, mode):
     q, k, v = heads(device, torch.bfloat16, 5, 6)
     for call, text in [
-        (lambda: attend(q, q, q, dropout_p=0.1), "dropout"),
-        (lambda: attend(q, q, q, randn(5, 5, device=device, grad=True)), "needs a gradient"),
-        (lambda: attend(*[randn(1, 2, 300, device=device)] * 3), "depth"),
+        (lambda: attend(*[q.double()] * 3), "float64"),
+        (lambda: attend(*[randn(1, 2, 513, device=device)] * 3), "head_dim"),
     ]:
         with pytest.raises(sgemm_bi.UncoveredError, match=text):
             call()
@@ -139,7 +146,6 @@ def test_attention_is_a_custom_op_that_compiles(device, mode):
         heads(device, torch.bfloat16, 20, 20, grad=True),
         randn(2, 4, 20, 40, device=device),
     )
-    torch.library.opcheck(torch.ops.sgemm_bi.attention, (*inputs, None, True, 0.1, True))
 
     def causal(*inputs):
         return attend(*inputs, is_causal=True, enable_gqa=True)

@@ -1,9 +1,8 @@
-"""Under contract 2 a sequence's attention has the same bits however it is laid out or cut up."""
+"""A sequence's attention has the same bits however it is laid out or cut up."""
 
 import itertools
 
 import pytest
-import sgemm_bi
 import torch
 from attention_reference import assert_near, exact_attention
 from sgemm_bi import set_batch_invariant_mode
@@ -29,7 +28,7 @@ def through_slices(out, grad, leaves):
 
 def sdpa(q, k, v, mask=None, **options):
     by_head = (item.transpose(1, 2) for item in (q, k, v))
-    with set_batch_invariant_mode(strict=True, contract=2):
+    with set_batch_invariant_mode(strict=True):
         return F.scaled_dot_product_attention(*by_head, mask, enable_gqa=True, **options).transpose(
             1, 2
         )
@@ -114,34 +113,19 @@ def test_a_bias_has_its_gradient(device, dtype, shape):
     assert_near(gradients(sdpa(*leaves, is_causal=True), grad, *leaves), exact, dtype)
 
 
-def test_the_contract_is_chosen_and_recorded(device):
-    q = randn(1, 2, 300, 16, device=device)
-
-    @torch.compile(backend="aot_eager", fullgraph=True)
-    def compiled(q):
-        return F.scaled_dot_product_attention(q, q, q)
-
-    results = []
-    for contract in (1, 2, 1):
-        with set_batch_invariant_mode(contract=contract):
-            assert sgemm_bi.fingerprint()["contract"] == contract
-            results.append(F.scaled_dot_product_attention(q, q, q))
-            assert_same(compiled(q), results[-1])
-    assert not torch.equal(*results[:2])
-    for wrong in (0, 3, "2", True):
-        with pytest.raises(ValueError, match="not 1 or 2"):
-            sgemm_bi.enable_batch_invariant_mode(contract=wrong)
+def test_a_shared_masks_gradient_is_the_modes_sum_of_its_terms(device, mode):
+    leaves = [randn(300, 3, 1, 8, dtype=torch.float32, device=device) for _ in range(3)]
+    shared = randn(3, 3, dtype=torch.float32, device=device, grad=True)
+    own = shared.detach().repeat(300, 1, 1, 1).requires_grad_()
+    total, terms = (gradients(sdpa(*leaves, mask), leaves[0], mask)[1] for mask in (shared, own))
+    assert_same(total, terms.sum(0)[0])
 
 
-@pytest.mark.parametrize(
-    "name", ["avg_pool2d", "aten::avg_pool2d", torch.ops.aten.avg_pool2d.default]
-)
-def test_strict_lets_through_what_is_allowed(name):
-    x = torch.ones(1, 2, 2, requires_grad=True)
-    with set_batch_invariant_mode(strict=True, contract=2, allow=[name]):
-        with pytest.warns(sgemm_bi.UncoveredWarning, match="aten::avg_pool2d "):
-            y = F.avg_pool2d(x, 2)
-        with pytest.raises(sgemm_bi.UncoveredError, match="avg_pool2d_backward"):
-            y.backward()
-    with pytest.raises(ValueError, match="'convolutoin', which is no operator"):
-        sgemm_bi.enable_batch_invariant_mode(allow=["convolutoin"])
+def test_the_sinks_gradient_is_the_modes_sum_of_its_terms(device, mode):
+    q, k, v = (randn(700, 1, 1, 8, dtype=torch.float32, device=device) for _ in range(3))
+    shared = randn(1, dtype=torch.float32, device=device, grad=True)
+    own = shared.detach().repeat(700).requires_grad_()
+    total = gradients(flash_attn_func(q, k, v, sinks=shared), q, shared)[1]
+    q, k, v = (each.transpose(0, 2) for each in (q, k, v))  # a head for each sequence
+    terms = gradients(flash_attn_func(q, k, v, sinks=own), q, own)[1]
+    assert_same(total, terms.sum(0, True))

@@ -1,4 +1,4 @@
-"""Under contract 2 every operator is ours, exact or reported."""
+"""In the mode every operator is ours, exact or reported."""
 
 import json
 import re
@@ -39,7 +39,7 @@ def test_each_sample_has_the_same_bits_without_vectors_and_on_more_threads(walke
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("autocast", [False, True])
-def test_each_sample_has_the_same_bits_on_the_gpu(autocast, closed):
+def test_each_sample_has_the_same_bits_on_the_gpu(autocast, mode):
     import opinfo_walk as walk  # which takes seconds
 
     differing, types = [], [torch.float32, torch.bfloat16, torch.float16]
@@ -57,22 +57,11 @@ def test_each_sample_has_the_same_bits_on_the_gpu(autocast, closed):
 
 
 def test_the_table_lists_what_the_mode_runs():
-    modules = _contracts._OF_CONTRACT_2
-    names = {
-        _closed_world.base_name(each.qualified_name)
-        for module in modules
-        for each in module.overrides()
-    }
-    table = _closed_world.table()
-    assert names <= table["ours"] and table["ours"] - names <= {
-        _closed_world.base_name(each.qualified_name)
-        for module in _contracts._OF_BOTH
-        for each in module.OVERRIDES
-    }
+    table, overrides = _closed_world.table(), _contracts.computing()
+    assert table["ours"] == {_closed_world.base_name(each.qualified_name) for each in overrides}
     on_cpu = {
         _closed_world.base_name(each.qualified_name)
-        for module in modules
-        for each in module.overrides()
+        for each in overrides
         if "CUDA" not in each.keys
     }
     assert table["ours"] & table["exact"] == on_cpu
@@ -81,7 +70,7 @@ def test_the_table_lists_what_the_mode_runs():
 def test_a_report_names_the_operator_and_how_to_allow_it(device):
     x = torch.rand(5, device=device)
     expected = x.lgamma()
-    with set_batch_invariant_mode(strict=True, contract=2):
+    with set_batch_invariant_mode(strict=True):
         with pytest.raises(UncoveredError, match=re.escape('allow=["aten::lgamma"]')):
             x.lgamma()
         for work in x.double().exp, x.long().lgamma, x.prod, lambda: torch._foreach_lgamma([x]):
@@ -89,13 +78,11 @@ def test_a_report_names_the_operator_and_how_to_allow_it(device):
                 work()
         assert x.long().prod() == 0 and x.double().add(1).reciprocal().max() <= 1
     with (
-        set_batch_invariant_mode(strict=True, contract=2, allow=["lgamma"]),
+        set_batch_invariant_mode(strict=True, allow=["lgamma"]),
         pytest.warns(UncoveredWarning),
     ):
         assert_same(x.lgamma(), expected)
     assert list(sgemm_bi.uncovered_operations().values()) == [1]
-    with set_batch_invariant_mode(strict=True):
-        assert_same(x.lgamma(), expected)
 
 
 def test_an_operator_that_nobody_classified_is_reported(device):
@@ -104,7 +91,7 @@ def test_an_operator_that_nobody_classified_is_reported(device):
             library.define("twice(Tensor x) -> Tensor")
             library.impl("twice", lambda x: x + x, "CompositeExplicitAutograd")
             x = torch.ones(3, device=device)
-            with set_batch_invariant_mode(strict=True, contract=2):
+            with set_batch_invariant_mode(strict=True):
                 assert torch.ops.stranger.twice(x.long()).tolist() == [2, 2, 2]
                 with pytest.raises(UncoveredError, match="stranger::twice"):
                     torch.ops.stranger.twice(x)
@@ -121,7 +108,7 @@ def test_exact_operators_and_the_mode_off_run_no_python(device):
         work()
         sys.setprofile(None)
 
-    with set_batch_invariant_mode(contract=2):
+    with set_batch_invariant_mode():
         traced(lambda: torch.cat([x.floor().neg(), x.abs().view(2, 4)[0]]).bfloat16().argmax())
     traced(lambda: (x.exp() * 2 + x / 3).lgamma().cumsum(0).normal_())
     assert calls == ["<lambda>"] * 2
@@ -136,6 +123,6 @@ def test_numbers_reach_pytorchs_kernels_as_they_are(device, dtype, shape, number
         return x + number, x * number, number * x, x.long() // int(number + 1), 5 - x
 
     expected = work()
-    with set_batch_invariant_mode(strict=True, contract=2):
+    with set_batch_invariant_mode(strict=True):
         for ours, theirs in zip(work(), expected, strict=True):
             assert_same(ours, theirs)

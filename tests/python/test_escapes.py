@@ -99,7 +99,8 @@ def scaled_groups(device):
 
 def sparse(device):
     a = torch.eye(4, device=device)
-    return lambda: a.to_sparse_csr() @ a
+    rows = a.to_sparse_csr()
+    return lambda: rows @ a
 
 
 def nested(device):
@@ -114,15 +115,14 @@ def dynamic_int8(device):
 
 
 def convolution_gradient(device):
-    x = torch.ones(1, 2, 3, device=device, requires_grad=True)
-    with set_batch_invariant_mode(False):
-        y = F.conv1d(x, x.detach()).sum()
-    return lambda: torch.autograd.grad(y, x, retain_graph=True)[0]
+    x = torch.ones(1, 2, 3, dtype=torch.float64, device=device, requires_grad=True)
+    y = F.conv1d(x, x.detach())
+    return lambda: torch.autograd.grad(y, x, y.detach(), retain_graph=True)[0]
 
 
 def wide_heads(device):
-    layer = nn.MultiheadAttention(1024, 2, batch_first=True, device=device).eval()
-    x = torch.ones(1, 2, 1024, device=device)
+    layer = nn.MultiheadAttention(1028, 2, batch_first=True, device=device).eval()
+    x = torch.ones(1, 2, 1028, device=device)
     return torch.no_grad()(lambda: layer(x, x, x)[1])
 
 
@@ -156,10 +156,12 @@ def on(device, make, name):
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*(prototype|beta state|deprecated)")
-def test_an_escape_is_warned_of_and_counted_even_when_strict(device, make, name):
+def test_pytorchs_own_kernel_is_refused_or_warned_of_and_counted(device, make, name):
     call = make(device)
     expected = call()
-    with set_batch_invariant_mode(strict=True), pytest.warns(sgemm_bi.UncoveredWarning) as caught:
+    with set_batch_invariant_mode(strict=True), pytest.raises(sgemm_bi.UncoveredError):
+        call()
+    with set_batch_invariant_mode(), pytest.warns(sgemm_bi.UncoveredWarning) as caught:
         results = call(), call()
     torch.testing.assert_close(results, (expected, expected))
     counts = sgemm_bi.uncovered_operations()
@@ -168,10 +170,10 @@ def test_an_escape_is_warned_of_and_counted_even_when_strict(device, make, name)
 
 
 def test_the_parts_of_a_reported_call_are_not_reported_again(device):
-    x = randn(1, 2, 8, 16, device=device)
+    x = randn(1, 2, 8, 16, dtype=torch.float64, device=device)
     with set_batch_invariant_mode(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+        F.scaled_dot_product_attention(x, x, x)
         F.conv2d(x, x)
     assert [what.split()[0] for what in sgemm_bi.uncovered_operations()] == [
         "aten::scaled_dot_product_attention",
@@ -180,7 +182,7 @@ def test_the_parts_of_a_reported_call_are_not_reported_again(device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_direct_layer_norm_is_covered_and_its_gradient_reported(device, dtype):
+def test_a_direct_layer_norm_is_covered_in_both_passes(device, dtype):
     x, w = (randn(*s, dtype=dtype, device=device, grad=True) for s in ((3, 5, 40), (5, 40)))
 
     def both_passes():
@@ -189,10 +191,10 @@ def test_a_direct_layer_norm_is_covered_and_its_gradient_reported(device, dtype)
 
     expected = both_passes()
     with set_batch_invariant_mode(strict=True):
-        with pytest.warns(sgemm_bi.UncoveredWarning, match="native_layer_norm_backward"):
-            actual = both_passes()
+        actual = both_passes()
         assert_same(actual[0], F.layer_norm(x, (5, 40), w))
-    torch.testing.assert_close(actual, expected, rtol=0.02, atol=0.02)
+    # The statistics are in float32, as on CUDA.
+    torch.testing.assert_close(actual, expected, rtol=0.02, atol=0.02, check_dtype=False)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -15,7 +15,7 @@ TEXT = (
     "the water is high and brown, and the farmers move their sheep to the upper fields. By August "
     "it is so low that children can walk across it without getting their knees wet. The town was "
     "built on the north bank, where the ground is firm, and for three hundred years its people "
-    "made their living from wool. When the railway came, the mill closed, and many families left "
+    "made their living from wool. When the railway came, the mill mode, and many families left "
     "to find work in the city. Today the building is a museum, and visitors come from all over the "
     "country to see the great wooden wheel, which still turns on the first Sunday of every month."
 )

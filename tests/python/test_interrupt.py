@@ -43,9 +43,8 @@ def zeros(*shape):
     ],
     ids=["gemm", "attention", "qr"],
 )
-@pytest.mark.parametrize("contract", [1, 2])
-def test_a_long_cpu_call_stops_at_once(contract, alarm, call):
-    with sgemm_bi.set_batch_invariant_mode(strict=True, contract=contract):
+def test_a_long_cpu_call_stops_at_once(alarm, call):
+    with sgemm_bi.set_batch_invariant_mode(strict=True):
         call(8)  # or the signal could come during one of PyTorch's lazy imports
         alarm(1, signal.default_int_handler)
         start = time.process_time()
@@ -55,10 +54,9 @@ def test_a_long_cpu_call_stops_at_once(contract, alarm, call):
         assert (torch.ones(2, 2) @ torch.ones(2, 2)).sum() == 8
 
 
-@pytest.mark.parametrize("contract", [1, 2])
-def test_a_handler_that_returns_does_not_disturb_the_call(contract, alarm):
+def test_a_handler_that_returns_does_not_disturb_the_call(alarm):
     a, seen = randn(768, 768), []
-    with sgemm_bi.set_batch_invariant_mode(strict=True, contract=contract):
+    with sgemm_bi.set_batch_invariant_mode(strict=True):
         expected = a @ a
         alarm(0.02, lambda *_: seen.append((a[:64] @ a).clone()))
         while not seen:

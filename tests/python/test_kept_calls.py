@@ -44,7 +44,7 @@ def runs_python(work):
 
 
 def first_call(call, *args, **settings):
-    with sgemm_bi.set_batch_invariant_mode(strict=True, contract=2, **settings):
+    with sgemm_bi.set_batch_invariant_mode(strict=True, **settings):
         return call(*args)
 
 
@@ -52,7 +52,7 @@ def first_call(call, *args, **settings):
 def test_a_second_call_runs_no_python_and_has_the_firsts_bits(device, name):
     call, (x, w, y, v) = CALLS[name], (randn(32, 32, device=device) for _ in range(4))
     expected = first_call(call, y, v)
-    with sgemm_bi.set_batch_invariant_mode(strict=True, contract=2):
+    with sgemm_bi.set_batch_invariant_mode(strict=True):
         assert runs_python(lambda: call(x, w))[1]
         result, ran = runs_python(lambda: call(y, v))
     assert not ran
@@ -76,7 +76,7 @@ def test_calls_that_look_alike_are_told_apart(device):
         lambda: a[0, 0].cpu() / number,
     ]
     expected = [first_call(each) for each in calls]
-    with sgemm_bi.set_batch_invariant_mode(strict=True, contract=2):
+    with sgemm_bi.set_batch_invariant_mode(strict=True):
         for call, result in 2 * list(zip(calls, expected, strict=True)):
             assert_same(call(), result)
 
@@ -85,16 +85,16 @@ def test_settings_reach_a_repeated_call():
     a, b = randn(16, 256), randn(256, 16)
     a[:, 0], b[0], a[:, -1], b[-1] = 4096, 1, -4096, 1  # the orders lose different digits
     results = []
-    with sgemm_bi.set_batch_invariant_mode(contract=2):
+    with sgemm_bi.set_batch_invariant_mode():
         results += a @ b, a @ b
         sgemm_bi.set_cpu_arithmetic("ampere")
         results += a @ b, a @ b
-        with sgemm_bi.set_batch_invariant_mode(contract=2, tensor_cores=False):
+        with sgemm_bi.set_batch_invariant_mode(tensor_cores=False):
             results += a @ b, a @ b
     assert len({sgemm_bi.digest(each) for each in results}) == 3
 
 
-def test_attention_still_meets_autograd_and_the_choice_of_back_end(device, closed):
+def test_attention_still_meets_autograd_and_the_choice_of_back_end(device, mode):
     q = randn(1, 8, 2, 16, device=device).transpose(1, 2)
     attend = functional.scaled_dot_product_attention
     assert attend(q, q, q).stride() == attend(q, q, q).stride() == q.stride()
@@ -110,7 +110,7 @@ def test_attention_still_meets_autograd_and_the_choice_of_back_end(device, close
     assert attend(q, q, q).requires_grad
 
 
-def test_a_repeated_call_lets_go_of_its_arguments(device, closed):
+def test_a_repeated_call_lets_go_of_its_arguments(device, mode):
     a, b = randn(2, 8, 8, device=device)
     counts = a._use_count(), b._use_count()
     results = [a @ b for _ in range(5)]
@@ -118,7 +118,7 @@ def test_a_repeated_call_lets_go_of_its_arguments(device, closed):
     assert {each._use_count() for each in results} == {1}
 
 
-def test_threads_keep_more_shapes_than_there_is_room_for(closed):
+def test_threads_keep_more_shapes_than_there_is_room_for(mode):
     x = randn(1200, 2)
     expected, results = functional.silu(x), []
 
@@ -183,7 +183,7 @@ def count_launches(work):
 def test_both_passes_of_a_layer_repeat_with_the_firsts_bits(device, name):
     call, (x, w, y, v) = FUNCTIONS[name], (randn(32, 32, device=device) for _ in range(4))
     expected = first_call(call, y, v)
-    with sgemm_bi.set_batch_invariant_mode(strict=True, contract=2):
+    with sgemm_bi.set_batch_invariant_mode(strict=True):
         assert count_launches(lambda: call(x, w))[1]
         results, launches = count_launches(lambda: call(y, v))
     assert not launches
@@ -210,7 +210,7 @@ def test_arguments_of_a_function_that_look_alike_are_told_apart(device):
         *(lambda each=each: a.sum(*each) for each in [(), (0,), (1,), (0, True)]),
     ]
     expected = [first_call(each) for each in calls]
-    with sgemm_bi.set_batch_invariant_mode(strict=True, contract=2):
+    with sgemm_bi.set_batch_invariant_mode(strict=True):
         for call, result in 2 * list(zip(calls, expected, strict=True)):
             assert_same(call(), result)
 

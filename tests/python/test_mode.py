@@ -186,9 +186,50 @@ def test_what_is_not_covered_warns_once_and_is_counted_or_raises(device, dtype):
         F.linear(a, a, a[0])
 
 
-def test_convolutions_are_reported(device, mode):
+def test_a_convolution_is_covered_unless_it_is_in_float64(device, mode):
+    layer, x = nn.Conv1d(2, 2, 1, device=device), torch.ones(1, 2, 3, device=device)
+    assert_same(layer(x)[0].T, F.linear(x[0].T, layer.weight[..., 0], layer.bias))
     with pytest.raises(sgemm_bi.UncoveredError, match="convolution"):
-        nn.Conv1d(2, 2, 1, device=device)(torch.ones(1, 2, 3, device=device))
+        layer.double()(x.double())
+
+
+@pytest.mark.parametrize(
+    "name", ["avg_pool2d", "aten::avg_pool2d", torch.ops.aten.avg_pool2d.default]
+)
+def test_strict_lets_through_what_is_allowed(name):
+    x = torch.ones(1, 2, 2, requires_grad=True)
+    with set_batch_invariant_mode(strict=True, allow=[name]):
+        with pytest.warns(sgemm_bi.UncoveredWarning, match="aten::avg_pool2d "):
+            y = F.avg_pool2d(x, 2)
+        with pytest.raises(sgemm_bi.UncoveredError, match="avg_pool2d_backward"):
+            y.backward()
+    with pytest.raises(ValueError, match="'convolutoin', which is no operator"):
+        sgemm_bi.enable_batch_invariant_mode(allow=["convolutoin"])
+
+
+def test_there_is_one_contract():
+    assert sgemm_bi.fingerprint()["contract"] == 2
+    for chosen in {}, {"contract": 2}:
+        with set_batch_invariant_mode(**chosen):
+            assert sgemm_bi.fingerprint()["contract"] == 2
+    with pytest.raises(ValueError, match=r"pin your digests afresh, or replay .* 0\.2"):
+        sgemm_bi.enable_batch_invariant_mode(contract=1)
+    for wrong in (0, 3, "2", True, 2.0):
+        with pytest.raises(ValueError, match="not 2"), set_batch_invariant_mode(contract=wrong):
+            pass
+    with (
+        pytest.raises(ValueError, match="contract is 3"),
+        set_batch_invariant_mode(False, contract=3),
+    ):
+        pass
+
+
+def test_a_plain_mlp_ignores_its_batch_by_default(device):
+    model = nn.Sequential(nn.Linear(37, 53), nn.Sigmoid(), nn.Linear(53, 11)).to(device)
+    x = torch.randn(67, 37, device=device)
+    with set_batch_invariant_mode():
+        assert_same(torch.cat([model(row[None]) for row in x]), model(x))
+    assert sgemm_bi.uncovered_operations() == {}
 
 
 def test_exact_integer_products_are_left_to_pytorch(mode):

@@ -46,10 +46,12 @@ def test_the_wheel_is_typed_and_on_the_stable_abi():
     assert sgemm_bi.__version__ == importlib.metadata.version("sgemm-bi")
 
 
-def test_a_feature_names_the_pytorch_that_it_needs(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", "2.4.1+cu121")
-    with pytest.raises(RuntimeError, match=r"mode needs PyTorch 2\.9 or later.*2\.4\.1"):
-        sgemm_bi.enable_batch_invariant_mode()
+def test_an_old_pytorch_is_named():
+    message = run_python(
+        "import sgemm_bi, torch; torch.__version__ = type(torch.__version__)('2.10.1+cu128')\n"
+        "try: sgemm_bi.Linear\nexcept ImportError as error: print(error)"
+    )
+    assert re.search(r"2\.11 or later.*2\.10\.1", message)
 
 
 def test_nvrtc_is_sought_along_the_python_path_and_then_asked_for(monkeypatch, tmp_path):

@@ -27,7 +27,7 @@ from support import DTYPES, assert_all_same, assert_same
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-pytestmark = pytest.mark.usefixtures("closed")
+pytestmark = pytest.mark.usefixtures("mode")
 
 
 def step(model, **inputs):
@@ -240,7 +240,7 @@ def test_rope_that_rescales_is_reported_when_it_does(rope):
     batch = padded(sequences_of(41, 5), [0, 0], "cpu")
     with pytest.raises(sgemm_bi.UncoveredError, match="rescales beyond 40"):
         model(**batch)
-    allowing = sgemm_bi.set_batch_invariant_mode(strict=True, contract=2, allow=["model::length"])
+    allowing = sgemm_bi.set_batch_invariant_mode(strict=True, allow=["model::length"])
     with allowing, pytest.warns(sgemm_bi.UncoveredWarning, match="model::length"):
         model(**batch)
 
@@ -373,15 +373,15 @@ def test_checkpoints_and_copies_are_as_they_were(tmp_path):
 
 def test_misuse_is_named():
     model, tokens = tiny("llama"), sequences_of(5)[0][None]
-    for settings in {"enabled": False}, {"contract": 1}:
-        with (
-            sgemm_bi.set_batch_invariant_mode(**settings),
-            pytest.raises(RuntimeError, match="contract=2"),
-        ):
-            prepare_model(model)
+
+    def refused():
+        return pytest.raises(RuntimeError, match=r"only inside .*set_batch_invariant_mode")
+
+    with sgemm_bi.set_batch_invariant_mode(False), refused():
+        prepare_model(model)
     prepare_model(model)
     for part in model, model.model:
-        with sgemm_bi.set_batch_invariant_mode(), pytest.raises(RuntimeError, match="contract=2"):
+        with sgemm_bi.set_batch_invariant_mode(False), refused():
             part(tokens)
     for call, message in [
         (lambda: prepare_model(nn.Linear(2, 2)), "holds no PreTrainedModel"),

@@ -1,4 +1,4 @@
-"""Contract 2's random numbers."""
+"""The mode's random numbers."""
 
 import math
 
@@ -31,7 +31,7 @@ def draws(device, generator=None):
     ]
 
 
-def test_a_seed_a_state_and_a_generator_give_the_same_values_on_either_device(device, closed):
+def test_a_seed_a_state_and_a_generator_give_the_same_values_on_either_device(device, mode):
     state, expected = torch.manual_seed(5).get_state(), draws("cpu")
     torch.set_rng_state(state)
     assert_all_same(draws(device), expected)
@@ -44,7 +44,7 @@ def test_a_seed_a_state_and_a_generator_give_the_same_values_on_either_device(de
         assert not later[0].cpu().equal(expected[0])
 
 
-def test_values_follow_the_logical_order(device, closed):
+def test_values_follow_the_logical_order(device, mode):
     expected = torch.randn(30, 7, device=device)
     torch.manual_seed(0)
     assert_same(torch.empty(7, 30, device=device).T.normal_(), expected)
@@ -59,13 +59,13 @@ def test_values_follow_the_logical_order(device, closed):
         (lambda x: x.random_(0, 100000), lambda v: v / 100000),
     ],
 )
-def test_a_distribution_passes_kolmogorovs_test(device, draw, cdf, closed):
+def test_a_distribution_passes_kolmogorovs_test(device, draw, cdf, mode):
     values = draw(torch.empty(COUNT, device=device)).sort().values.tolist()
     assert max(abs(cdf(value) - i / COUNT) for i, value in enumerate(values)) < 1.95 / COUNT**0.5
 
 
 @pytest.mark.parametrize("scale", [1, 2.0**-149, 2.0**125])
-def test_sampling_follows_the_weights(device, scale, closed):
+def test_sampling_follows_the_weights(device, scale, mode):
     weights = torch.tensor([0, 1, 0, 2, 5, -0.0], device=device)
     scaled = weights * scale
     for tokens in scaled.multinomial(COUNT, True), scaled.expand(COUNT, -1).multinomial(1):
@@ -74,12 +74,12 @@ def test_sampling_follows_the_weights(device, scale, closed):
     assert torch.randperm(1000, device=device).sort().values.tolist() == list(range(1000))
 
 
-def test_dropout_keeps_its_share_and_scales_it(device, closed):
+def test_dropout_keeps_its_share_and_scales_it(device, mode):
     y = torch.dropout(torch.ones(COUNT, device=device), 0.2, True)
     assert y.unique().tolist() == [0, 1.25] and abs(y.mean() - 1) < 0.005
 
 
-def test_bad_arguments_are_refused(closed):
+def test_bad_arguments_are_refused(mode):
     x = torch.zeros(3)
     for bad in (
         lambda: x.uniform_(1, 0),
@@ -95,7 +95,7 @@ def test_bad_arguments_are_refused(closed):
 
 
 @pytest.mark.gpu
-def test_a_draw_in_a_graph_capture_is_reported(closed):
+def test_a_draw_in_a_graph_capture_is_reported(mode):
     x = torch.ones(5, device="cuda")
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(UncoveredError, match="capture"):
         torch.dropout(x + 1, 0.5, True)

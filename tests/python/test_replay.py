@@ -1,4 +1,4 @@
-"""Whole training runs under contract 2. The pinned digests are those of a GPU too."""
+"""Whole training runs in the mode. The pinned digests are those of a GPU too."""
 
 from functools import partial
 from pathlib import Path
@@ -40,7 +40,7 @@ def test_a_compiled_model_trains_alike(device):
     assert compiled == training_runs.train("gpt2", device, 2)
 
 
-def test_a_compiled_function_has_the_eager_bits(device, closed):
+def test_a_compiled_function_has_the_eager_bits(device, mode):
     layers = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.GELU(), nn.GroupNorm(2, 4)).to(
         device
     )
@@ -89,7 +89,7 @@ OPTIMISERS = [
 @pytest.mark.parametrize("scaler", [False, True])
 @pytest.mark.parametrize("make", OPTIMISERS)
 def test_an_optimisers_forms_agree(device, make, scaler):
-    with sgemm_bi.set_batch_invariant_mode(strict=True, contract=2):
+    with sgemm_bi.set_batch_invariant_mode(strict=True):
         expected = optimised(partial(make, foreach=False), "cpu", scaler=scaler)
         for form in {"foreach": False}, {"foreach": True}, {"fused": True}:
             assert_all_same(optimised(partial(make, **form), device, scaler=scaler), expected)
@@ -99,7 +99,7 @@ def test_an_optimisers_forms_agree(device, make, scaler):
 @pytest.mark.gpu
 @pytest.mark.parametrize("fused", [None, True])
 @pytest.mark.parametrize("make", OPTIMISERS)
-def test_16_bit_parameters_replay(make, fused, closed):
+def test_16_bit_parameters_replay(make, fused, mode):
     assert_all_same(
         *(optimised(partial(make, fused=fused), each, torch.bfloat16) for each in ("cuda", "cpu"))
     )
@@ -107,7 +107,7 @@ def test_16_bit_parameters_replay(make, fused, closed):
 
 @pytest.mark.parametrize("order", [2, 1, torch.inf])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_clipping_replays(device, dtype, order, closed):
+def test_clipping_replays(device, dtype, order, mode):
     def clipped(device, foreach):
         torch.manual_seed(0)
         weights = [torch.zeros(n, device=device, dtype=dtype) for n in (5, 70000)]
@@ -138,12 +138,12 @@ def test_the_cpus_autocast_follows_cudas_until_the_mode_ends():
         return "".join("fb"[each.dtype == x.dtype] for each in results)
 
     stock = types()
-    with sgemm_bi.set_batch_invariant_mode(strict=True, contract=2):
+    with sgemm_bi.set_batch_invariant_mode(strict=True):
         assert types() == "ffffbbbf"
     assert types() == stock != "ffffbbbf"
 
 
-def test_a_checkpoint_drops_what_the_first_pass_dropped(device, closed):
+def test_a_checkpoint_drops_what_the_first_pass_dropped(device, mode):
     x = torch.randn(500, device=device, requires_grad=True)
     y = checkpoint(torch.dropout, x, 0.5, True, use_reentrant=False)
     assert_same(torch.autograd.grad(y.sum(), x)[0], (y != 0) * 2.0)

@@ -15,12 +15,10 @@ OPERATIONS = {
 
 
 def ordered_sum(row):
-    lanes = torch.zeros(256)
-    for part in row.float().split(256):
-        lanes[: len(part)] += part
-    while len(lanes) > 1:
-        lanes = lanes[: len(lanes) // 2] + lanes[len(lanes) // 2 :]
-    return lanes[0]
+    terms = F.pad(row, (0, 2 ** len(row).bit_length() - len(row)))
+    while len(terms) > 1:
+        terms = torch.add(*terms.chunk(2))
+    return terms[0]
 
 
 @pytest.mark.parametrize("length", [1, 7, 255, 256, 257, 5000])
@@ -30,7 +28,7 @@ def test_a_sum_has_the_documented_order_along_any_dimension_and_with_padding(dev
     for total in (
         x.sum(1),
         x.T.contiguous().sum(0),
-        F.pad(x, (37, 300)).sum(1),
+        F.pad(x, (0, 337)).sum(1),
         torch.stack([row.sum() for row in x]),
     ):
         assert_same(total, expected)
@@ -48,14 +46,12 @@ def test_a_row_ignores_its_batch_and_its_device(device, mode, name, dtype):
     for place in (device, "cpu"):
         row = x[41].detach().to(place).requires_grad_()
         alone = gradients(OPERATIONS[name](row, w.to(place)), grad[41].to(place), row)
-        # PyTorch spreads a mean's gradient itself, and divides another way on a GPU.
-        count = 1 if name == "mean" else 2
-        assert_all_same(alone[:count], (y[41], dx[41])[:count])
+        assert_all_same(alone, (y[41], dx[41]))
 
 
-def test_masked_padding_does_not_change_a_softmax(device, mode):
+def test_masked_padding_at_the_end_does_not_change_a_softmax(device, mode):
     x = randn(5, 300, dtype=torch.float32, device=device)
-    assert_same(F.pad(x, (101, 900), value=-torch.inf).softmax(-1)[:, 101:401], x.softmax(-1))
+    assert_same(F.pad(x, (0, 900), value=-torch.inf).softmax(-1)[:, :300], x.softmax(-1))
 
 
 def test_types_are_widened_before_a_sum_and_integers_stay_exact(device, mode):
@@ -71,11 +67,11 @@ def test_types_are_widened_before_a_sum_and_integers_stay_exact(device, mode):
 
 @pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "softmax"])
 def test_second_derivatives_match_pytorchs(device, name):
+    x, w = (
+        randn(*shape, dtype=torch.float32, device=device, grad=True) for shape in ((4, 9), (9,))
+    )
+
     def curvature():
-        torch.manual_seed(1)
-        x, w = (
-            randn(*shape, dtype=torch.float32, device=device, grad=True) for shape in ((4, 9), (9,))
-        )
         (first,) = torch.autograd.grad(OPERATIONS[name](x, w).pow(3).sum(), x, create_graph=True)
         return torch.autograd.grad(first.square().sum(), x)
 

@@ -19,7 +19,7 @@ def test_log_probs_have_the_bits_of_log_softmax(device, dtype, vocabulary, tempe
         randn(2, 3, dtype=torch.float32, device=device),
     )
     ours = gradients(sgemm_bi.token_log_probs(logits[:, :-1], tokens, temperature), grad, logits)
-    with sgemm_bi.set_batch_invariant_mode(strict=True, contract=2):
+    with sgemm_bi.set_batch_invariant_mode(strict=True):
         scores = (logits[:, :-1].float() / temperature).log_softmax(-1)
         assert_all_same(ours, gradients(scores.gather(-1, tokens[..., None])[..., 0], grad, logits))
     exact = (logits[:, :-1].double() / temperature).log_softmax(-1).gather(-1, tokens[..., None])
@@ -134,7 +134,7 @@ def test_bad_input_is_named():
             call()
 
 
-def test_a_prompt_gets_the_same_tokens_alone_and_in_a_batch(device, closed):
+def test_a_prompt_gets_the_same_tokens_alone_and_in_a_batch(device, mode):
     model, prompts = sgemm_bi.prepare_model(tiny("llama", device=device)), sequences_of(5, 11, 11)
     prompts[2] = prompts[1]
 

@@ -114,9 +114,12 @@ def test_gradients_match_pytorchs(device, architecture):
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-def test_check_invariance_finds_nothing_under_the_mode(device, mode, architecture, attention):
-    model = build(architecture, device, attention)
-    assert sgemm_bi.check_invariance(model, {"input_ids": tokens_for(device, 3)}) is None
+def test_check_invariance_finds_only_padding_and_nothing_once_prepared(
+    device, mode, architecture, attention
+):
+    model, inputs = build(architecture, device, attention), {"input_ids": tokens_for(device, 3)}
+    assert sgemm_bi.check_invariance(model, inputs).trial == "padding"  # which moves the positions
+    assert sgemm_bi.check_invariance(sgemm_bi.prepare_model(model), inputs) is None
 
 
 def test_check_invariance_names_the_first_module_that_differs(device, mode):

@@ -62,7 +62,7 @@ def batch_for(name, device):
 
 def train(name, device, steps=20, prepare=lambda model: model):
     """The digest of the last weights, and the losses."""
-    with set_batch_invariant_mode(strict=True, contract=2):
+    with set_batch_invariant_mode(strict=True):
         torch.manual_seed(0)
         with torch.device(device):
             model = MODELS[name]().train()

@@ -1,4 +1,4 @@
-"""FlashAttention 2.8's functions, with contract 2's bits, on CUDA and CPU tensors.
+"""FlashAttention 2.8's functions, with the mode's bits, on CUDA and CPU tensors.
 
 Tensors are [batch, positions, heads, head_dim], or [positions, heads, head_dim] when packed. Causal
 masks and windows line the last query up with the last key. `sinks` holds a logit for each head.

@@ -1,7 +1,7 @@
 """sgemm-bi for PyTorch. CUDA tensors run on the current stream; CPU tensors get the same bits."""
 
 from sgemm_bi.engine import get_cpu_arithmetic, set_cpu_arithmetic
-from sgemm_bi.torch import _versions  # noqa: F401  (first, to explain a missing or old PyTorch)
+from sgemm_bi.torch import _version_check  # noqa: F401  (before anything imports PyTorch)
 from sgemm_bi.torch._uncovered import UncoveredError, UncoveredWarning, uncovered_operations
 from sgemm_bi.torch.accumulator import GradientAccumulator
 from sgemm_bi.torch.binary import binary_matmul, pack_signs, sign_weight, unpack_signs

@@ -1,4 +1,4 @@
-"""Contract 2's convolutions, as GEMMs on a bounded number of windows at a time."""
+"""Convolutions, as GEMMs on a bounded number of windows at a time."""
 
 from __future__ import annotations
 

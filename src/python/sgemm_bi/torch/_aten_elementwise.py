@@ -1,4 +1,4 @@
-"""Contract 2's overrides of PyTorch's element-wise functions, activations and ranges."""
+"""The mode's overrides of PyTorch's element-wise functions, activations and ranges."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Contract 2's maxima, minima and clamps, where PyTorch's devices differ in the sign of a zero."""
+"""Maxima, minima and clamps, where PyTorch's devices differ in the sign of a zero."""
 
 from __future__ import annotations
 

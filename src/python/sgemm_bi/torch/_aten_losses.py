@@ -1,4 +1,4 @@
-"""Contract 2's overrides of PyTorch's losses. Cross-entropy is made of log-softmax and NLL."""
+"""The mode's overrides of PyTorch's losses. Cross-entropy is made of log-softmax and NLL."""
 
 from __future__ import annotations
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sgemm_bi.torch import _private, _rows
+from sgemm_bi.torch._forms import every_form
 from sgemm_bi.torch._launch import DTYPES, BadInputError, check_beside
 from sgemm_bi.torch._overrides import Override, Settings, require_covered_type, require_ordinary
 from sgemm_bi.torch._sharded import is_sharded, on_shards
-from sgemm_bi.torch._uncovered import Escape, NotCovered, is_inside_report
+from sgemm_bi.torch._uncovered import NotCovered, is_inside_report
 
 
 def _check_norm(
@@ -34,7 +35,6 @@ def _flat(shape: Sequence[int], x: Tensor, *parameters: Tensor | None) -> list[A
 
 
 def _norm(
-    settings: Settings,
     x: Tensor,
     shape: Sequence[int],
     weight: Tensor | None,
@@ -46,14 +46,14 @@ def _norm(
     _check_norm(x, shape, weight, bias)
     if is_sharded(x, weight, bias):
         return on_shards(
-            lambda x, weight, bias: _norm(settings, x, shape, weight, bias, centred, epsilon),
+            lambda x, weight, bias: _norm(x, shape, weight, bias, centred, epsilon),
             (x, weight, bias),
             range(-x.ndim, -len(shape)),
         )
     if len(shape) == 1:
-        return _rows.norm(x, weight, bias, centred, epsilon, settings.contract)
+        return _rows.norm(x, weight, bias, centred, epsilon)
     rows, weight, bias = _flat(shape, x, weight, bias)
-    return _rows.norm(rows, weight, bias, centred, epsilon, settings.contract).view(x.shape)
+    return _rows.norm(rows, weight, bias, centred, epsilon).view(x.shape)
 
 
 def _layer_norm(
@@ -65,7 +65,7 @@ def _layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Tensor:
-    return _norm(settings, x, shape, weight, bias, True, eps)
+    return _norm(x, shape, weight, bias, True, eps)
 
 
 def _rms_norm(
@@ -76,7 +76,6 @@ def _rms_norm(
     eps: float | None = None,
 ) -> Tensor:
     return _norm(
-        settings,
         x,
         shape,
         weight,
@@ -98,19 +97,16 @@ def _native_layer_norm(
     if is_inside_report():
         raise NotCovered
     if x.dtype not in DTYPES:
-        raise Escape(str(x.dtype))
+        raise NotCovered(str(x.dtype))
     require_ordinary(x, weight, bias)
     _check_norm(x, shape, weight, bias)
-    y, statistics = _rows.norm_op(*_flat(shape, x, weight, bias), True, eps, settings.contract)
-    dtype = statistics.dtype
-    if x.is_cpu and settings.contract == 1:  # PyTorch's backward pass takes them in this type
-        dtype = next(item.dtype for item in (weight, bias, x) if item is not None)
+    y, statistics = _rows.norm_op(*_flat(shape, x, weight, bias), True, eps)
     sizes = *x.shape[: -len(shape)], *[1] * len(shape)
-    mean, rstd = (row.view(sizes).to(dtype, copy=True) for row in statistics)
+    mean, rstd = (row.view(sizes).clone() for row in statistics)
     return _private.reshaped_result(y, list(x.shape)), mean, rstd
 
 
-def native_layer_norm_backward(
+def _native_layer_norm_backward(
     grad: Tensor,
     x: Tensor,
     shape: Sequence[int],
@@ -120,7 +116,6 @@ def native_layer_norm_backward(
     bias: Tensor | None,
     wanted: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
-    """Contract 2's."""
     require_covered_type(x.dtype)
     _check_norm(x, shape, weight, bias)
     check_beside("the gradient", grad, x.dtype, "x", x)
@@ -131,17 +126,15 @@ def native_layer_norm_backward(
         raise BadInputError(f"the gradient, mean or rstd does not suit x, which is {list(x.shape)}")
     statistics = torch.stack([each.flatten().to(x.device, torch.float32) for each in (mean, rstd)])
     dtype = next(item.dtype for item in (weight, bias, x) if item is not None)
-    results = _rows.norm_gradients(
-        grad, rows, statistics, flat_weight, dtype, True, list(wanted), 2
-    )
+    results = _rows.norm_gradients(grad, rows, statistics, flat_weight, dtype, True, list(wanted))
     return tuple(
         _private.reshaped_result(result, list(sizes)) if each else None
         for result, sizes, each in zip(results, (x.shape, shape, shape), wanted, strict=True)
     )
 
 
-OVERRIDES = (
-    Override("layer_norm", _layer_norm, composite=True),
-    Override("rms_norm", _rms_norm, composite=True),
-    Override("native_layer_norm", _native_layer_norm),
-)
+def overrides() -> Iterator[Override]:
+    yield Override("layer_norm", _layer_norm, composite=True)
+    yield Override("rms_norm", _rms_norm, composite=True)
+    yield Override("native_layer_norm", _native_layer_norm)
+    yield from every_form("native_layer_norm_backward", _native_layer_norm_backward)

@@ -1,4 +1,4 @@
-"""Contract 2's overrides of the fused optimisers. In float32 they have the other forms' bits."""
+"""The mode's overrides of the fused optimisers. In float32 they have the other forms' bits."""
 
 from __future__ import annotations
 

@@ -17,7 +17,6 @@ from sgemm_bi.torch._grouped import grouped_op, grouped_product
 from sgemm_bi.torch._launch import DTYPES, LARGEST_SINGLE, BadInputError, check_beside, is_aligned
 from sgemm_bi.torch._overrides import Override, Settings, fit_out, is_ordinary, require_covered_type
 from sgemm_bi.torch._uncovered import NotCovered
-from sgemm_bi.torch._versions import has_torch
 from sgemm_bi.torch.linear import as_matrix, shaped_like
 
 # By the operator's name: the dimensions of its two factors.
@@ -32,10 +31,8 @@ _RANKS = {
     "addbmm": (3, 3),
     "addmv": (2, 1),
 }
-# These multiply matrices in kernels of their own.
-_UNCOVERED = ("convolution", "mkldnn_rnn_layer", *_private.OTHER_GEMMS)
 # The tests confirm when its linear adds the bias in the GEMM.
-_STOCK_IS_KNOWN = not has_torch(2, 17)
+_STOCK_IS_KNOWN = torch.__version__ < "2.17.dev0"
 
 
 def _can_write(out: Tensor, a: Tensor, b: Tensor, addend: Tensor | None) -> bool:
@@ -209,16 +206,11 @@ def _grouped_mm(
     return result
 
 
-def _decline(settings: Settings, *args: Any, **kwargs: Any) -> None:
-    raise NotCovered("it has no batch-invariant kernel")
-
-
-OVERRIDES = (
-    *(override for name in _RANKS for override in _product_overrides(name)),
-    Override("linear", _linear, composite=True, kept=True),
-    Override(_private.GROUPED_MM, _grouped_mm, kept=True),
-    Override("linear.out", _linear_out),
-    Override(_private.ADDMM_ACTIVATION, _addmm_activation),
-    Override(f"{_private.ADDMM_ACTIVATION}.out", _addmm_activation),
-    *(Override(name, _decline) for name in _UNCOVERED),
-)
+def overrides() -> Iterator[Override]:
+    for name in _RANKS:
+        yield from _product_overrides(name)
+    yield Override("linear", _linear, composite=True, kept=True)
+    yield Override(_private.GROUPED_MM, _grouped_mm, kept=True)
+    yield Override("linear.out", _linear_out)
+    yield Override(_private.ADDMM_ACTIVATION, _addmm_activation)
+    yield Override(f"{_private.ADDMM_ACTIVATION}.out", _addmm_activation)

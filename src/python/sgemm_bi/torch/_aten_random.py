@@ -1,4 +1,4 @@
-"""Contract 2's overrides of PyTorch's random numbers, dropout and sampling."""
+"""The mode's overrides of PyTorch's random numbers, dropout and sampling."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The mode's overrides of PyTorch's sums, means and softmaxes, and of its SiLU on a CPU."""
+"""The mode's overrides of PyTorch's sums, means and softmaxes."""
 
 from __future__ import annotations
 
@@ -33,9 +33,7 @@ def reduce(
     adjacent = range(first, first + len(dim) if dim else rank)
     simple = not dim or len(dim) == 1 or list(dim) == list(adjacent)
     if simple and first >= 0 and adjacent.stop <= rank and not (dtype or settings.tracing):
-        quick = _rows.quick_reduction(
-            x, operation, first, adjacent.stop, keepdim, settings.contract
-        )
+        quick = _rows.quick_reduction(x, operation, first, adjacent.stop, keepdim)
         if quick is not None:
             return quick
     dtype = dtype or x.dtype
@@ -56,7 +54,6 @@ def reduce(
         x.permute(before + dims + after).reshape(sizes),
         operation,
         dtype,
-        settings.contract,
         squared,
     )
     # Autograd must not take the result for a view.
@@ -69,13 +66,13 @@ def _along(
     require_covered_type(x.dtype)
     run = _rows.softmax_op if settings.tracing else _rows.softmax_last
     if x.dim() and _private.canonicalize_dim(x.dim(), dim) == x.dim() - 1:
-        result: Tensor = run(x, grad, operation, dtype, settings.contract)
+        result: Tensor = run(x, grad, operation, dtype)
         return result
     rows, grads = (
         None if item is None else torch.atleast_1d(item).transpose(dim, -1) for item in (x, grad)
     )
     assert rows is not None
-    result = run(rows, grads, operation, dtype, settings.contract)
+    result = run(rows, grads, operation, dtype)
     return result.transpose(dim, -1).reshape(x.shape).clone(memory_format=torch.contiguous_format)
 
 
@@ -104,15 +101,7 @@ def _with_out(run: Callable[..., Tensor], name: str, takes_its_type: bool) -> Ca
     return into
 
 
-def _silu(settings: Settings, x: Tensor) -> Tensor:
-    """On a CPU, PyTorch's own computes a tensor's last few elements another way."""
-    if x.dtype not in DTYPES:
-        raise NotCovered
-    wide = x.float()
-    return (wide / (1 + (-wide).exp())).to(x.dtype)
-
-
-def _overrides() -> Iterator[Override]:
+def overrides() -> Iterator[Override]:
     for name, out, operation in (
         ("sum.dim_IntList", "sum.IntList_out", _c.ROW_SUM),
         ("mean.dim", "mean.out", _c.ROW_MEAN),
@@ -128,9 +117,3 @@ def _overrides() -> Iterator[Override]:
         yield Override(f"{name}.out", _with_out(forward, "out", False))
         yield Override(f"{name}_backward_data", backward, kept=True)
         yield Override(f"{name}_backward_data.out", _with_out(backward, out, False))
-    yield Override("silu", _silu, keys=("CPU",))
-    yield Override("silu_", lambda settings, x: x.copy_(_silu(settings, x)), keys=("CPU",))
-    yield Override("silu.out", _with_out(_silu, "out", False), keys=("CPU",))
-
-
-OVERRIDES = tuple(_overrides())

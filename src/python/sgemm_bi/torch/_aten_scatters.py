@@ -1,4 +1,4 @@
-"""Contract 2's overrides of the operators that add values at an index."""
+"""The mode's overrides of the operators that add values at an index."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Contract 2's overrides of `sort` and `topk`, in which equal values keep their order."""
+"""The mode's overrides of `sort` and `topk`, in which equal values keep their order."""
 
 from __future__ import annotations
 

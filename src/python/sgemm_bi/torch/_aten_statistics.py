@@ -1,4 +1,4 @@
-"""Contract 2's overrides of what PyTorch builds on sums: moments, norms and running sums."""
+"""The mode's overrides of what PyTorch builds on sums: moments, norms and running sums."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sgemm_bi import _c
-from sgemm_bi.torch import _aten_norms, _aten_rows, _private
+from sgemm_bi.torch import _aten_rows, _private
 from sgemm_bi.torch._forms import every_form
 from sgemm_bi.torch._launch import DTYPES, BadInputError, dense, launch
 from sgemm_bi.torch._overrides import Override, Settings, require_covered_type, require_ordinary
@@ -19,14 +19,12 @@ from sgemm_bi.torch._uncovered import NotCovered
 
 Dims = list[int] | None
 
-_ON_THE_TREE = Settings(strict=True, tensor_cores=False, contract=2)
+_EAGER = Settings(strict=True, tensor_cores=False)
 _MOST_DIFFERENCES = 1 << 24  # that cdist holds at a time
 
 
 def sum_of_squares(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return _aten_rows.reduce(
-        _c.ROW_SUM, _ON_THE_TREE, x, dim, keepdim, dtype=torch.float32, squared=True
-    )
+    return _aten_rows.reduce(_c.ROW_SUM, _EAGER, x, dim, keepdim, dtype=torch.float32, squared=True)
 
 
 def _moments(
@@ -238,7 +236,6 @@ def overrides() -> Iterator[Override]:
     yield from every_form("histc", _histc)
     yield from every_form(_private.CDIST, _distances)
     yield from every_form(_private.CDIST_BACKWARD, _distances_backward)
-    yield from every_form("native_layer_norm_backward", _aten_norms.native_layer_norm_backward)
     yield Override("cdist", _cdist, composite=True)
     yield Override("group_norm", _group_norm, composite=True)
     yield Override("batch_norm", _batch_norm, composite=True)

@@ -5,24 +5,26 @@ They take the steps that those modules take in training, and so give the same bi
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sgemm_bi import _c
 from sgemm_bi.torch import _private
 from sgemm_bi.torch._launch import DTYPES
 from sgemm_bi.torch._overrides import Override, Settings
-from sgemm_bi.torch._sdpa import widest_head
-from sgemm_bi.torch._uncovered import Escape
+from sgemm_bi.torch._uncovered import NotCovered
 
 _PADDING_MASK = 1  # a mask_type
 
 
-def _require_covered(settings: Settings, x: Tensor, embed_dim: int, num_heads: int) -> None:
+def _require_covered(x: Tensor, embed_dim: int, num_heads: int) -> None:
     if x.dtype not in DTYPES:
-        raise Escape(str(x.dtype))
-    if embed_dim > num_heads * widest_head(settings):
-        raise Escape(f"a head_dim above {widest_head(settings)}")
+        raise NotCovered(str(x.dtype))
+    if embed_dim > num_heads * _c.ATTENTION_MAX_DEPTH:
+        raise NotCovered(f"a head_dim above {_c.ATTENTION_MAX_DEPTH}")
 
 
 def _multi_head_attention(
@@ -41,7 +43,7 @@ def _multi_head_attention(
     average_weights: bool = True,
     mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    _require_covered(settings, query, embed_dim, num_heads)
+    _require_covered(query, embed_dim, num_heads)
     if query.numel() == 0:
         return torch.empty_like(query), None
     if mask is not None and not mask.is_floating_point():
@@ -106,7 +108,7 @@ def _encoder_layer(
         hidden = functional.gelu(hidden) if use_gelu else hidden.relu()
         return functional.linear(hidden, down_weight, down_bias)
 
-    _require_covered(settings, x, embed_dim, num_heads)
+    _require_covered(x, embed_dim, num_heads)
     for block, weight, bias in (
         (attend, first_norm_weight, first_norm_bias),
         (feed_forward, second_norm_weight, second_norm_bias),
@@ -123,8 +125,7 @@ def _keep_padded(settings: Settings, x: Tensor, mask: Tensor) -> bool:
     return False
 
 
-OVERRIDES = (
-    Override(_private.MULTI_HEAD_ATTENTION, _multi_head_attention),
-    Override(_private.ENCODER_LAYER, _encoder_layer),
-    Override(_private.MAY_NEST, _keep_padded),
-)
+def overrides() -> Iterator[Override]:
+    yield Override(_private.MULTI_HEAD_ATTENTION, _multi_head_attention)
+    yield Override(_private.ENCODER_LAYER, _encoder_layer)
+    yield Override(_private.MAY_NEST, _keep_padded)

@@ -14,7 +14,7 @@ from torch import Tensor
 from sgemm_bi.torch import _private
 from sgemm_bi.torch._forms import DEVICES
 from sgemm_bi.torch._overrides import Override, Settings, find_operator
-from sgemm_bi.torch._uncovered import Escape, NotCovered
+from sgemm_bi.torch._uncovered import NotCovered
 
 _REASON = "its bits may differ between devices"
 
@@ -33,13 +33,13 @@ def base_name(name: str) -> str:
 
 
 def _report(settings: Settings, *args: Any, **kwargs: Any) -> None:
-    raise Escape(_REASON)
+    raise NotCovered(_REASON)
 
 
 def _report_floats(settings: Settings, *args: Any, **kwargs: Any) -> None:
     for each in _private.tree_leaves((args, kwargs)):
         if isinstance(each, Tensor) and (each.is_floating_point() or each.is_complex()):
-            raise Escape(_REASON)
+            raise NotCovered(_REASON)
     raise NotCovered
 
 

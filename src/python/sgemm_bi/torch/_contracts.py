@@ -1,4 +1,4 @@
-"""Which overrides each contract has."""
+"""All of the mode's overrides."""
 
 from __future__ import annotations
 
@@ -26,33 +26,37 @@ from sgemm_bi.torch import (
 )
 from sgemm_bi.torch._overrides import Override
 
-_OF_BOTH = _aten_norms, _aten_products, _aten_rows, _aten_transformer, _sdpa
-_OF_CONTRACT_2 = (
+_MODULES = (
     _aten_convolution,
     _aten_elementwise,
     _aten_extremes,
     _aten_losses,
+    _aten_norms,
     _aten_optimizers,
+    _aten_products,
     _aten_random,
+    _aten_rows,
     _aten_scatters,
     _aten_sorting,
     _aten_statistics,
+    _aten_transformer,
+    _sdpa,
 )
 
 
 @functools.cache
-def _first() -> list[Override]:
-    covered = [override for module in _OF_BOTH for override in module.OVERRIDES]
-    return [*covered, *_escapes.overrides(covered)]
+def computing() -> list[Override]:
+    """Those that give results of their own."""
+    return [each for module in _MODULES for each in module.overrides()]
 
 
 @functools.cache
-def _second() -> list[Override]:
-    covered = [*_first(), *(each for module in _OF_CONTRACT_2 for each in module.overrides())]
-    return [*covered, *_closed_world.overrides(covered), *_autocast.overrides()]
+def _lasting() -> list[Override]:
+    named = [*computing(), *_escapes.overrides(computing())]
+    return [*named, *_closed_world.overrides(named), *_autocast.overrides()]
 
 
-def overrides_of(contract: int) -> Iterator[Override]:
-    if contract == 2:
-        yield from _closed_world.of_other_libraries()  # which come and go
-    yield from _first() if contract == 1 else _second()
+def every_override() -> Iterator[Override]:
+    """Of two for one dispatch entry, the later one holds."""
+    yield from _closed_world.of_other_libraries()  # which come and go
+    yield from _lasting()

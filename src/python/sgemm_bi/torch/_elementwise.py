@@ -1,4 +1,4 @@
-"""Contract 2's element-wise functions on tensors of any types and strides."""
+"""Element-wise functions on tensors of any types and strides."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from sgemm_bi.torch import _private
 from sgemm_bi.torch._overrides import Override, Settings
-from sgemm_bi.torch._uncovered import Escape
+from sgemm_bi.torch._uncovered import NotCovered
 
 _NAMESPACES = r"(aten|_?quantized|sparse|mkl|mkldnn|mkldnn_prepacked|onednn|prepacked)::"
 # Whole words of a name, which underscores part.
@@ -40,11 +40,11 @@ _KEYS = ("MkldnnCPU", *(layout + device for layout in _LAYOUTS for device in _DE
 
 
 def _escape(settings: Settings, *args: Any, **kwargs: Any) -> None:
-    raise Escape("it has no batch-invariant kernel")
+    raise NotCovered("it has no batch-invariant kernel")
 
 
 def _escape_by_layout(settings: Settings, *args: Any, **kwargs: Any) -> None:
-    raise Escape("a nested, sparse or other special tensor")
+    raise NotCovered("a nested, sparse or other special tensor")
 
 
 def overrides(covered: Iterable[Override]) -> Iterator[Override]:

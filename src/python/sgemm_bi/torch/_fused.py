@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from sgemm_bi import _c
-from sgemm_bi.torch._attention import BY_POSITION, empty_heads, heads_of, rows_of
 from sgemm_bi.torch._custom_ops import quick_op
+from sgemm_bi.torch._heads import BY_POSITION, empty_heads, heads_of, rows_of
 from sgemm_bi.torch._launch import DTYPES, address, dense, launch
 from sgemm_bi.torch._rows import launch_rows
 
@@ -37,7 +37,6 @@ def _rms_norm(x: Tensor, weight: Tensor, epsilon: float, rounding: int) -> tuple
         out_dtype=dtype,
         parameter_dtype=DTYPES[weight.dtype],
         epsilon=epsilon,
-        contract=2,
         normalized_dtype=rounding,
     )
     launch(out, call)
@@ -64,7 +63,6 @@ def _rms_gradients(
         rstd=dense(rstd),
         grad=grad,
         dweight=dweight if wants_dweight else None,
-        contract=2,
     )
     return dx, dweight
 

@@ -15,6 +15,7 @@ import torch
 import sgemm_bi
 from sgemm_bi import _native
 from sgemm_bi.torch import _private
+from sgemm_bi.torch._contracts import computing, every_override
 from sgemm_bi.torch._interception import COMPOSITE, Interception
 from sgemm_bi.torch._launch import on_pytorchs_threads
 from sgemm_bi.torch._overrides import (
@@ -29,6 +30,15 @@ from sgemm_bi.torch._overrides import (
 _ABOVE_OURS = ("matmul", "softmax", "softmax.int", "log_softmax", "log_softmax.int")
 
 
+@functools.cache
+def _contested_places() -> set[_private.Place]:
+    """Where another library's kernel would take calls away from the mode."""
+    names = {each.qualified_name for each in computing()} | {
+        f"aten::{each}" for each in _ABOVE_OURS
+    }
+    return {(name, key) for name in names for key in ("CPU", "CUDA", COMPOSITE)}
+
+
 @contextlib.contextmanager
 def _separate_compiled_code(settings: Settings) -> Iterator[None]:
     """Keeps code that was compiled with other settings, or outside the mode, from being reused.
@@ -40,7 +50,7 @@ def _separate_compiled_code(settings: Settings) -> Iterator[None]:
     switches = ["allow_fp16_reduced_precision_reduction"]
     switches += [] if settings.tensor_cores else ["allow_bf16_reduced_precision_reduction"]
     before = {
-        name: (getattr(cublas, name), getattr(cublas, f"{name}_split_k", None)) for name in switches
+        name: (getattr(cublas, name), getattr(cublas, f"{name}_split_k")) for name in switches
     }
     tag = f"{torch.compiler.config.cache_key_tag} sgemm-bi {sgemm_bi.__version__} {settings}"
     try:
@@ -49,8 +59,8 @@ def _separate_compiled_code(settings: Settings) -> Iterator[None]:
         with _private.cache_key_tag_on_every_thread(tag):
             yield
     finally:
-        for name, (allowed, split) in before.items():
-            setattr(cublas, name, allowed if split is None else (allowed, split))
+        for name, both in before.items():
+            setattr(cublas, name, both)
 
 
 @functools.cache
@@ -77,41 +87,32 @@ def _draw_once(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> 
 
 
 class Installation:
-    """Hold `switching` to use it. Of two overrides for one place, the later one holds."""
+    """Hold `switching` to use it."""
 
-    def __init__(self, overrides_of: Callable[[int], Iterable[Override]]) -> None:
-        self._overrides_of = overrides_of
-        self._kept: dict[tuple[Any, str], tuple[Interception, dict[int, Override]]] = {}
+    def __init__(self) -> None:
+        self._made: dict[tuple[Any, str], Interception] = {}
         self._open: set[Interception] = set()
-        self._places: set[_private.Place] = set()  # where another library's kernel is a rival
         self._undo = contextlib.ExitStack()
-        self._contract: int | None = None  # of the last settings
 
-    def _choose(self, contract: int) -> dict[Interception, Override]:
-        chosen = {}
-        for override in self._overrides_of(contract):
-            if override.operator is None:  # this PyTorch is older than the operator
-                continue
-            for key in (COMPOSITE,) if override.composite else override.keys:
-                place = override.operator, key
-                if place not in self._kept:
-                    choices: dict[int, Override] = {}
-                    self._kept[place] = Interception(*place, partial(make_kernel, choices)), choices
-                interception, choices = self._kept[place]
-                chosen[interception] = choices[contract] = override
-        return chosen
+    def _choose(self) -> dict[Interception, Override]:
+        latest = {
+            (override.operator, key): override
+            for override in every_override()
+            if override.operator is not None  # or PyTorch does not have it
+            for key in ((COMPOSITE,) if override.composite else override.keys)
+        }
+        for place, override in latest.items():
+            if place not in self._made:
+                self._made[place] = Interception(*place, partial(make_kernel, override))
+        return {self._made[place]: override for place, override in latest.items()}
 
     def apply(self, settings: Settings | None) -> set[str]:
         """Gives the operators for which another library has kernels too."""
-        if not self._places:
-            names = {each.qualified_name for each in self._choose(1).values()}
-            names |= {f"aten::{name}" for name in _ABOVE_OURS}
-            self._places = {(name, key) for name in names for key in ("CPU", "CUDA", COMPOSITE)}
         displaced = {(each.operator.name(), each.key) for each in self._open if each.is_displaced()}
         self._undo.close()
-        _private.claim_places(displaced & self._places)  # they are the others' now
-        rivals = {name for name, _ in _private.places_of_other_libraries(self._places)}
-        chosen = {} if settings is None else self._choose(settings.contract)
+        _private.claim_places(displaced & _contested_places())  # they are the others' now
+        rivals = {name for name, _ in _private.places_of_other_libraries(_contested_places())}
+        chosen = {} if settings is None else self._choose()
         for interception in self._open.difference(chosen):
             interception.close()
         self._open = set(chosen)
@@ -125,26 +126,20 @@ class Installation:
             {
                 (each.operator.name(), each.key)
                 for each in chosen
-                if each.operator.namespace == "aten" or settings.contract == 1
+                if each.operator.namespace == "aten"
             }
         )
         self._undo.callback(_private.release_places, claimed)
         self._undo.enter_context(_separate_compiled_code(settings))
-        if settings.contract == 2:  # a program under contract 1 may count on having no pool to fork
-            self._undo.enter_context(on_pytorchs_threads())
-        if self._contract not in (None, settings.contract) and _private.has_compiled():
-            torch.compiler.reset()  # no switch is left for Dynamo to tell the contracts apart by
-        self._contract = settings.contract
+        self._undo.enter_context(on_pytorchs_threads())
         self._trace_with(dataclasses.replace(settings, tracing=True), chosen.values())
         return rivals
 
     def _trace_with(self, settings: Settings, overrides: Iterable[Override]) -> None:
         from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
-        rules = {}
-        if settings.contract == 2:
-            self._undo.enter_context(_private.compiling_operators_as_they_are())
-            rules = dict.fromkeys(_seeded_operators(), _draw_once)
+        self._undo.enter_context(_private.compiling_operators_as_they_are())
+        rules: dict[Any, Callable[..., Any]] = dict.fromkeys(_seeded_operators(), _draw_once)
         rules |= {
             each.operator: make_tracing_rule(each, settings)
             for each in overrides

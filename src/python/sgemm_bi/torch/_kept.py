@@ -14,7 +14,7 @@ from sgemm_bi.torch import _private
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# On an older PyTorch every call runs in Python, with the same results.
+# Where PyTorch lacks one of the functions, every call runs in Python, with the same results.
 _KEEPS = _native.start_keeping(os.fsencode(_private.extension_path()))
 
 

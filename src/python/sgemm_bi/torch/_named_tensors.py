@@ -8,7 +8,7 @@ import functools
 
 from sgemm_bi import _native
 from sgemm_bi.torch import _private
-from sgemm_bi.torch._uncovered import Escape, report
+from sgemm_bi.torch._uncovered import NotCovered, is_inside_report, report
 
 _stock: dict[int, tuple[str, int]] = {}  # by our functor: the operator and its boxed function
 
@@ -17,7 +17,8 @@ def _find_stock(functor: int) -> int:
     name, function = _stock[functor]
     # No exception can leave a callback, so a warning that is an error is only counted.
     with contextlib.suppress(BaseException):
-        report(name, Escape("named tensors"), strict=False)
+        if not is_inside_report():
+            report(name, NotCovered("named tensors"), strict=False)
     return function
 
 

@@ -1,4 +1,4 @@
-"""Contract 2's attention on tensors of [batch, heads, positions, head_dim], and its custom ops.
+"""Attention on tensors of [batch, heads, positions, head_dim], and its custom ops.
 
 Packed sequences are a batch of one, and a paged cache has a page for each entry of its batch.
 """
@@ -13,14 +13,7 @@ from torch import Tensor
 
 from sgemm_bi import _c
 from sgemm_bi.torch import _private
-from sgemm_bi.torch._attention import (
-    BY_POSITION,
-    check_mask,
-    empty_heads,
-    heads_of,
-    refuse_second_derivative,
-    rows_of,
-)
+from sgemm_bi.torch._heads import BY_POSITION, empty_heads, heads_of, rows_of
 from sgemm_bi.torch._kept import Function, kept
 from sgemm_bi.torch._launch import (
     DTYPES,
@@ -104,6 +97,21 @@ def _check_array(
             raise BadInputError(f"{name} is {list(array.shape)}, but must be {wanted}")
 
 
+def check_mask(mask: Tensor, q: Tensor, shape: tuple[int, ...]) -> None:
+    check_beside(
+        "the mask",
+        mask,
+        mask.dtype if mask.dtype in (torch.bool, torch.float32) else q.dtype,
+        "q",
+        q,
+    )
+    sizes = zip(reversed(mask.shape), reversed(shape), strict=False)
+    if mask.dim() > len(shape) or any(mine != full and mine != 1 for mine, full in sizes):
+        raise BadInputError(
+            f"the mask is {list(mask.shape)}, which does not broadcast to {list(shape)}"
+        )
+
+
 def _check(x: Inputs, options: Options) -> None:
     q, k, v = x.q, x.k, x.v
     check_floating("q", q)
@@ -122,9 +130,9 @@ def _check(x: Inputs, options: Options) -> None:
             f"as [batch, heads, positions, head_dim], q, k and v are {list(q.shape)}, "
             f"{list(k.shape)} and {list(v.shape)}, which do not fit together"
         )
-    if min(q.shape[3], v.shape[3]) < 1 or max(q.shape[3], v.shape[3]) > _c.ATTENTION_2_MAX_DEPTH:
+    if min(q.shape[3], v.shape[3]) < 1 or max(q.shape[3], v.shape[3]) > _c.ATTENTION_MAX_DEPTH:
         raise BadInputError(
-            f"head_dim is {q.shape[3]} and {v.shape[3]}, not 1 to {_c.ATTENTION_2_MAX_DEPTH}"
+            f"head_dim is {q.shape[3]} and {v.shape[3]}, not 1 to {_c.ATTENTION_MAX_DEPTH}"
         )
     if x.mask is not None:
         check_mask(x.mask, q, (*q.shape[:3], k.shape[2]))
@@ -183,7 +191,6 @@ def _launch(
     if new_k is not None and new_k.shape[2]:
         fields.update(new_k=heads_of(new_k), new_v=heads_of(new_v), new_keys=new_k.shape[2])
     call = (_c.attention_backward if "dout" in results else _c.attention)(
-        contract=2,
         out=heads_of(out),
         q=heads_of(q),
         k=heads_of(k),
@@ -321,6 +328,13 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
     return tuple(results)
 
 
+def refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
+    raise NotImplementedError(
+        "sgemm-bi's attention has no second derivative. Write attention as matmul and softmax, "
+        'which have one in the mode: in transformers, attn_implementation="eager"'
+    )
+
+
 class _EagerAttention(torch.autograd.Function):
     """Dispatching the custom op takes longer than the rest of the call."""
 
@@ -335,7 +349,7 @@ class _EagerAttention(torch.autograd.Function):
 
 _RESULTS = "int[] order) -> (Tensor, Tensor, Tensor)"
 _attend_op = torch.library.custom_op(
-    "sgemm_bi::online_attention",
+    "sgemm_bi::attention",
     _attend,
     mutates_args=(),
     schema=f"({_INPUTS}, {_OPTIONS}, {_RESULTS}",
@@ -351,7 +365,7 @@ _append_op = torch.library.custom_op(
 )
 _append_op.register_fake(_empty_results)
 _gradients_op = torch.library.custom_op(
-    "sgemm_bi::online_attention_backward",
+    "sgemm_bi::attention_backward",
     _gradients,
     mutates_args=(),
     schema=f"(Tensor grad, Tensor out, Tensor statistics, {_INPUTS}, {_OPTIONS}, "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,6 @@ from sgemm_bi.torch import _private
 from sgemm_bi.torch._interception import COMPOSITE, Registration
 from sgemm_bi.torch._launch import DTYPES, has_tangent
 from sgemm_bi.torch._uncovered import (
-    Escape,
     NotCovered,
     UncoveredError,
     inside_report,
@@ -27,7 +26,6 @@ from sgemm_bi.torch._uncovered import (
 class Settings:
     strict: bool
     tensor_cores: bool
-    contract: int = 1
     allow: tuple[str, ...] = ()  # whole names of operators, with or without an overload
     tracing: bool = False  # only custom ops will do, as when the tensors have no memory
 
@@ -103,15 +101,13 @@ def fit_out(out: torch.Tensor, shape: tuple[int, ...]) -> None:
 
 
 def _declined(override: Override, settings: Settings, why: NotCovered) -> None:
-    if why.args and not (settings.contract == 2 and is_inside_report()):
+    if why.args and not is_inside_report():
         name = override.qualified_name
         allowed = name in settings.allow or name.partition(".")[0] in settings.allow
-        spared = isinstance(why, Escape) and settings.contract == 1
-        report(name, why, settings.strict and not allowed and not spared)
+        report(name, why, settings.strict and not allowed)
 
 
-def make_kernel(choices: Mapping[int, Override], registration: Registration) -> Callable[..., Any]:
-    """`choices` has the override for each contract under which the kernel is opened."""
+def make_kernel(override: Override, registration: Registration) -> Callable[..., Any]:
     stock = registration.stock
     # PyTorch's own checks the arguments of these, and may accept more.
     doubts = (ValueError, OverflowError) if registration.key == COMPOSITE else ()
@@ -125,7 +121,6 @@ def make_kernel(choices: Mapping[int, Override], registration: Registration) -> 
         if settings is None:
             registration.step_aside()
             return stock(keys, *args, **kwargs)
-        override = choices[settings.contract]
         try:
             if override.with_keys:
                 return override.run(settings, keys, *args, **kwargs)

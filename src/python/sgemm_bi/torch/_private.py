@@ -1,7 +1,4 @@
-"""Every use of a name that PyTorch or transformers keeps private, so a new one is met only here.
-
-What only the mode needs is looked up when it is called, since the layers work on older versions.
-"""
+"""Every use of a name that PyTorch or transformers keeps private."""
 
 from __future__ import annotations
 
@@ -36,15 +33,6 @@ MAY_NEST = "_nested_tensor_from_mask_left_aligned"
 INDEX_PUT, CDIST, CDIST_BACKWARD = "_index_put_impl_", "_cdist_forward", "_cdist_backward"
 FUSED_ADAM, FUSED_ADAMW, FUSED_SGD = "_fused_adam_", "_fused_adamw_", "_fused_sgd_"
 FOREACH = "aten::_foreach_"
-# These multiply matrices in kernels of their own.
-OTHER_GEMMS = (
-    "_cudnn_rnn",
-    "_scaled_mm",
-    "_scaled_mm.out",
-    "_scaled_mm_v2",
-    "_scaled_mm_v2.out",
-    "_scaled_grouped_mm",
-)
 
 _PLAIN_TYPES = Tensor, nn.Parameter
 _is_like_subclass = torch._C._dispatch_isTensorSubclassLike

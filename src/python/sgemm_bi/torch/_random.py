@@ -1,4 +1,4 @@
-"""Contract 2's random numbers on tensors, and the keys that they are drawn with."""
+"""Random numbers on tensors, and the keys that they are drawn with."""
 
 from __future__ import annotations
 

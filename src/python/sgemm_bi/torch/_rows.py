@@ -39,7 +39,6 @@ def launch_rows(
     dweight: Tensor | None = None,
     dbias: Tensor | None = None,
     epsilon: float = 0.0,
-    contract: int,
     squared: bool = False,
 ) -> None:
     """The outputs must be dense. A `grad` makes it the backward pass."""
@@ -53,7 +52,6 @@ def launch_rows(
         "length": length,
         "inner": inner,
         "operation": operation,
-        "contract": contract,
         "parameter_dtype": DTYPES[(*parameters, x)[0].dtype],
     }
 
@@ -95,18 +93,14 @@ def launch_rows(
     launch(x, call, later)
 
 
-def _empty_reduced(
-    x: Tensor, operation: int, dtype: torch.dtype, contract: int = 1, squared: bool = False
-) -> Tensor:
+def _empty_reduced(x: Tensor, operation: int, dtype: torch.dtype, squared: bool = False) -> Tensor:
     check_floating("x", x)
     check_type("dtype", dtype)
     rows, _, inner = x.shape
     return x.new_empty((rows, inner), dtype=dtype)
 
 
-def reduce_middle(
-    x: Tensor, operation: int, dtype: torch.dtype, contract: int = 1, squared: bool = False
-) -> Tensor:
+def reduce_middle(x: Tensor, operation: int, dtype: torch.dtype, squared: bool = False) -> Tensor:
     """The sums or means of x[rows, length, inner] along its length."""
     out = _empty_reduced(x, operation, dtype)
     if out.numel():
@@ -117,7 +111,6 @@ def reduce_middle(
             x,
             out,
             inner=x.shape[2],
-            contract=contract,
             squared=squared,
         )
     return out
@@ -125,7 +118,7 @@ def reduce_middle(
 
 @kept
 def quick_reduction(
-    x: Tensor, operation: int, first: int, end: int, keepdim: bool, contract: int
+    x: Tensor, operation: int, first: int, end: int, keepdim: bool
 ) -> Tensor | None:
     """Of dimensions `first` to before `end`, or None unless x is dense and not empty."""
     dtype, start, count = DTYPES.get(x.dtype), x.data_ptr(), x.numel()
@@ -144,15 +137,12 @@ def quick_reduction(
         operation=operation,
         dtype=dtype,
         out_dtype=dtype,
-        contract=contract,
     )
     launch(out, call)
     return out
 
 
-def _empty_softmax(
-    x: Tensor, grad: Tensor | None, operation: int, dtype: torch.dtype, contract: int = 1
-) -> Tensor:
+def _empty_softmax(x: Tensor, grad: Tensor | None, operation: int, dtype: torch.dtype) -> Tensor:
     check_floating("x", x)
     check_type("dtype", dtype)
     if grad is not None:
@@ -162,15 +152,11 @@ def _empty_softmax(
     return x.new_empty(x.shape, dtype=dtype)
 
 
-def softmax_last(
-    x: Tensor, grad: Tensor | None, operation: int, dtype: torch.dtype, contract: int = 1
-) -> Tensor:
+def softmax_last(x: Tensor, grad: Tensor | None, operation: int, dtype: torch.dtype) -> Tensor:
     """Along the last dimension. With a `grad`, x is the result, and this gives the gradient."""
     out = _empty_softmax(x, grad, operation, dtype)
     if out.numel():
-        launch_rows(
-            operation, x.numel() // x.shape[-1], x.shape[-1], x, out, grad=grad, contract=contract
-        )
+        launch_rows(operation, x.numel() // x.shape[-1], x.shape[-1], x, out, grad=grad)
     return out
 
 
@@ -180,7 +166,6 @@ def _empty_normalised(
     bias: Tensor | None,
     centred: bool,
     epsilon: float,
-    contract: int = 1,
 ) -> tuple[Tensor, Tensor]:
     check_floating("x", x)
     parameters = [item for item in (weight, bias) if item is not None]
@@ -201,7 +186,6 @@ def _normalise(
     bias: Tensor | None,
     centred: bool,
     epsilon: float,
-    contract: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """Along the last dimension. The statistics are any means, and then reciprocal deviations."""
     out, statistics = _empty_normalised(x, weight, bias, centred, epsilon)
@@ -217,7 +201,6 @@ def _normalise(
         mean=mean[0] if centred else None,
         rstd=rstd,
         epsilon=epsilon,
-        contract=contract,
     )
     return out, statistics
 
@@ -230,7 +213,6 @@ def _empty_norm_gradients(
     dtype: torch.dtype,
     centred: bool,
     wanted: list[bool],
-    contract: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
     dweight, dbias = (x.new_empty(x.shape[-1] if each else 0, dtype=dtype) for each in wanted[1:])
     return x.new_empty(x.shape if wanted[0] else 0), dweight, dbias
@@ -244,7 +226,6 @@ def norm_gradients(
     dtype: torch.dtype,
     centred: bool,
     wanted: list[bool],
-    contract: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
     results = _empty_norm_gradients(grad, x, statistics, weight, dtype, centred, wanted)
     dx, dweight, dbias = (item if item.numel() else None for item in results)
@@ -261,7 +242,6 @@ def norm_gradients(
         grad=grad,
         dweight=dweight,
         dbias=dbias,
-        contract=contract,
     )
     return results
 
@@ -270,7 +250,7 @@ _kept_normalise, _kept_norm_gradients = kept(_normalise), kept(norm_gradients)
 
 
 def _keep_for_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, bias, ctx.centred, ctx.epsilon, ctx.contract = inputs
+    x, weight, bias, ctx.centred, ctx.epsilon = inputs
     ctx.dtype = next(item.dtype for item in (weight, bias, x) if item is not None)
     ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(x, output[1], weight)
@@ -300,10 +280,9 @@ def _norm_backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, .
             if _private.are_plain(grad, x, statistics, weight)
             else _norm_gradients_op
         )
-        results = run(grad, x, statistics, weight, ctx.dtype, ctx.centred, wanted, ctx.contract)
+        results = run(grad, x, statistics, weight, ctx.dtype, ctx.centred, wanted)
     return (
         *(item if each else None for item, each in zip(results, wanted, strict=True)),
-        None,
         None,
         None,
     )
@@ -338,12 +317,11 @@ def _keep_for_reduction(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> No
 
 def _reduction_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     spread = grad[:, None].expand(ctx.shape)
-    return spread / ctx.shape[1] if ctx.operation == _c.ROW_MEAN else spread, None, None, None, None
+    return spread / ctx.shape[1] if ctx.operation == _c.ROW_MEAN else spread, None, None, None
 
 
 def _keep_for_softmax(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.dtype, ctx.is_backward, ctx.operation = inputs[0].dtype, inputs[1] is not None, inputs[2]
-    ctx.contract = inputs[4]
     ctx.save_for_backward(output)
 
 
@@ -351,8 +329,7 @@ def _softmax_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if ctx.is_backward:
         raise NotImplementedError("a second derivative of softmax needs PyTorch's, under the mode")
     return (
-        softmax_op(*ctx.saved_tensors, grad, ctx.operation, ctx.dtype, ctx.contract),
-        None,
+        softmax_op(*ctx.saved_tensors, grad, ctx.operation, ctx.dtype),
         None,
         None,
         None,
@@ -373,6 +350,6 @@ _norm_gradients_op = torch.library.custom_op(
     norm_gradients,
     mutates_args=(),
     schema="(Tensor grad, Tensor x, Tensor statistics, Tensor? weight, ScalarType dtype, "
-    "bool centred, bool[] wanted, int contract=1) -> (Tensor, Tensor, Tensor)",
+    "bool centred, bool[] wanted) -> (Tensor, Tensor, Tensor)",
 )
 _norm_gradients_op.register_fake(_empty_norm_gradients)

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.attention import SDPBackend
 
 from sgemm_bi import _c
 from sgemm_bi.torch import _private
-from sgemm_bi.torch._attention import attention_op, check_mask
 from sgemm_bi.torch._launch import BadInputError
-from sgemm_bi.torch._online_attention import Inputs, Options, attend
+from sgemm_bi.torch._online_attention import Inputs, Options, attend, check_mask
 from sgemm_bi.torch._overrides import Override, Settings, require_ordinary
 from sgemm_bi.torch._sharded import is_sharded, on_shards, sharded_dims
 from sgemm_bi.torch._uncovered import NotCovered
@@ -30,27 +30,12 @@ def _holds(condition: Any) -> bool:
     return statically_known_true(condition)
 
 
-def _require_covered(
-    settings: Settings, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float
-) -> None:
+def _require_covered(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
     require_ordinary(q, k, v, mask)
     if min(q.dim(), k.dim(), v.dim()) < 2:
         raise NotCovered  # for PyTorch to refuse
-    if settings.contract == 1 and dropout:
-        raise NotCovered("dropout")
-    if (
-        settings.contract == 1
-        and mask is not None
-        and mask.requires_grad
-        and torch.is_grad_enabled()
-    ):
-        raise NotCovered("a mask that needs a gradient")
-    if q.shape[-1] == 0 or max(q.shape[-1], v.shape[-1]) > widest_head(settings):
-        raise NotCovered(f"a depth outside 1 to {widest_head(settings)}")
-
-
-def widest_head(settings: Settings) -> int:
-    return _c.ATTENTION_MAX_DEPTH if settings.contract == 1 else _c.ATTENTION_2_MAX_DEPTH
+    if q.shape[-1] == 0 or max(q.shape[-1], v.shape[-1]) > _c.ATTENTION_MAX_DEPTH:
+        raise NotCovered(f"a head_dim outside 1 to {_c.ATTENTION_MAX_DEPTH}")
 
 
 def _order_of_stock(q: Tensor, *args: Any, **kwargs: Any) -> list[int] | None:
@@ -104,7 +89,7 @@ def _sdpa(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    _require_covered(settings, q, k, v, mask, dropout)
+    _require_covered(q, k, v, mask)
     if is_sharded(q, k, v, mask):
         run = partial(
             _sdpa, settings, dropout=dropout, causal=causal, scale=scale, enable_gqa=enable_gqa
@@ -115,11 +100,10 @@ def _sdpa(
     def run_op(
         q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, order: list[int] | None
     ) -> Tensor:
-        if settings.contract == 2 and v.shape[3]:
-            options = Options(factor, causal, dropout=dropout, tensor_cores=settings.tensor_cores)
-            return attend(Inputs(q, k, v, mask), options, order, False)[0]
-        out: Tensor = attention_op(q, k, v, mask, causal, factor, settings.tensor_cores, order)[0]
-        return out
+        if not v.shape[3]:  # the kernels need a column, which is then cut off
+            return run_op(q, k, functional.pad(v, (0, 1)), mask, order)[..., :0]
+        options = Options(factor, causal, dropout=dropout, tensor_cores=settings.tensor_cores)
+        return attend(Inputs(q, k, v, mask), options, order, False)[0]
 
     if (
         q.dim() == k.dim() == v.dim() == 4
@@ -163,4 +147,5 @@ def _sdpa(
     return out.reshape((*batch, *out.shape[1:])[-rank:])
 
 
-OVERRIDES = (Override("scaled_dot_product_attention", _sdpa, composite=True, kept=True),)
+def overrides() -> Iterator[Override]:
+    yield Override("scaled_dot_product_attention", _sdpa, composite=True, kept=True)

@@ -18,24 +18,20 @@ _reported = ContextVar("reported", default=False)
 
 
 class UncoveredError(RuntimeError):
-    """The strict mode met an operation that it cannot make batch-invariant."""
+    """The strict mode met an operation that it does not cover."""
 
 
 class UncoveredWarning(UserWarning):
-    """The mode left an operation to PyTorch, so its result may depend on the batch."""
+    """The mode left an operation to PyTorch, so its bits may depend on the batch or device."""
 
 
 class NotCovered(Exception):
     """An override declines a call. The message says why; with none, PyTorch's result is exact."""
 
 
-class Escape(NotCovered):
-    """Declines a call that contract 1's strict mode only warns of and counts."""
-
-
 @contextlib.contextmanager
 def inside_report() -> Iterator[None]:
-    """While PyTorch runs a call that has been reported, its parts are no further escapes."""
+    """While PyTorch runs a call that has been reported, its parts are not reported again."""
     token = _reported.set(True)
     try:
         yield
@@ -57,8 +53,6 @@ def _count(what: str, message: str) -> None:
 
 def report(operation: str, why: NotCovered, strict: bool) -> None:
     what = f"{operation} ({why})"
-    if isinstance(why, Escape) and is_inside_report():
-        return
     if strict:
         raise UncoveredError(
             f"sgemm-bi does not cover {what}, and the mode is strict. To let PyTorch run it, "

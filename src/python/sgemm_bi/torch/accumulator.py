@@ -87,7 +87,7 @@ class _Batch:
         used = self.used if alone or all(self.used) else self.bounds.tolist()
         grads: list[Tensor | None] = []
         for each, wanted in zip(self.parameters, used, strict=True):
-            each.grad, dtype = None, getattr(each, "grad_dtype", None) or each.dtype
+            each.grad, dtype = None, each.grad_dtype or each.dtype
             grads.append(each.new_empty(each.shape, dtype=dtype) if wanted else None)
         self._run(_c.accumulate_finish, grads)
         self.used = [False] * len(grads)

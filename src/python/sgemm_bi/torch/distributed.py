@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from sgemm_bi import _c
 from sgemm_bi.torch._dense import bias_gradient, product, product_into, round_into
 from sgemm_bi.torch._launch import BadInputError
-from sgemm_bi.torch._versions import require_torch
 from sgemm_bi.torch.linear import KeepsTypes, Linear, as_matrix, check_linear, copied, shaped_like
 
 
@@ -135,7 +134,6 @@ def replicate_biases(model: nn.Module, group: dist.ProcessGroup | None = None) -
     Pass the result to `fully_shard` as `ignored_params`. The biases take the first rank's values
     now, and each backward pass averages their gradients over the ranks, in rank order.
     """
-    require_torch(2, 7, "fully_shard's ignored_params")
 
     def average(grad: Tensor) -> Tensor:
         parts = _gathered(grad.contiguous(), group)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -16,7 +15,6 @@ from torch import Tensor, nn
 from sgemm_bi.torch import _private
 from sgemm_bi.torch._launch import BadInputError
 from sgemm_bi.torch._recording import Call, Calls, modules_of, operators_of, tensors_in
-from sgemm_bi.torch.mode import current_settings
 
 _STEPS = 3  # of decoding
 _CONTRASTS = {
@@ -95,20 +93,10 @@ def _positions_of(length: int, kept: list[Tensor], small: Tensor, large: Tensor)
     return large
 
 
-def _is_contract_2() -> bool:
-    settings = current_settings()
-    return settings is not None and settings.contract == 2
-
-
 def _padding_trials(model: Any, sample: int, sequence: dict[str, Tensor]) -> Iterator[_Trial]:
     tokens = sequence["input_ids"]
     sequence, length = sequence | {"attention_mask": torch.ones_like(tokens)}, tokens.shape[1]
-    places = [length, 0, length // 2]
-    if not _is_contract_2():  # then only what contract 1 promises is tried
-        places = places[: 1 + (_private.attention_of(model) == "sdpa")]
-        if "position_ids" in inspect.signature(model.forward).parameters:
-            sequence.setdefault("position_ids", torch.arange(length, device=tokens.device)[None])
-    for place in places:
+    for place in length, 0, length // 2:
         kept = torch.arange(length, device="cpu")
         kept[place:] += 3
         padded = {
@@ -149,11 +137,7 @@ def _sequence_trials(model: Any, inputs: Any) -> Iterator[_Trial]:
     of_transformers = hasattr(model, "can_generate")
     if not isinstance(tokens, Tensor) or tokens.dim() != 2:
         return
-    if (
-        model.config.is_encoder_decoder
-        if of_transformers
-        else not (_is_contract_2() and "attention_mask" in inputs)
-    ):
+    if model.config.is_encoder_decoder if of_transformers else "attention_mask" not in inputs:
         return
     given = {
         name: each for name, each in inputs.items() if isinstance(each, Tensor) and name != "labels"

@@ -7,14 +7,13 @@ import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from sgemm_bi import _c
 from sgemm_bi.torch import _private
-from sgemm_bi.torch._contracts import overrides_of
 from sgemm_bi.torch._installation import Installation
 from sgemm_bi.torch._interception import switching
 from sgemm_bi.torch._launch import BadInputError
 from sgemm_bi.torch._overrides import Settings
 from sgemm_bi.torch._uncovered import MODEL_LIMITS, report_rivals
-from sgemm_bi.torch._versions import require_torch
 
 
 @dataclass(eq=False)
@@ -27,7 +26,7 @@ class _Block:
 # stands for what lies outside all blocks, and the last one's settings hold.
 _blocks = [_Block(None)]
 _applied: Settings | None = None
-_installation = Installation(overrides_of)
+_installation = Installation()
 
 
 def current_settings() -> Settings | None:
@@ -49,13 +48,15 @@ def _operator_name(given: object) -> str:
 
 
 def _settings(strict: bool, tensor_cores: bool, contract: int, allow: Iterable[object]) -> Settings:
-    require_torch(2, 9, "the batch-invariant mode")
-    if type(contract) is not int or contract not in (1, 2):
-        raise BadInputError(f"contract is {contract!r}, not 1 or 2")
-    if contract == 2:
-        require_torch(2, 11, "contract 2's mode")
+    if type(contract) is int and contract == 1:
+        raise BadInputError(
+            "contract is 1, which sgemm-bi 0.3 removed. Leave the argument out and pin your "
+            "digests afresh, or replay the run on sgemm-bi 0.2"
+        )
+    if type(contract) is not int or contract != _c.CONTRACT:
+        raise BadInputError(f"contract is {contract!r}, not {_c.CONTRACT}")
     names = map(_operator_name, [allow] if isinstance(allow, str) else allow)
-    return Settings(strict, tensor_cores, contract, tuple(sorted(names)))
+    return Settings(strict, tensor_cores, tuple(sorted(names)))
 
 
 def _follow_newest_block() -> None:
@@ -77,7 +78,7 @@ def enable_batch_invariant_mode(
     *,
     strict: bool = False,
     tensor_cores: bool = True,
-    contract: int = 1,
+    contract: int = 2,
     allow: Iterable[object] = (),
 ) -> None:
     """Turns the mode on until it is turned off. See `set_batch_invariant_mode`."""
@@ -99,23 +100,22 @@ def set_batch_invariant_mode(
     *,
     strict: bool = False,
     tensor_cores: bool = True,
-    contract: int = 1,
+    contract: int = 2,
     allow: Iterable[object] = (),
 ) -> Iterator[None]:
-    """Runs GEMMs, attention, norms, softmaxes and sums here, on every thread, for a block.
+    """For a block, makes PyTorch's results independent of the batch, the run and the device.
 
-    What is not covered raises `UncoveredError` if `strict`. Otherwise PyTorch runs it, it warns
-    once, and `uncovered_operations` counts it. Without `tensor_cores`, 16-bit products use the
-    scalar tier, which gives the same bits on every GPU. float32 always does. Of the blocks that are
-    open on any thread, the newest one's settings hold.
+    Every operator then runs here in a written order, is exact already, or is reported. A report
+    raises `UncoveredError` if `strict`. Otherwise PyTorch runs the operator, it warns once, and
+    `uncovered_operations` counts it. `allow` names operators that `strict` treats like that too.
 
-    `contract=2` covers or reports every operator, so that a whole run has the same bits on a GPU
-    and on a CPU. `allow` names operators that `strict` lets through with a warning and a count.
+    Without `tensor_cores`, 16-bit products use the scalar tier, which gives the same bits on every
+    GPU. float32 always does. `contract` pins the bits: a release without that contract raises.
+
+    The mode holds on every thread. Of the blocks that are open, the newest one's settings hold.
     """
-    block = _Block(
-        _settings(strict, tensor_cores, contract, allow) if enabled else None,
-        threading.current_thread(),
-    )
+    settings = _settings(strict, tensor_cores, contract, allow)
+    block = _Block(settings if enabled else None, threading.current_thread())
     try:
         with switching:
             _blocks.append(block)

@@ -13,7 +13,7 @@ def prepare_model(model: Model) -> Model:
     """Makes a transformers model ignore padding, caches and batches, and fuses it, in place.
 
     The model may lie inside a wrapper, such as PEFT's. Its parameters and checkpoints stay as they
-    were. This call and the prepared model need the mode with `contract=2`, and whatever may still
+    were. This call and the prepared model need the mode, and whatever may still
     differ is reported as uncovered operators are. A second call prepares modules that are new.
     """
     from sgemm_bi.torch import _hf

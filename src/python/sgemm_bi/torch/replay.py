@@ -28,7 +28,7 @@ def fingerprint(device: torch.device | str | int | None = None) -> dict[str, Any
         device = torch.device("cuda", torch.cuda.current_device())
     info, settings = _native.info(engine_for(device)), current_settings()
     return {
-        "contract": settings.contract if settings else 1,
+        "contract": _c.CONTRACT,
         "arithmetic": info["arithmetic"],
         "verified": info["verified"],
         "gradient_segment": _c.GRADIENT_SEGMENT,

@@ -1,4 +1,4 @@
-"""Scores and samples tokens with contract 2's bits, in or out of the mode."""
+"""Scores and samples tokens with the mode's bits, in or out of the mode."""
 
 import math
 import operator
@@ -114,7 +114,7 @@ _gradient_op = quick_op("log_probs_backward", _gradient, _empty_gradient)
 def token_log_probs(logits: Tensor, tokens: Tensor, temperature: float = 1.0) -> Tensor:
     """The float32 log-probabilities of int64 tokens[...] under logits[..., vocabulary].
 
-    They have the bits that `log_softmax(logits.float() / temperature, -1)` has under contract 2,
+    They have the bits that `log_softmax(logits.float() / temperature, -1)` has in the mode,
     but no float32 copy is made. A negative token, such as the label -100, gives 0 and no gradient.
     """
     _check_logits(logits)

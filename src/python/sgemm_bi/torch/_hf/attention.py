@@ -1,4 +1,4 @@
-"""Contract 2's kernels as an attention function of transformers."""
+"""The attention kernels as an attention function of transformers."""
 
 from __future__ import annotations
 

@@ -47,7 +47,7 @@ def _init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _eager_call(model: PreTrainedModel, compile_config: Any = None) -> Any:
-    """Compiling would fuse nothing under contract 2, and would break its graph at each layer."""
+    """Compiling would fuse nothing in the mode, and would break its graph at each layer."""
     return model.__call__
 
 

@@ -17,10 +17,10 @@ from sgemm_bi.torch.mode import current_settings
 
 def require_mode() -> Settings:
     settings = current_settings()
-    if settings is None or settings.contract != 2:
+    if settings is None:
         raise RuntimeError(
             "prepare_model, and a model that it has prepared, run only inside "
-            "sgemm_bi.set_batch_invariant_mode(contract=2)"
+            "sgemm_bi.set_batch_invariant_mode()"
         )
     return settings
 

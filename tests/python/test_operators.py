@@ -1,4 +1,4 @@
-"""Contract 2's sums, functions, scatters and convolutions."""
+"""The mode's sums, functions, scatters and convolutions."""
 
 import math
 
@@ -14,7 +14,7 @@ def error(ours, exact):
     return (ours.double() - exact).square().mean().sqrt().item()
 
 
-def test_a_long_sum_is_accurate(device, closed):
+def test_a_long_sum_is_accurate(device, mode):
     total = torch.full([1 << 24], 0.1, device=device).sum().item()
     assert abs(total / (0.1 * 2**24) - 1) < 1e-6
 
@@ -30,7 +30,7 @@ def fold(x):
 @pytest.mark.parametrize(
     "shape", [(1, 300001, 1), (2, 70001, 5), (1, 1500, 200), (1, 300, 4100), (1, 2**22 + 9, 1)]
 )
-def test_threads_that_share_a_sum_keep_the_tree(device, shape, closed):
+def test_threads_that_share_a_sum_keep_the_tree(device, shape, mode):
     x = randn(*shape, dtype=torch.float32, device=device)
     folded, whole = fold(x), fold(x.view(1, -1, 1)).squeeze()
     threads = torch.get_num_threads()
@@ -41,7 +41,7 @@ def test_threads_that_share_a_sum_keep_the_tree(device, shape, closed):
 
 
 @pytest.mark.parametrize("length", [1, 2, 33, 2049, 4096, 4097, 6145, 20000])
-def test_a_softmaxs_gradient_keeps_the_tree(device, length, closed):
+def test_a_softmaxs_gradient_keeps_the_tree(device, length, mode):
     x = randn(3, length, dtype=torch.float32, device=device, grad=True)
     y, grad = x.softmax(1), x.detach().flip(1)
     expected = (grad - fold((grad * y)[..., None])[:, 0]) * y
@@ -49,12 +49,12 @@ def test_a_softmaxs_gradient_keeps_the_tree(device, length, closed):
 
 
 @pytest.mark.parametrize("length", [4096, 1000, 7])
-def test_a_constant_row_is_centred_exactly(device, length, closed):
+def test_a_constant_row_is_centred_exactly(device, length, mode):
     x = torch.full((2, length), 2.7, device=device)
     assert not F.layer_norm(x, [length], eps=1e-12).any() and not x.var(1).any()
 
 
-def test_a_direct_layer_norm_has_cudas_types_and_the_layers_gradients(device, closed):
+def test_a_direct_layer_norm_has_cudas_types_and_the_layers_gradients(device, mode):
     x, weight, bias = (
         randn(*each, device=device, grad=True) for each in ((5, 3, 8), (3, 8), (3, 8))
     )
@@ -84,36 +84,36 @@ REDUCTIONS = {
 def test_a_reduction_is_as_accurate_as_pytorchs(name, dtype):
     x, function = randn(512, 5000, dtype=dtype, device="cuda") + 1, REDUCTIONS[name]
     exact, stock = function(x.double()), function(x)
-    with sgemm_bi.set_batch_invariant_mode(strict=True, contract=2):
+    with sgemm_bi.set_batch_invariant_mode(strict=True):
         ours = function(x)
     assert error(ours, exact) <= 1.25 * error(stock, exact)
 
 
 @pytest.mark.parametrize("name", sorted(set(REDUCTIONS) - {"columns"}))
-def test_a_row_ignores_its_batch_and_its_layout(device, name, closed):
+def test_a_row_ignores_its_batch_and_its_layout(device, name, mode):
     x, function = randn(40, 300, dtype=torch.float32, device=device), REDUCTIONS[name]
     assert_all_same((function(x)[7:8], function(x.T.contiguous().T)[7:8]), [function(x[7:8])] * 2)
 
 
-def test_a_distance_ignores_its_batch_and_its_layout(device, closed):
+def test_a_distance_ignores_its_batch_and_its_layout(device, mode):
     x, y = (randn(40, 300, dtype=torch.float32, device=device) for _ in range(2))
     for each in x, x.T.contiguous().T:
         assert_same(torch.cdist(each, y)[7:8, :1], torch.cdist(x[7:8], y[:1]))
 
 
-def test_a_running_sum_ignores_what_follows(device, closed):
+def test_a_running_sum_ignores_what_follows(device, mode):
     x = randn(5000, dtype=torch.float32, device=device)
     for length in 1, 16, 17, 300, 4097:
         assert_same(x[:length].cumsum(0), x.cumsum(0)[:length])
 
 
-def test_a_function_ignores_an_elements_place(device, closed):
+def test_a_function_ignores_an_elements_place(device, mode):
     x = torch.arange(-2048, 2048, device=device) / 256
     for size in 7, 1:
         assert_same(torch.cat([F.gelu(piece) for piece in x.split(size)]), F.gelu(x))
 
 
-def test_the_forms_of_a_function_agree(device, closed):
+def test_the_forms_of_a_function_agree(device, mode):
     x, y = randn(6, 1, 5, device=device).permute(2, 1, 0), randn(4, 6, device=device)
     expected = torch.div(x, y)
     assert_same(torch.div(x, y, out=x.new_empty(0)), expected)
@@ -133,13 +133,13 @@ def test_results_are_laid_out_as_pytorchs(device):
     x = randn(2, 3, 4, 5, device=device).permute(0, 2, 3, 1)
     pairs = (x, 2), (x[..., :1], x), (x.contiguous(), x), (x[0, 0], x), (x[:, ::2], x[0, 0, 0])
     expected = [(a / b).stride() for a, b in pairs]
-    with sgemm_bi.set_batch_invariant_mode(strict=True, contract=2):
+    with sgemm_bi.set_batch_invariant_mode(strict=True):
         assert [(a / b).stride() for a, b in pairs] == expected
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_cudas_plain_arithmetic_is_what_the_cpu_follows(dtype, closed):
+def test_cudas_plain_arithmetic_is_what_the_cpu_follows(dtype, mode):
     def work(device):
         a, b, wide = x.to(device), y.to(device), torch.tensor(0.1, device=device)
         yield from (
@@ -194,7 +194,7 @@ def test_cudas_plain_arithmetic_is_what_the_cpu_follows(dtype, closed):
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
 @pytest.mark.parametrize("length", [1, 100, 5000])
-def test_the_signs_of_zeros_and_nans_follow_one_rule(device, dtype, length, closed):
+def test_the_signs_of_zeros_and_nans_follow_one_rule(device, dtype, length, mode):
     plus = torch.zeros(length, dtype=dtype, device=device)
     minus, both = -plus, torch.cat([-plus, plus, -plus])
     for a, b in (plus, minus), (minus, plus):
@@ -215,7 +215,7 @@ def test_the_signs_of_zeros_and_nans_follow_one_rule(device, dtype, length, clos
     assert torch.autograd.grad(-x.max(), x)[0].signbit().all()
 
 
-def test_a_hot_target_is_rounded_once(device, closed):
+def test_a_hot_target_is_rounded_once(device, mode):
     ones, index = (
         torch.ones(1000, 3, dtype=torch.bfloat16, device=device),
         torch.ones(1000, dtype=torch.int64, device=device),
@@ -238,7 +238,7 @@ def test_a_hot_target_is_rounded_once(device, closed):
     assert [each.tolist() for each in results] == [[[0] * 3, [1000] * 3]] * 8
 
 
-def test_an_index_out_of_range_is_refused(closed):
+def test_an_index_out_of_range_is_refused(mode):
     x, index = torch.zeros(3), torch.tensor([0, 3])
     for work in (
         x.index_add_,
@@ -251,7 +251,7 @@ def test_an_index_out_of_range_is_refused(closed):
 
 
 @pytest.mark.parametrize("length", [8, 300, 20000])
-def test_ties_go_to_the_first(device, length, closed):
+def test_ties_go_to_the_first(device, length, mode):
     x = (torch.arange(length, device=device) % 2).bfloat16().expand(3, -1)
     assert (
         x.topk(3).indices.tolist() == x.argsort(descending=True)[:, :3].tolist() == [[1, 3, 5]] * 3
@@ -261,7 +261,7 @@ def test_ties_go_to_the_first(device, length, closed):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("largest", [False, True])
-def test_topk_of_a_long_row_is_the_start_of_its_sort(device, dtype, largest, closed):
+def test_topk_of_a_long_row_is_the_start_of_its_sort(device, dtype, largest, mode):
     special = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, -math.nan, 1e-40])
     x = torch.cat([special.repeat(100, 1).view(-1, 2), torch.randn(4000, 2)])[torch.randperm(4350)]
     x = x.to(device, dtype)
@@ -271,7 +271,7 @@ def test_topk_of_a_long_row_is_the_start_of_its_sort(device, dtype, largest, clo
 
 
 @pytest.mark.parametrize("shape", [(4100,), (0, 4100), (1, 4100), (3, 4100), (3, 4100, 2)])
-def test_topk_takes_any_number_of_long_rows(device, shape, closed):
+def test_topk_takes_any_number_of_long_rows(device, shape, mode):
     x, dim = torch.randint(50, shape).to(device, torch.float32), shape.index(4100)
     for found, whole in zip(x.topk(9, dim), x.sort(dim, True), strict=True):
         assert_same(found, whole.narrow(dim, 0, 9))
@@ -281,7 +281,7 @@ def test_topk_takes_any_number_of_long_rows(device, shape, closed):
 @pytest.mark.parametrize("groups", [1, 2, 4])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_convolution_ignores_its_batch_and_its_workspace(
-    device, transposed, groups, closed, monkeypatch
+    device, transposed, groups, mode, monkeypatch
 ):
     def run(x, grad=None):
         y = (F.conv_transpose2d if transposed else F.conv2d)(x, weight, bias, 2, 1, groups=groups)
@@ -302,7 +302,7 @@ def test_a_convolution_ignores_its_batch_and_its_workspace(
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("rank", [1, 2, 3])
-def test_a_depthwise_convolution_has_the_order_of_the_gemms(device, rank, transposed, closed):
+def test_a_depthwise_convolution_has_the_order_of_the_gemms(device, rank, transposed, mode):
     def run(x, weight, bias, groups):
         convolve = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
         y = convolve(x, weight, bias, stride=2, padding=1, groups=groups)
