@@ -8,7 +8,7 @@ if meson.version().version_compare('>= 1.3')
     install_tag: 'python-runtime',
     install_dir: [python.get_install_dir() / 'sgemm_bi', false])
   # sgb is inside the extension too, so that a wheel holds NVRTC at most once.
-  python.extension_module('_native', 'native.c', 'kept_calls.c', 'kept_functions.c', 'kept_operators.c',
+  python.extension_module('_native', 'native.c', 'cached_calls.c', 'cached_functions.c', 'cached_operators.c',
     'named_tensors.c', 'torch_library.c', '../cuda/nvrtc_linked.c', interface[1], command_sources,
     c_args: nvrtc_choice,
     include_directories: tool_headers,
@@ -19,8 +19,13 @@ if meson.version().version_compare('>= 1.3')
     limited_api: '3.10',
     subdir: 'sgemm_bi',
     install: true)
+  byte_code = []
+  foreach folder : ['', 'torch', 'torch/_aten', 'torch/_core', 'torch/_dispatch', 'torch/_ops', 'transformers',
+                    'transformers/decoding']
+    byte_code += folder / '__pycache__'
+  endforeach
   install_subdir('sgemm_bi', install_dir: python.get_install_dir(),
-    exclude_directories: ['__pycache__', 'torch/__pycache__', 'torch/_hf/__pycache__'],
+    exclude_directories: byte_code,
     exclude_files: '_c.py') # the linter keeps a copy there while it runs
 else
   error('The Python package needs Meson 1.3 or later. `pip install .` fetches it.')

@@ -10,9 +10,9 @@
 
 #include "base/interrupt.h"
 #include "base/parallel.h"
-#include "kept_calls.h"
-#include "kept_functions.h"
-#include "kept_operators.h"
+#include "cached_calls.h"
+#include "cached_functions.h"
+#include "cached_operators.h"
 #include "named_tensors.h"
 #include "runtime/plan.h"
 #include "sgb/cli.h"

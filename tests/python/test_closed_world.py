@@ -9,7 +9,7 @@ import pytest
 import sgemm_bi
 import torch
 from sgemm_bi import UncoveredError, UncoveredWarning, set_batch_invariant_mode
-from sgemm_bi.torch import _closed_world, _contracts
+from sgemm_bi.torch._aten import catalog, closed_world
 from support import assert_same, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -57,12 +57,10 @@ def test_each_sample_has_the_same_bits_on_the_gpu(autocast, mode):
 
 
 def test_the_table_lists_what_the_mode_runs():
-    table, overrides = _closed_world.table(), _contracts.computing()
-    assert table["ours"] == {_closed_world.base_name(each.qualified_name) for each in overrides}
+    table, overrides = closed_world.table(), catalog.computing()
+    assert table["ours"] == {closed_world.base_name(each.qualified_name) for each in overrides}
     on_cpu = {
-        _closed_world.base_name(each.qualified_name)
-        for each in overrides
-        if "CUDA" not in each.keys
+        closed_world.base_name(each.qualified_name) for each in overrides if "CUDA" not in each.keys
     }
     assert table["ours"] & table["exact"] == on_cpu
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import sgemm_bi
 import torch
-from sgemm_bi.torch import _aten_convolution
+from sgemm_bi.torch._aten import convolution
 from support import DTYPES, assert_all_same, assert_same, gradients, randn
 from torch.nn import functional as F
 
@@ -294,7 +294,7 @@ def test_a_convolution_ignores_its_batch_and_its_workspace(
     y, dx, dweight = run(x)
     assert_all_same(run(x[1:2])[:2], (y[1:2], dx[1:2]))
     assert_all_same(run(x.contiguous(memory_format=torch.channels_last)), (y, dx, dweight))
-    monkeypatch.setattr(_aten_convolution, "_WORKSPACE", 700)
+    monkeypatch.setattr(convolution, "_WORKSPACE", 700)
     *pieces, added = run(x)
     assert_all_same(pieces, (y, dx))
     torch.testing.assert_close(added, dweight)

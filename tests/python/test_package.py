@@ -31,7 +31,8 @@ def test_a_missing_pytorch_is_named():
 
 
 def test_every_name_is_at_the_top_and_in_the_torch_module():
-    assert set(sgemm_bi.__all__) == {"Engine", *sgemm_bi.torch.__all__}
+    assert set(sgemm_bi.__all__) == {"Engine", "prepare_model", *sgemm_bi.torch.__all__}
+    assert len(sgemm_bi.__all__) > 30 and callable(sgemm_bi.prepare_model)
     for name in sgemm_bi.torch.__all__:
         assert getattr(sgemm_bi, name) is getattr(sgemm_bi.torch, name)
         assert name in dir(sgemm_bi)
@@ -121,7 +122,7 @@ def test_only_one_module_uses_pytorchs_private_names():
         for name in private_names(tree)
         if re.match("_[a-zA-Z]", name) and name not in ours
     }
-    assert users == {"_private.py"}
+    assert users == {"private.py"}
 
 
 class Terminal(io.StringIO):

@@ -4,6 +4,8 @@ Importing this starts no CUDA and compiles nothing. Names that need PyTorch impo
 """
 
 import importlib
+import re
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sgemm_bi import _native
@@ -17,54 +19,31 @@ if TYPE_CHECKING:
     from sgemm_bi import linalg as linalg
     from sgemm_bi import torch as torch
     from sgemm_bi.torch import *  # noqa: F403
+    from sgemm_bi.transformers import *  # noqa: F403
 
 __version__ = _native.version()
 
 _SUBMODULES = ("batch_invariant_ops", "flash_attn", "linalg", "torch")
-_FROM_TORCH = (
-    "BinaryLinear",
-    "Difference",
-    "GradientAccumulator",
-    "Linear",
-    "PackedBinaryLinear",
-    "QuantizedLinear",
-    "QuantizedWeight",
-    "RowParallelLinear",
-    "Sampler",
-    "UncoveredError",
-    "UncoveredWarning",
-    "binary_matmul",
-    "check_invariance",
-    "deterministic_linear",
-    "digest",
-    "disable_batch_invariant_mode",
-    "enable_batch_invariant_mode",
-    "fingerprint",
-    "is_batch_invariant_mode_enabled",
-    "pack_signs",
-    "prepare_model",
-    "quantize",
-    "quantize_model",
-    "quantized_linear",
-    "replicate_biases",
-    "sample",
-    "set_batch_invariant_mode",
-    "sign_weight",
-    "token_log_probs",
-    "uncovered_operations",
-    "unpack_signs",
-)
+
+
+def _exports_of(package: str) -> list[str]:
+    """A package lists its public names once, as `import name as name`. This does not run it."""
+    source = (Path(__file__).parent / package / "__init__.py").read_text(encoding="utf-8")
+    return re.findall(r"\b(\w+) as \1\b", source)
+
+
+_HOMES = {name: package for package in ("torch", "transformers") for name in _exports_of(package)}
 
 if not TYPE_CHECKING:
-    __all__ = ["Engine", "get_cpu_arithmetic", "set_cpu_arithmetic", *_FROM_TORCH]
+    __all__ = ["Engine", *_HOMES]
 
     def __getattr__(name: str) -> Any:
         if name in _SUBMODULES:
             return importlib.import_module(f"sgemm_bi.{name}")
-        if name not in _FROM_TORCH:
+        if name not in _HOMES:
             raise AttributeError(f"module 'sgemm_bi' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module("sgemm_bi.torch"), name)
+        value = globals()[name] = getattr(importlib.import_module(f"sgemm_bi.{_HOMES[name]}"), name)
         return value
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_SUBMODULES, *_FROM_TORCH})
+        return sorted({*globals(), *_SUBMODULES, *_HOMES})

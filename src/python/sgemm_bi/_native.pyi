@@ -56,15 +56,15 @@ def named_tensor_kernel(python: int, has_names: int, find_stock: int, /) -> int:
     """See named_tensors.h."""
 
 def start_keeping(path: bytes, /) -> bool:
-    """See kept_calls.h, for the next one also."""
+    """See cached_calls.h, for the next one also."""
 
 def forget_calls() -> None: ...
 def keeping_function(
     function: Callable[..., Any], tensor: type, parameter: type, dtype: type, /
 ) -> Callable[..., Any]:
-    """See kept_functions.h."""
+    """See cached_functions.h."""
 
 def keeping_kernel(python: int, plain_keys: int, /) -> int:
-    """See kept_operators.h, for the next one also."""
+    """See cached_operators.h, for the next one also."""
 
 def keep_call(arguments: int, stock: int, /) -> None: ...

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from sgemm_bi import _c
-from sgemm_bi.torch import _aten_rows
-from sgemm_bi.torch._dense import product
-from sgemm_bi.torch._launch import BadInputError, check_floating, check_type
-from sgemm_bi.torch._overrides import Settings
+from sgemm_bi.torch._aten.overrides import Settings
+from sgemm_bi.torch._aten.rows import reduce, softmax
+from sgemm_bi.torch._core.launch import BadInputError, check_floating, check_type
+from sgemm_bi.torch._ops.dense import product
 from sgemm_bi.torch.linear import refuse_tangents
 from sgemm_bi.torch.mode import (
     current_settings,
@@ -64,7 +64,7 @@ def matmul_persistent(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tenso
 def log_softmax(input: Tensor, dim: int = -1) -> Tensor:
     check_floating("input", input)
     refuse_tangents(input)
-    return _aten_rows.softmax(_c.ROW_LOG_SOFTMAX, _THROUGH_CUSTOM_OPS, input, dim, False)
+    return softmax(_c.ROW_LOG_SOFTMAX, _THROUGH_CUSTOM_OPS, input, dim, False)
 
 
 def mean_dim(
@@ -75,4 +75,4 @@ def mean_dim(
     dtype = dtype or (torch.float32 if is_integer else input.dtype)
     check_type("dtype", dtype)
     refuse_tangents(input)
-    return _aten_rows.reduce(_c.ROW_MEAN, _THROUGH_CUSTOM_OPS, input, [dim], keepdim, dtype=dtype)
+    return reduce(_c.ROW_MEAN, _THROUGH_CUSTOM_OPS, input, [dim], keepdim, dtype=dtype)

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgemm_bi.torch._launch import BadInputError, check_beside, needs_gradient
-from sgemm_bi.torch._online_attention import Inputs, Options, attend
-from sgemm_bi.torch._rotary import rotated
+from sgemm_bi.torch._core.launch import BadInputError, check_beside, needs_gradient
+from sgemm_bi.torch._ops.attention import Inputs, Options, attend
+from sgemm_bi.torch._ops.rotary import rotated
 from sgemm_bi.torch.linear import refuse_tangents
 from sgemm_bi.torch.mode import current_settings
 

@@ -1,58 +1,40 @@
 """sgemm-bi for PyTorch. CUDA tensors run on the current stream; CPU tensors get the same bits."""
 
-from sgemm_bi.engine import get_cpu_arithmetic, set_cpu_arithmetic
-from sgemm_bi.torch import _version_check  # noqa: F401  (before anything imports PyTorch)
-from sgemm_bi.torch._uncovered import UncoveredError, UncoveredWarning, uncovered_operations
-from sgemm_bi.torch.accumulator import GradientAccumulator
-from sgemm_bi.torch.binary import binary_matmul, pack_signs, sign_weight, unpack_signs
-from sgemm_bi.torch.binary_modules import BinaryLinear, PackedBinaryLinear
-from sgemm_bi.torch.distributed import RowParallelLinear, replicate_biases
-from sgemm_bi.torch.invariance import Difference, check_invariance
-from sgemm_bi.torch.linear import Linear, deterministic_linear
-from sgemm_bi.torch.mode import (
-    disable_batch_invariant_mode,
-    enable_batch_invariant_mode,
-    is_batch_invariant_mode_enabled,
-    set_batch_invariant_mode,
-)
-from sgemm_bi.torch.models import prepare_model
-from sgemm_bi.torch.quantized import QuantizedWeight, quantize, quantized_linear
-from sgemm_bi.torch.quantized_modules import QuantizedLinear, quantize_model
-from sgemm_bi.torch.replay import digest, fingerprint
-from sgemm_bi.torch.tokens import Sampler, sample, token_log_probs
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "BinaryLinear",
-    "Difference",
-    "GradientAccumulator",
-    "Linear",
-    "PackedBinaryLinear",
-    "QuantizedLinear",
-    "QuantizedWeight",
-    "RowParallelLinear",
-    "Sampler",
-    "UncoveredError",
-    "UncoveredWarning",
-    "binary_matmul",
-    "check_invariance",
-    "deterministic_linear",
-    "digest",
-    "disable_batch_invariant_mode",
-    "enable_batch_invariant_mode",
-    "fingerprint",
-    "get_cpu_arithmetic",
-    "is_batch_invariant_mode_enabled",
-    "pack_signs",
-    "prepare_model",
-    "quantize",
-    "quantize_model",
-    "quantized_linear",
-    "replicate_biases",
-    "sample",
-    "set_batch_invariant_mode",
-    "set_cpu_arithmetic",
-    "sign_weight",
-    "token_log_probs",
-    "uncovered_operations",
-    "unpack_signs",
-]
+import sgemm_bi
+from sgemm_bi.engine import get_cpu_arithmetic as get_cpu_arithmetic
+from sgemm_bi.engine import set_cpu_arithmetic as set_cpu_arithmetic
+from sgemm_bi.torch._core.reports import UncoveredError as UncoveredError
+from sgemm_bi.torch._core.reports import UncoveredWarning as UncoveredWarning
+from sgemm_bi.torch._core.reports import uncovered_operations as uncovered_operations
+from sgemm_bi.torch.accumulator import GradientAccumulator as GradientAccumulator
+from sgemm_bi.torch.binary import binary_matmul as binary_matmul
+from sgemm_bi.torch.binary import pack_signs as pack_signs
+from sgemm_bi.torch.binary import sign_weight as sign_weight
+from sgemm_bi.torch.binary import unpack_signs as unpack_signs
+from sgemm_bi.torch.binary_modules import BinaryLinear as BinaryLinear
+from sgemm_bi.torch.binary_modules import PackedBinaryLinear as PackedBinaryLinear
+from sgemm_bi.torch.distributed import RowParallelLinear as RowParallelLinear
+from sgemm_bi.torch.distributed import replicate_biases as replicate_biases
+from sgemm_bi.torch.invariance import Difference as Difference
+from sgemm_bi.torch.invariance import check_invariance as check_invariance
+from sgemm_bi.torch.linear import Linear as Linear
+from sgemm_bi.torch.linear import deterministic_linear as deterministic_linear
+from sgemm_bi.torch.mode import disable_batch_invariant_mode as disable_batch_invariant_mode
+from sgemm_bi.torch.mode import enable_batch_invariant_mode as enable_batch_invariant_mode
+from sgemm_bi.torch.mode import is_batch_invariant_mode_enabled as is_batch_invariant_mode_enabled
+from sgemm_bi.torch.mode import set_batch_invariant_mode as set_batch_invariant_mode
+from sgemm_bi.torch.quantized import QuantizedWeight as QuantizedWeight
+from sgemm_bi.torch.quantized import quantize as quantize
+from sgemm_bi.torch.quantized import quantized_linear as quantized_linear
+from sgemm_bi.torch.quantized_modules import QuantizedLinear as QuantizedLinear
+from sgemm_bi.torch.quantized_modules import quantize_model as quantize_model
+from sgemm_bi.torch.replay import digest as digest
+from sgemm_bi.torch.replay import fingerprint as fingerprint
+from sgemm_bi.torch.tokens import Sampler as Sampler
+from sgemm_bi.torch.tokens import sample as sample
+from sgemm_bi.torch.tokens import token_log_probs as token_log_probs
+
+if not TYPE_CHECKING:
+    __all__ = sgemm_bi._exports_of("torch")

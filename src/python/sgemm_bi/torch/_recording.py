@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sgemm_bi.torch._private import TorchDispatchMode, tree_leaves
+from sgemm_bi.torch._core.private import TorchDispatchMode, tree_leaves
 
 Call = tuple[str, int]  # the name of a module or an operator, and the number of its call
 # Inputs and outputs, in the order in which the calls end. So a module follows its children.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgemm_bi.torch import _private
+from sgemm_bi.torch._core import private
 from sgemm_bi.torch.quantized import QuantizedWeight
 
 _READ_ONLY = (
@@ -23,7 +23,7 @@ class WeightView(Tensor):
     source: QuantizedWeight
 
     def __new__(cls, source: QuantizedWeight, dtype: torch.dtype) -> WeightView:
-        view: WeightView = _private.hollow_tensor(cls, source.shape, dtype, source.codes.device)
+        view: WeightView = private.hollow_tensor(cls, source.shape, dtype, source.codes.device)
         view.source = source
         return view
 
@@ -39,17 +39,17 @@ class WeightView(Tensor):
             raise RuntimeError(_READ_ONLY)
         if func in (Tensor.tolist, Tensor.numpy):
             args = (args[0].clone(), *args[1:])
-        with _private.no_subclass_functions():
+        with private.no_subclass_functions():
             return func(*args, **kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if any(isinstance(item, cls) for item in _private.written_arguments(func, args, kwargs)):
+        if any(isinstance(item, cls) for item in private.written_arguments(func, args, kwargs)):
             raise RuntimeError(_READ_ONLY)
         if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             return cls(args[0].source, args[0].dtype)
-        args, kwargs = _private.tree_map_only(
+        args, kwargs = private.tree_map_only(
             cls, lambda view: view.source.dequantize(view.dtype), (args, kwargs)
         )
         return func(*args, **kwargs)

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sgemm_bi import _c
-from sgemm_bi.torch._launch import DTYPES, BadInputError, check_floating, dense, launch
-from sgemm_bi.torch._sharded import is_sharded
+from sgemm_bi.torch._core.launch import DTYPES, BadInputError, check_floating, dense, launch
+from sgemm_bi.torch._core.sharded import is_sharded
 
 _BUCKET = 1 << 24  # words in one all-reduce
 _FINISHED = "_sgemm_bi_finished"  # marks a gradient that is a sum, and no unit's

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from sgemm_bi import _c
-from sgemm_bi.torch._dense import as_rows
-from sgemm_bi.torch._launch import (
+from sgemm_bi.torch._core.launch import (
     DTYPES,
     BadInputError,
     address,
@@ -16,6 +15,7 @@ from sgemm_bi.torch._launch import (
     dense,
     launch,
 )
+from sgemm_bi.torch._ops.dense import as_rows
 from sgemm_bi.torch.linear import as_matrix, shaped_like
 from sgemm_bi.torch.quantized import QuantizedWeight
 

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from sgemm_bi import _c
-from sgemm_bi.torch._dense import bias_gradient, product, product_into, round_into
-from sgemm_bi.torch._launch import BadInputError
+from sgemm_bi.torch._core.launch import BadInputError
+from sgemm_bi.torch._ops.dense import bias_gradient, product, product_into, round_into
 from sgemm_bi.torch.linear import KeepsTypes, Linear, as_matrix, check_linear, copied, shaped_like
 
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sgemm_bi.torch import _private
-from sgemm_bi.torch._launch import BadInputError
+from sgemm_bi.torch._core import private
+from sgemm_bi.torch._core.launch import BadInputError
 from sgemm_bi.torch._recording import Call, Calls, modules_of, operators_of, tensors_in
 
 _STEPS = 3  # of decoding
@@ -57,7 +57,7 @@ class _Trial(NamedTuple):
 
 
 def _run(model: nn.Module, inputs: Any, recording: Recording) -> Calls:
-    inputs = _private.tree_map_only(Tensor, Tensor.clone, inputs)
+    inputs = private.tree_map_only(Tensor, Tensor.clone, inputs)
     with recording() as calls:
         if isinstance(inputs, Mapping):
             model(**inputs)
@@ -77,7 +77,7 @@ def _batch_trials(model: nn.Module, inputs: Any, size: int) -> Iterator[_Trial]:
 
     together = partial(_run, model, inputs)
     for sample in range(size):
-        own = _private.tree_map_only(Tensor, partial(alone, sample), inputs)
+        own = private.tree_map_only(Tensor, partial(alone, sample), inputs)
         yield _Trial(
             "batch", sample, partial(_run, model, own), together, partial(_rows_of, sample, size)
         )

@@ -8,15 +8,15 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from sgemm_bi.torch._dense import product
-from sgemm_bi.torch._launch import (
+from sgemm_bi.torch._core.launch import (
     BadInputError,
     check_beside,
     check_floating,
     check_type,
     has_tangent,
 )
-from sgemm_bi.torch._private import HookedModule
+from sgemm_bi.torch._core.private import HookedModule
+from sgemm_bi.torch._ops.dense import product
 
 
 def refuse_tangents(*tensors: Tensor | None) -> None:

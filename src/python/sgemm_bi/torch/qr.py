@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sgemm_bi import _c
-from sgemm_bi.torch._launch import BadInputError, check_beside, check_device, dense, launch
+from sgemm_bi.torch._core.launch import BadInputError, check_beside, check_device, dense, launch
 
 _DTYPES = {torch.float32: _c.F32, torch.float64: _c.F64}
 

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from sgemm_bi import _c
-from sgemm_bi.torch._dense import as_rows, bias_gradient
-from sgemm_bi.torch._launch import (
+from sgemm_bi.torch._core.launch import (
     DTYPES,
     BadInputError,
     address,
@@ -21,6 +20,7 @@ from sgemm_bi.torch._launch import (
     dense,
     launch,
 )
+from sgemm_bi.torch._ops.dense import as_rows, bias_gradient
 from sgemm_bi.torch.linear import as_matrix, check_layer, shaped_like
 
 FORMAT_VERSION = _c.QUANTIZED_VERSION

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from sgemm_bi import _c
-from sgemm_bi.torch import _private
-from sgemm_bi.torch._custom_ops import quick_op
-from sgemm_bi.torch._dense import as_rows
-from sgemm_bi.torch._launch import (
+from sgemm_bi.torch._core import private
+from sgemm_bi.torch._core.custom_ops import quick_op
+from sgemm_bi.torch._core.launch import (
     DTYPES,
     BadInputError,
     aligned,
@@ -22,6 +21,7 @@ from sgemm_bi.torch._launch import (
     launch,
     single,
 )
+from sgemm_bi.torch._ops.dense import as_rows
 
 
 def _check_logits(logits: Tensor) -> None:
@@ -123,7 +123,7 @@ def token_log_probs(logits: Tensor, tokens: Tensor, temperature: float = 1.0) ->
         raise BadInputError(f"tokens is {list(tokens.shape)}, but logits is {list(logits.shape)}")
     if not 0 < temperature < math.inf:
         raise BadInputError(f"temperature is {temperature}, not a finite number above 0")
-    _private.require((tokens < logits.shape[-1]).all(), "a token lies beyond the vocabulary")
+    private.require((tokens < logits.shape[-1]).all(), "a token lies beyond the vocabulary")
     scores: Tensor = _score_op(logits, tokens, float(temperature))[0]
     return scores
 
@@ -193,7 +193,7 @@ def sample(
             )
     options = float(temperature), min(top_k, _c.MAX_VOCABULARY), float(top_p)
     tokens: Tensor = _sample_op(logits.detach(), seeds, positions, *options)
-    _private.require((tokens >= 0).all(), "a row of logits has a NaN, or no finite largest value")
+    private.require((tokens >= 0).all(), "a row of logits has a NaN, or no finite largest value")
     return tokens
 
 

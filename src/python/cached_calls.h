@@ -1,0 +1,71 @@
+// Repeats a call without Python. The first call with given types, shapes, strides and numbers runs in Python.
+// If that made one launch, which wrote its results and read only its inputs, the plan is kept.
+#ifndef SGB_PYTHON_CACHED_CALLS_H
+#define SGB_PYTHON_CACHED_CALLS_H
+
+#include "base/parallel.h"
+#include "runtime/plan.h"
+#include "torch_library.h"
+#include "torch_stack.h"
+
+enum { SGB_MOST_KEY_WORDS = 192, SGB_MOST_INPUTS = 12, SGB_MOST_RESULTS = 5, SGB_MOST_ADDRESSES = 24 };
+
+// All that a kept call depends on, besides the addresses.
+typedef struct {
+    int count; // which may pass the room for words. Such a call is not kept.
+    uint64_t hash, words[SGB_MOST_KEY_WORDS];
+} SgbKey;
+
+typedef struct {
+    SgbKey key;
+    uint64_t launches; // of its thread, before it
+    int count;
+    SgbTensorLayout inputs[SGB_MOST_INPUTS];
+} SgbTensorCall;
+
+// What a call gave.
+typedef struct {
+    SgbBoxed *stock; // PyTorch's own kernel gave it, and the rest is unused
+    void *container; // for the caller: what held the tensors
+    int count;
+    SgbTensorLayout layouts[SGB_MOST_RESULTS];
+} SgbResults;
+
+typedef struct {
+    SgbKey key;
+    SgbResults results;
+    SgbPlan plan;
+    SgbPool *pool;
+    int count;
+    struct {
+        size_t offset; // in the descriptor
+        int tensor;    // among the inputs, and then the results
+        uint64_t distance;
+    } addresses[SGB_MOST_ADDRESSES];
+} SgbKept;
+
+// Call it once, first. False if the PyTorch whose extension is at `path` lacks a function.
+bool sgb_start_keeping(const char *path);
+
+// These describe a call. After a false it cannot be kept.
+bool sgb_begin_call(SgbTensorCall *call, const void *callee);
+void sgb_add_word(SgbTensorCall *call, uint64_t word);
+bool sgb_add_tensor(SgbTensorCall *call, SgbTensor tensor);
+
+// Among this thread's, or NULL.
+const SgbKept *sgb_find_kept(const SgbTensorCall *call);
+
+// Keeps the call that has just run in Python, if it can be repeated.
+bool sgb_keep(const SgbTensorCall *call, const SgbResults *results);
+
+// Gives new tensors, and notes the launch. After a false, run Python, which meets the same fault and names
+// it.
+bool sgb_repeat(const SgbKept *kept, const SgbTensorCall *call, SgbTensor *results);
+
+// Takes over the plan that this thread has just run. With NULL, no call that is under way will be kept.
+void sgb_note_launch(SgbPlan *plan, SgbPool *pool);
+
+// Of every thread.
+void sgb_forget_calls(void);
+
+#endif

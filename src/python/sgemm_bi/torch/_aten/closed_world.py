@@ -1,0 +1,89 @@
+"""Reports every operator that is neither ours nor, by operators.ini, exact."""
+
+from __future__ import annotations
+
+import configparser
+import functools
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from sgemm_bi.torch._aten.forms import DEVICES
+from sgemm_bi.torch._aten.overrides import Override, Settings, find_operator
+from sgemm_bi.torch._core import private
+from sgemm_bi.torch._core.reports import NotCovered
+
+_REASON = "its bits may differ between devices"
+
+
+@functools.cache
+def table() -> dict[str, frozenset[str]]:
+    parser = configparser.ConfigParser()
+    parser.read_string(Path(__file__).with_name("operators.ini").read_text(encoding="utf-8"))
+    return {kind: frozenset(names.split()) for kind, names in parser["operators"].items()}
+
+
+def base_name(name: str) -> str:
+    """Without the namespace, the overload, or the mark of an in-place form."""
+    packet = name.partition("::")[2].partition(".")[0]
+    return packet if packet.endswith("__") else packet.removesuffix("_")
+
+
+def _report(settings: Settings, *args: Any, **kwargs: Any) -> None:
+    raise NotCovered(_REASON)
+
+
+def _report_floats(settings: Settings, *args: Any, **kwargs: Any) -> None:
+    for each in private.tree_leaves((args, kwargs)):
+        if isinstance(each, Tensor) and (each.is_floating_point() or each.is_complex()):
+            raise NotCovered(_REASON)
+    raise NotCovered
+
+
+def _one_by_one(operator: Any, settings: Settings, *args: Any, **kwargs: Any) -> Any:
+    return private.run_shared_kernel(operator, *args, **kwargs)
+
+
+def _own_keys(name: str) -> tuple[str, ...]:
+    return tuple(key for key in DEVICES if private.has_own_kernel(name, key))
+
+
+def overrides(covered: Iterable[Override]) -> Iterator[Override]:
+    taken = {each.qualified_name for each in covered if "CPU" in each.keys or "CUDA" in each.keys}
+    kinds, names = (
+        table(),
+        [name for name in private.operator_names() if name.startswith("aten::")],
+    )
+    # An overload with one kernel for all devices calls the overloads that have their own.
+    composed = (
+        kinds["composed"] | kinds["exact"] | {base_name(name) for name in names if _own_keys(name)}
+    )
+    for name in names:
+        base, keys = base_name(name), _own_keys(name)
+        exact_for_integers = {base, f"{base}.{name.partition('.')[2]}"} & kinds[
+            "exact_for_integers"
+        ]
+        if name in taken or (base in kinds["exact"] and not exact_for_integers):
+            continue
+        if private.is_shared(name):
+            if name.startswith(private.FOREACH):
+                yield Override(
+                    name, partial(_one_by_one, find_operator(name)), keys=keys, traced=False
+                )
+                continue
+            keys = keys if base in composed else DEVICES
+        if keys:
+            yield Override(
+                name, _report_floats if exact_for_integers else _report, keys=keys, traced=False
+            )
+
+
+def of_other_libraries() -> Iterator[Override]:
+    unwatched = table()["unwatched"]
+    for name in private.operator_names():
+        if not name.startswith("aten::") and unwatched.isdisjoint((name, name.partition("::")[0])):
+            keys = DEVICES if private.is_shared(name) else _own_keys(name)
+            yield Override(name, _report_floats, keys=keys, traced=False)

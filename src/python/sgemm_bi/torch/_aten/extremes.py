@@ -1,0 +1,96 @@
+"""Maxima, minima and clamps, where PyTorch's devices differ in the sign of a zero."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgemm_bi import _c
+from sgemm_bi.torch._aten.forms import Function, every_form, with_own_kernels
+from sgemm_bi.torch._aten.overrides import Override, Settings, find_operator
+from sgemm_bi.torch._core import private
+from sgemm_bi.torch._core.launch import DTYPES
+from sgemm_bi.torch._core.reports import NotCovered, inside_report, is_inside_report
+from sgemm_bi.torch._ops.elementwise import Formula, Operand
+
+
+def _larger(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a > b) | a.isnan() | ((a == b) & b.signbit()), a, b)
+
+
+def _clamp(
+    x: Tensor, least: Operand | None = None, most: Operand | None = None
+) -> Formula | Tensor:
+    """As on CUDA, where -0 is less than +0."""
+    given = [each for each in (least, most) if each is not None]
+    dtype = private.promoted_type(x, *given) if given else torch.bool
+    least, most = -math.inf if least is None else least, math.inf if most is None else most
+    if dtype in DTYPES:
+        return Formula(_c.FUNCTION_CLAMP, (x, least, most), dtype)
+    if dtype != torch.float64:
+        raise NotCovered
+    x, least, most = (torch.as_tensor(each, dtype=dtype, device="cpu") for each in (x, least, most))
+    return -_larger(-_larger(x, least), -most)
+
+
+def _clamp_max(x: Tensor, most: Operand) -> Formula | Tensor:
+    return _clamp(x, None, most)
+
+
+def _relu(x: Tensor) -> Formula | Tensor:
+    return _clamp(x, 0)
+
+
+def _ignoring_nan(choose: Function, a: Tensor, b: Tensor) -> Any:
+    return choose(torch.where(a.isnan(), b, a), torch.where(b.isnan(), a, b))
+
+
+def with_positive_zeros(operator: Function, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Which zero PyTorch's reduction gives depends on its order."""
+    if not x.is_floating_point() or is_inside_report():
+        raise NotCovered
+    with inside_report():
+        results = operator(x, *args, **kwargs)
+    for each in private.tree_leaves(results):
+        each.add_(0.0)
+    return results
+
+
+def _reduce(operator: Function, settings: Settings, *args: Any, **kwargs: Any) -> Any:
+    return with_positive_zeros(operator, *args, **kwargs)
+
+
+def _with_cudas_gradient(reduce: Function, settings: Settings, x: Tensor) -> Any:
+    """There the gradient is multiplied by a mask, which leaves zeros of its sign."""
+    wanted = torch.is_grad_enabled() and x.requires_grad and x.numel()
+    if not wanted or type(x) not in (Tensor, torch.nn.Parameter) or x.isnan().any():
+        raise NotCovered
+    return reduce(x)
+
+
+def overrides() -> Iterator[Override]:
+    on_cpu: dict[str, Function] = {
+        "clamp": _clamp,
+        "clamp_min": _clamp,
+        "clamp_max": _clamp_max,
+        "maximum": _clamp,
+        "minimum": _clamp_max,
+        "fmax": partial(_ignoring_nan, _clamp),
+        "fmin": partial(_ignoring_nan, _clamp_max),
+        "relu": _relu,
+    }
+    for packet, function in on_cpu.items():
+        yield from every_form(packet, function, ("CPU",))
+    for packet in "amax", "amin", "aminmax", "max", "min":
+        for name in with_own_kernels(packet):
+            if ".dim" not in name:  # those give the element at the first index
+                yield Override(name, partial(_reduce, find_operator(name)), traced=False)
+    for name, reduce in ("max", torch.amax), ("min", torch.amin):
+        yield Override(
+            name, partial(_with_cudas_gradient, reduce), keys=("AutogradCPU",), traced=False
+        )

@@ -1,0 +1,189 @@
+"""The mode's overrides of PyTorch's random numbers, dropout and sampling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+
+from sgemm_bi import _c
+from sgemm_bi.torch._aten.forms import each_overload, every_form
+from sgemm_bi.torch._aten.overrides import (
+    Override,
+    Settings,
+    fit_out,
+    is_ordinary,
+    require_covered_type,
+)
+from sgemm_bi.torch._core import private
+from sgemm_bi.torch._core.cached_calls import kept
+from sgemm_bi.torch._core.launch import DTYPES, LARGEST_SINGLE, BadInputError, single
+from sgemm_bi.torch._core.reports import NotCovered, is_inside_report
+from sgemm_bi.torch._ops.elementwise import Formula, Operand, evaluate
+from sgemm_bi.torch._ops.random import draw_integer, fill
+
+_INT64 = torch.iinfo(torch.int64)
+
+
+def _uniform(
+    x: Tensor, least: float = 0, most: float = 1, *, generator: Generator | None = None
+) -> Tensor:
+    require_covered_type(x.dtype)
+    limit = torch.finfo(x.dtype).max
+    if not (-limit <= least <= most <= limit and most - least <= limit):
+        raise BadInputError(f"{x.dtype} has no range from {least} to {most}")
+    return fill(x, x.dtype, generator, distribution=_c.RANDOM_UNIFORM, p=least, q=most)
+
+
+def _normal(
+    x: Tensor, mean: float = 0, std: float = 1, *, generator: Generator | None = None
+) -> Tensor:
+    require_covered_type(x.dtype)
+    if not (0 <= std < LARGEST_SINGLE and abs(mean) < LARGEST_SINGLE):
+        raise BadInputError(f"no normal distribution in float32 has mean={mean} and std={std}")
+    return fill(x, x.dtype, generator, distribution=_c.RANDOM_NORMAL, p=mean, q=std)
+
+
+def _normal_about(
+    mean: Operand, std: Operand = 1, *, generator: Generator | None = None
+) -> Formula:
+    tensors = [each for each in (mean, std) if isinstance(each, Tensor)]
+    require_covered_type(tensors[0].dtype)
+    private.require((torch.as_tensor(std) >= 0).all(), "std must not be negative")
+    shape = torch.broadcast_shapes(*(each.shape for each in tensors))
+    unit = _normal(tensors[0].new_empty(shape, dtype=torch.float32), generator=generator)
+    return Formula(_c.FUNCTION_ADDCMUL, (mean, unit, std), tensors[0].dtype)
+
+
+def _bernoulli(x: Tensor, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
+    if isinstance(p, Tensor):
+        private.require(((p >= 0) & (p <= 1)).all(), "probabilities must lie from 0 to 1")
+        unit = _uniform(x.new_empty(x.shape, dtype=torch.float32), generator=generator)
+        return x.copy_(unit < p.to(x.device, torch.float32))
+    if not 0 <= p <= 1:
+        raise BadInputError(f"p is {p}, outside 0 to 1")
+    return fill(x, torch.bool, generator, distribution=_c.RANDOM_BERNOULLI, p=p)
+
+
+def _bernoulli_out(p: Tensor, *, generator: Generator | None = None, out: Tensor) -> Tensor:
+    fit_out(out, p.shape)
+    return _bernoulli(out, p, generator=generator)
+
+
+def _whole_numbers(dtype: torch.dtype) -> tuple[int, int]:
+    """The first and the last of those that the type holds without a gap."""
+    if dtype.is_floating_point:
+        most = round(2 / torch.finfo(dtype).eps)
+        return -most, most
+    return (
+        (0, 1)
+        if dtype == torch.bool
+        else (torch.iinfo(dtype).min, min(torch.iinfo(dtype).max, _INT64.max))
+    )
+
+
+def _integers(x: Tensor, *bounds: Any, generator: Generator | None = None) -> Tensor:
+    """One unbounded int64 comes straight from the generator, as keys and seeds are drawn."""
+    if x.is_complex() or is_inside_report():
+        raise NotCovered
+    if not bounds and not x.ndim and x.dtype == torch.int64:
+        if x.is_cpu:
+            raise NotCovered
+        return x.fill_(draw_integer(x, generator))
+    first, last = _whole_numbers(x.dtype)
+    least, end = (0, *bounds)[-2:] if bounds else (0, None)
+    most = last if end is None else end - 1
+    if x.is_floating_point():
+        first, last = math.ceil(torch.finfo(x.dtype).min), math.floor(torch.finfo(x.dtype).max)
+    if not first <= least <= most <= last:
+        raise BadInputError(f"{x.dtype} has no whole numbers from {least} to {most}")
+    return fill(x, torch.int64, generator, distribution=_c.RANDOM_INTEGERS, least=least, most=most)
+
+
+def _bits(
+    beside: Tensor, shape: tuple[int, ...], count: int, generator: Generator | None
+) -> Tensor:
+    out = beside.new_empty(shape, dtype=torch.int64)
+    return fill(out, torch.int64, generator, distribution=_c.RANDOM_INTEGERS, most=2**count - 1)
+
+
+def _permutation(n: int, *, generator: Generator | None, out: Tensor) -> Tensor:
+    if not 0 <= n <= _whole_numbers(out.dtype)[1] + 1:
+        raise BadInputError(f"{out.dtype} cannot hold a permutation of {n} numbers")
+    order = _bits(out, (n,), 63, generator).argsort(stable=True)
+    return out.resize_(n).copy_(order)
+
+
+def _exponential(x: Tensor, rate: float = 1, *, generator: Generator | None = None) -> Tensor:
+    require_covered_type(x.dtype)
+    if not rate >= 2**-149:
+        raise BadInputError(f"lambd is {rate}, which is not positive in float32")
+    return fill(x, x.dtype, generator, distribution=_c.RANDOM_EXPONENTIAL, p=single(rate))
+
+
+def _multinomial(
+    weights: Tensor, count: int, replacement: bool = False, *, generator: Generator | None = None
+) -> Tensor:
+    if not weights.is_floating_point() or weights.ndim not in (1, 2) or count < 1:
+        raise NotCovered  # for PyTorch to refuse
+    classes = weights.shape[-1]
+    if classes < (1 if replacement else count):
+        raise BadInputError(f"{count} samples cannot be drawn from {classes} categories")
+    least, most = weights.aminmax(dim=-1, keepdim=True)
+    valid = (least >= 0) & (most > 0) & (most < math.inf)
+    private.require(valid.all(), "probabilities must be finite, not negative, and not all 0")
+    wide = torch.promote_types(weights.dtype, torch.float32)
+    if replacement:  # sums of integers never step back, nor over a weight of 0
+        shares = weights.to(wide) / most
+        ends = (shares * 2.0 ** (52 - classes.bit_length())).long().cumsum(-1)
+        unit = _bits(weights, (*weights.shape[:-1], count), 52, generator).double() * 2**-52
+        return torch.searchsorted(ends.contiguous(), (unit * ends[..., -1:]).long(), right=True)
+    # In place, and scaled so that a row's largest weight stays in range.
+    times = weights.new_empty(weights.shape, dtype=torch.float32)
+    times = (
+        _exponential(times, generator=generator).mul_(most.float().clamp(2**-60, 2**60)).to(wide)
+    )
+    scores = torch.div(weights, times, out=times)
+    return scores.argmax(-1, True) if count == 1 else scores.topk(count).indices
+
+
+def _apply_mask(x: Tensor, mask: Tensor, scale: float) -> Tensor:
+    if x.dtype not in DTYPES:
+        return x * mask * scale
+    return evaluate(Formula(_c.FUNCTION_MUL, (x, mask), x.dtype, scale))
+
+
+_kept_apply_mask = kept(_apply_mask)
+
+
+def _dropout_and_mask(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False:
+        raise NotCovered
+    mask = _bernoulli(torch.empty_like(x, dtype=torch.bool), 1 - p)
+    apply = _kept_apply_mask if x.dtype in DTYPES and private.are_plain(x) else _apply_mask
+    return apply(x, mask, 1 / (1 - p) if p < 1 else 0), mask
+
+
+def _dropout(settings: Settings, x: Tensor, p: float, train: bool) -> Tensor:
+    """The one operator that PyTorch picks on a GPU."""
+    if not (train and 0 < p < 1 and is_ordinary(x) and x.is_floating_point() and x.numel()):
+        raise NotCovered
+    return torch.native_dropout(x, p, True)[0]
+
+
+def overrides() -> Iterator[Override]:
+    yield from each_overload("uniform_", _uniform)
+    yield from every_form("normal", _normal_about)
+    yield from each_overload("normal_", _normal)
+    yield from each_overload("bernoulli", _bernoulli_out)
+    yield from each_overload("bernoulli_", _bernoulli)
+    yield from each_overload("random_", _integers)
+    yield from each_overload("randperm", _permutation)
+    yield from each_overload("exponential_", _exponential)
+    yield from every_form("multinomial", _multinomial)
+    yield from every_form("native_dropout", _dropout_and_mask)
+    yield from every_form("native_dropout_backward", _apply_mask, kept=True)
+    yield Override("dropout", _dropout, composite=True)

@@ -1,0 +1,36 @@
+"""Lets C repeat a call that Python has run once, with the same layouts and numbers."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+from sgemm_bi import _native
+from sgemm_bi.torch._core import private
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Where PyTorch lacks one of the functions, every call runs in Python, with the same results.
+_KEEPS = _native.start_keeping(os.fsencode(private.extension_path()))
+
+
+def kept(function: Function) -> Function:
+    """Call the result with positional arguments, and with tensors that `are_plain`.
+
+    What `function` does may depend only on their types and layouts, and on the other arguments.
+    It may check, copy, allocate and launch, but must not change its results in any other way.
+    """
+    if not _KEEPS:
+        return function
+    classes = torch.Tensor, torch.nn.Parameter, torch.dtype
+    return cast(Function, _native.keeping_function(function, *classes))
+
+
+@functools.cache
+def keeping_kernel(python: int) -> int:
+    """The boxed function to put in the place of `python`."""
+    return _native.keeping_kernel(python, private.plain_dispatch_keys()) if _KEEPS else python

@@ -1,0 +1,153 @@
+"""Runs the library's operations on tensors' memory, with PyTorch's stream and allocator."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator
+
+import torch
+from torch.autograd import forward_ad
+
+from sgemm_bi import _c, _native
+from sgemm_bi.engine import CPU_DEVICES, create_engine, get_cpu_arithmetic
+from sgemm_bi.torch._core import private
+
+DTYPES = {torch.float32: _c.F32, torch.bfloat16: _c.BF16, torch.float16: _c.F16}
+
+LARGEST_SINGLE = 2.0**128 - 2.0**103  # from here on, rounding to float32 gives infinity
+
+# Far apart, and beyond any real memory.
+UNALLOCATED = tuple(i << 56 for i in range(1, 11))
+
+_engines: dict[tuple[int, int], _native.Handle] = {}
+_creating = threading.Lock()
+
+_pools: dict[int, int] = {}  # by device, where the CPU is -1
+os.register_at_fork(after_in_child=_pools.clear)  # OpenMP's threads do not survive a fork
+
+
+class BadInputError(ValueError, RuntimeError):
+    """A wrong type, shape or device. Code written for PyTorch expects a RuntimeError."""
+
+
+def check_device(name: str, tensor: torch.Tensor) -> None:
+    if not (tensor.is_cuda or tensor.is_cpu or tensor.is_meta) or tensor.layout != torch.strided:
+        raise BadInputError(
+            f"{name} is {tensor.layout} on {tensor.device}, not torch.strided on cuda or cpu"
+        )
+
+
+def check_floating(name: str, tensor: torch.Tensor) -> None:
+    check_device(name, tensor)
+    check_type(name, tensor.dtype)
+
+
+def check_beside(
+    name: str, tensor: torch.Tensor, dtype: torch.dtype, first_name: str, first: torch.Tensor
+) -> None:
+    """Checks that `tensor` has this type, and the device and layout of `first`."""
+    if tensor.device != first.device:
+        raise BadInputError(f"{name} is on {tensor.device}, but {first_name} is on {first.device}")
+    if tensor.layout != first.layout:
+        raise BadInputError(f"{name} is {tensor.layout}, but {first_name} is {first.layout}")
+    if tensor.dtype != dtype:
+        raise BadInputError(
+            f"{name} is {tensor.dtype}, but must be {dtype} ({first_name} is {first.dtype})"
+        )
+
+
+def has_tangent(*tensors: torch.Tensor | None) -> bool:
+    """A custom op would drop such a forward-mode derivative without a word."""
+    return private.in_forward_ad() and any(
+        item is not None and forward_ad.unpack_dual(item).tangent is not None for item in tensors
+    )
+
+
+def needs_gradient(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(
+        each is not None and each.requires_grad for each in tensors
+    )
+
+
+def engine_for(device: torch.device) -> _native.Handle:
+    return _engine(device.index if device.type == "cuda" else -1)
+
+
+def _engine(gpu: int) -> _native.Handle:
+    key = (gpu, 0) if gpu >= 0 else (CPU_DEVICES[get_cpu_arithmetic()], torch.get_num_threads())
+    if key not in _engines:
+        with _creating:
+            if key not in _engines:
+                _engines[key] = create_engine(*key)
+    return _engines[key]
+
+
+@contextlib.contextmanager
+def on_pytorchs_threads() -> Iterator[None]:
+    """Lets the CPU engine use PyTorch's OpenMP threads, if it has any, in place of its own."""
+    _pools[-1] = private.address_of("GOMP_parallel")
+    try:
+        yield
+    finally:
+        _pools.clear()
+
+
+@functools.cache
+def _allocator(gpu: int) -> Callable[[int], tuple[object, int, int]]:
+    """PyTorch gives a freed block out again only in this stream's order."""
+
+    def allocate(size: int) -> tuple[object, int, int]:
+        block = torch.empty(size, dtype=torch.uint8, device=gpu)
+        return block, block.data_ptr(), size
+
+    return allocate
+
+
+def is_aligned(tensor: torch.Tensor) -> bool:
+    """Tensors that are mapped from a safetensors file can start at any byte."""
+    return tensor.data_ptr() % tensor.itemsize == 0
+
+
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if is_aligned(tensor) else tensor.clone()
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or a copy if it is not contiguous and aligned."""
+    return aligned(tensor.contiguous())
+
+
+def check_type(name: str, dtype: torch.dtype) -> None:
+    if dtype not in DTYPES:
+        raise BadInputError(f"{name} is {dtype}, not float32, bfloat16 or float16")
+
+
+def single(number: float) -> float:
+    """What can be packed as a float32, where a larger number is infinite."""
+    return number if abs(number) < LARGEST_SINGLE else number * math.inf
+
+
+def tier(dtype: int, tensor_cores: bool) -> int:
+    """float32 is always on the scalar tier."""
+    return _c.TIER_TENSOR if tensor_cores and dtype != _c.F32 else _c.TIER_SCALAR
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def launch(
+    beside: torch.Tensor, call: _c.Call, later: Callable[[], list[_c.Call]] | None = None
+) -> None:
+    """Runs an operation on that tensor's device.
+
+    `later` lists the calls of its backward pass, on UNALLOCATED addresses. It is asked only when
+    kernels must be compiled, so that theirs are compiled at the same time.
+    """
+    gpu = beside.get_device()
+    stream = private.current_stream(gpu) if gpu >= 0 else 0
+    _native.run(_engine(gpu), call, stream, _allocator(gpu), later, _pools.get(gpu, 0))

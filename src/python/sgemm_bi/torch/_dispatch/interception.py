@@ -1,0 +1,135 @@
+"""Keeps the mode's kernel for one operator and dispatch key, and shares that place with others."""
+
+from __future__ import annotations
+
+import collections
+import threading
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from sgemm_bi.torch._core import private
+from sgemm_bi.torch._dispatch.table import Table
+
+COMPOSITE, AUTOCAST = "CompositeImplicitAutograd", "AutocastCPU"
+
+_NUMBERS = int, float, complex
+
+# Held while the mode changes. A signal handler or a finaliser may change it too.
+switching = threading.RLock()
+
+# A thread may have entered a removed kernel and still be waiting for the GIL.
+_removed: collections.deque[object] = collections.deque(maxlen=4096)
+
+
+def _computed_kernel(operator: Any, key: str) -> Any:
+    # No library has a kernel for that key, so it shows the composite one.
+    return private.computed_kernel(operator, "PrivateUse3" if key == COMPOSITE else key)
+
+
+def below_autocast(operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return operator.redispatch(keys & private.keys_after(AUTOCAST), *args, **kwargs)
+
+
+def _as_tensor(number: complex, other: Any) -> torch.Tensor:
+    """One that is promoted with `other` as the number is."""
+    kind = {bool: torch.bool, int: torch.int64, float: torch.float64}.get(
+        type(number), torch.cdouble
+    )
+    tensor, dtype = (
+        torch.scalar_tensor(number, dtype=kind, device="cpu"),
+        torch.result_type(other, number),
+    )
+    return tensor if torch.result_type(other, tensor) == dtype else tensor.to(dtype)
+
+
+def _taking_numbers(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """A Python kernel is given the number in `x + 1`, but cannot pass it on as one."""
+
+    def call(keys: Any, a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(a, _NUMBERS):
+            a = _as_tensor(a, b)
+        if isinstance(b, _NUMBERS):
+            b = _as_tensor(b, a)
+        return stock(keys, a, b, *args, **kwargs)
+
+    return call
+
+
+class Registration:
+    """The kernel must pass a call on to `stock` while `settings` is None."""
+
+    def __init__(self, operator: Any, key: str, make_kernel: KernelMaker) -> None:
+        def missing(*args: Any, **kwargs: Any) -> None:  # as for `out_dtype` on a CPU
+            raise NotImplementedError(f"PyTorch has no {operator.name()} for {key}")
+
+        beneath = _computed_kernel(operator, key)
+        self.stock: Callable[..., Any] = missing if beneath is None else beneath.call_boxed
+        if key == AUTOCAST and not private.has_own_kernel(operator.name(), key):
+            self.stock = partial(below_autocast, operator)
+        elif key != COMPOSITE and private.starts_with_two_tensors(operator):
+            self.stock = _taking_numbers(self.stock)
+        self.key = key
+        self.settings: Any = None
+        self.plain_arguments = private.count_plain_arguments(operator) * (key != AUTOCAST)
+        self.table = Table(private.operator_handle(operator))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            self.remove = private.register_kernel(operator, key, make_kernel(self))
+        self.kernel = _computed_kernel(operator, key)
+        self.table.find(operator.name(), self.kernel, self.plain_arguments > 0)
+
+    def step_aside(self) -> None:
+        """PyTorch puts the kernel back in the table when another library's is removed."""
+        if switching.acquire(blocking=False):
+            try:
+                if self.settings is None:
+                    self.table.route(to_python=False)
+            finally:
+                switching.release()
+
+
+KernelMaker = Callable[[Registration], Callable[..., Any]]
+
+
+class Interception:
+    """Over one of PyTorch's compiled kernels, the registration lasts for the rest of the process.
+
+    Over a Python kernel it ends with the mode, since that kernel's owner may remove it.
+    """
+
+    def __init__(self, operator: Any, key: str, make_kernel: KernelMaker) -> None:
+        self.operator, self.key, self._make_kernel = operator, key, make_kernel
+        self._lasting: Registration | None = None
+        self._open: Registration | None = None
+
+    def is_displaced(self) -> bool:
+        """Whether another library registered a kernel since `open`."""
+        return self._open is not None and self._open.table.is_displaced()
+
+    def open(self, settings: object) -> None:
+        if self.is_displaced():
+            self.close()
+        if self._open is None:
+            lasting = self._lasting
+            if lasting is not None and not lasting.table.is_displaced():
+                self._open = lasting
+            else:
+                self._open = Registration(self.operator, self.key, self._make_kernel)
+                self._lasting = lasting if self._open.table.covers_python_kernel else self._open
+        self._open.settings = settings
+        self._open.table.route(to_python=True)
+
+    def close(self) -> None:
+        registration, self._open = self._open, None
+        if registration is None:
+            return
+        registration.settings = None
+        if registration is self._lasting:
+            registration.table.route(to_python=False)
+        else:
+            _removed.append(registration.kernel)
+            registration.remove()

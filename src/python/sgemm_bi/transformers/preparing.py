@@ -1,0 +1,30 @@
+"""What `prepare_model` does to a model of transformers."""
+
+from __future__ import annotations
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from sgemm_bi.torch._core.launch import BadInputError
+from sgemm_bi.transformers import fusion, inputs, limits, loss, routing
+from sgemm_bi.transformers.decoding import generation
+
+
+def prepare(root: nn.Module) -> None:
+    limits.require_mode()
+    modules = list(root.modules()) if isinstance(root, nn.Module) else []
+    models = [each for each in modules if isinstance(each, PreTrainedModel)]
+    if not models:
+        raise BadInputError(
+            f"the model is a {type(root).__name__}, which holds no PreTrainedModel of transformers"
+        )
+    limits.report_layers(modules)  # first, so that a refused model stays as it was
+    for model in models:
+        routing.route(model)
+        loss.fuse(model)
+    for model in models:
+        inputs.watch(model)
+        generation.adapt(model)
+    for module in modules:
+        limits.watch_rope(module)
+        fusion.fuse(module)
