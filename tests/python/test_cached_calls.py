@@ -11,7 +11,9 @@ import torch
 from sgemm_bi import _c, _native
 from sgemm_bi.torch._core.cached_calls import kept
 from sgemm_bi.torch._core.launch import launch
-from sgemm_bi.torch._ops import fused
+from sgemm_bi.torch._ops.gated import gated
+from sgemm_bi.torch._ops.rope import rope
+from sgemm_bi.torch._ops.rows import rms_norm
 from support import assert_same, randn
 from torch.autograd import forward_ad
 from torch.nn import functional
@@ -152,16 +154,16 @@ def split_attention(x, w):
 def rotation(x, w):
     table = w.detach()[None, :16, :16].contiguous()
     heads = (each.view(1, 4, 16, 16) for each in (x, w))
-    return torch.cat(fused.rope(*heads, table, table, x.dtype, False))
+    return torch.cat(rope(*heads, table, table, x.dtype, False))
 
 
 FUNCTIONS = {
     "sum": lambda x, w: (x.sum(0), x.mean(1, True), w.sum()),
     "layer norm": gradients(lambda x, w: functional.layer_norm(x, [32], w[0], w[1])),
     "RMS norm": gradients(lambda x, w: functional.rms_norm(x, [32], w[0])),
-    "fused RMS norm": gradients(lambda x, w: fused.rms_norm(x, w[0], 1e-6, _c.F32)[0]),
-    "gate": gradients(lambda x, w: fused.gated(x, w, _c.ACTIVATION_SILU, False)),
-    "gate in halves": gradients(lambda x, w: fused.gated(x + w, None, _c.ACTIVATION_SILU, True)),
+    "fused RMS norm": gradients(lambda x, w: rms_norm(x, w[0], 1e-6, _c.F32)[0]),
+    "gate": gradients(lambda x, w: gated(x, w, _c.ACTIVATION_SILU, False)),
+    "gate in halves": gradients(lambda x, w: gated(x + w, None, _c.ACTIVATION_SILU, True)),
     "rope": gradients(rotation),
     "attention on one tensor's parts": gradients(split_attention),
 }
@@ -197,11 +199,11 @@ def test_arguments_of_a_function_that_look_alike_are_told_apart(device):
     silu, gelu = _c.ACTIVATION_SILU, _c.ACTIVATION_GELU
     calls = [
         *(
-            lambda up=up: fused.gated(a, up, silu, False)
+            lambda up=up: gated(a, up, silu, False)
             for up in (a, near, far, b, b.T, None)  # the transpose is copied
         ),
-        lambda: fused.gated(a, b, gelu, False),
-        lambda: fused.gated(a, None, silu, True),
+        lambda: gated(a, b, gelu, False),
+        lambda: gated(a, None, silu, True),
         *(lambda each=each: functional.layer_norm(a, [16], eps=each) for each in (1e-5, 1.0)),
         *(
             lambda pair=pair: functional.layer_norm(a, [16], *pair)
@@ -262,7 +264,7 @@ def test_a_function_that_does_more_than_fill_new_results_is_not_kept(device):
 def test_a_repeated_function_holds_no_tensor(device):
     x, weight = randn(8, 8, device=device), randn(8, device=device)
     counts = x._use_count(), sys.getrefcount(x)
-    results = [fused.rms_norm(x, weight, 1e-6, _c.F32) for _ in range(5)]
+    results = [rms_norm(x, weight, 1e-6, _c.F32) for _ in range(5)]
     assert (x._use_count(), sys.getrefcount(x)) == counts
     references = [weakref.ref(each) for pair in results for each in pair]
     del results

@@ -5,7 +5,7 @@ import math
 import pytest
 import sgemm_bi
 import torch
-from sgemm_bi.torch._aten import convolution
+from sgemm_bi.torch._ops import convolution
 from support import DTYPES, assert_all_same, assert_same, gradients, randn
 from torch.nn import functional as F
 

@@ -102,9 +102,9 @@ def private_names(tree):
             yield name if name.isidentifier() and hasattr(torch.ops.aten, name) else ""
 
 
-def test_only_one_module_uses_pytorchs_private_names():
+def test_only_three_modules_use_other_libraries_private_names():
     trees = {
-        path.name: ast.parse(path.read_text())
+        str(path.relative_to(sgemm_bi.__path__[0])): ast.parse(path.read_text())
         for path in Path(sgemm_bi.__file__).parent.rglob("*.py")
     }
     nodes = [node for tree in trees.values() for node in ast.walk(tree)]
@@ -122,7 +122,34 @@ def test_only_one_module_uses_pytorchs_private_names():
         for name in private_names(tree)
         if re.match("_[a-zA-Z]", name) and name not in ours
     }
-    assert users == {"private.py"}
+    assert users == {
+        "torch/_core/private.py",
+        "torch/_core/private_dispatcher.py",
+        "transformers/_private.py",
+    }
+
+
+LEVELS = ["torch._core", "torch._ops", "torch._aten", "torch._dispatch", "torch", "transformers"]
+
+
+def level_of(module):
+    """-1 for what needs no PyTorch. The other modules at the top count as public ones of torch/."""
+    name = module.removeprefix("sgemm_bi.") + "."
+    if name.startswith(("_", "engine.", "sgemm_bi.")):
+        return -1
+    return next((i for i, each in enumerate(LEVELS) if name.startswith(each + ".")), 4)
+
+
+def test_imports_point_down():
+    root, seen = Path(sgemm_bi.__path__[0]), set()
+    for path in root.rglob("*.py"):
+        own = level_of(".".join(path.relative_to(root.parent).with_suffix("").parts))
+        for node in ast.walk(ast.parse(path.read_text())) if path != root / "__init__.py" else ():
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("sgemm_bi"):
+                levels = {level_of(f"{node.module}.{alias.name}") for alias in node.names}
+                assert max(levels) <= own, f"{path} imports from {node.module}"
+                seen |= levels
+    assert seen == set(range(-1, len(LEVELS)))
 
 
 class Terminal(io.StringIO):

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from sgemm_bi import _c
-from sgemm_bi.torch._aten.overrides import Settings
 from sgemm_bi.torch._aten.rows import reduce, softmax
-from sgemm_bi.torch._core.launch import BadInputError, check_floating, check_type
+from sgemm_bi.torch._core.checks import BadInputError, check_floating, check_type, refuse_tangents
+from sgemm_bi.torch._core.settings import Settings
 from sgemm_bi.torch._ops.dense import product
-from sgemm_bi.torch.linear import refuse_tangents
 from sgemm_bi.torch.mode import (
     current_settings,
     disable_batch_invariant_mode,

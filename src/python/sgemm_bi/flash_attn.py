@@ -12,10 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgemm_bi.torch._core.launch import BadInputError, check_beside, needs_gradient
+from sgemm_bi.torch._core.checks import BadInputError, check_beside, needs_gradient, refuse_tangents
 from sgemm_bi.torch._ops.attention import Inputs, Options, attend
-from sgemm_bi.torch._ops.rotary import rotated
-from sgemm_bi.torch.linear import refuse_tangents
 from sgemm_bi.torch.mode import current_settings
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
@@ -58,6 +56,36 @@ def _widened(sinks: Tensor | None) -> Tensor | None:
 def _no_gradient(why: str, *tensors: Tensor | None) -> None:
     if needs_gradient(*tensors):
         raise BadInputError(f"an input needs a gradient, but {why} has no backward pass")
+
+
+def _rotated(
+    x: Tensor, starts: Tensor, advances: bool, cos: Tensor, sin: Tensor, interleaved: bool
+) -> Tensor:
+    """x is [batch, heads, positions, head_dim]. Unless it `advances`, it stays at `starts`.
+
+    Products of 16-bit numbers are exact in f32, so no device or compiler can change the result.
+    """
+    check_beside("rotary_cos", cos, x.dtype, "q", x)
+    check_beside("rotary_sin", sin, x.dtype, "q", x)
+    check_beside("cache_seqlens", starts, torch.int32, "q", x)
+    if (
+        cos.dim() != 2
+        or cos.shape != sin.shape
+        or not cos.numel()
+        or 2 * cos.shape[1] > x.shape[3]
+        or starts.shape != x.shape[:1]
+    ):
+        raise BadInputError(
+            f"rotary_cos, rotary_sin and cache_seqlens are {list(cos.shape)}, {list(sin.shape)} "
+            f"and {list(starts.shape)}, not [positions, at most {x.shape[3] // 2}] and [{len(x)}]"
+        )
+    steps = torch.arange(x.shape[2] if advances else 1, device=x.device)
+    positions, half = (starts[:, None, None] + steps).clamp(0, len(cos) - 1), cos.shape[1]
+    cos, sin, wide = cos[positions].float(), sin[positions].float(), x[..., : 2 * half].float()
+    first, second = (wide[..., ::2], wide[..., 1::2]) if interleaved else wide.chunk(2, -1)
+    pair = first * cos - second * sin, first * sin + second * cos
+    turned = torch.stack(pair, -1 if interleaved else -2).flatten(-2)
+    return torch.cat([turned.to(x.dtype), x[..., 2 * half :]], -1)
 
 
 def flash_attn_func(
@@ -178,8 +206,8 @@ def flash_attn_with_kvcache(
     if rotary_cos is not None and rotary_sin is not None:
         assert new_k is not None and cache_seqlens is not None
         tables = rotary_cos, rotary_sin, rotary_interleaved
-        queries = rotated(queries, cache_seqlens, options.causal or options.window > 0, *tables)
-        new_k = rotated(new_k, cache_seqlens, True, *tables)
+        queries = _rotated(queries, cache_seqlens, options.causal or options.window > 0, *tables)
+        new_k = _rotated(new_k, cache_seqlens, True, *tables)
     x = Inputs(
         queries,
         keys,

@@ -5,103 +5,24 @@ from __future__ import annotations
 import itertools
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from sgemm_bi import _c
-from sgemm_bi.torch._core.launch import DTYPES, BadInputError, check_floating, dense, launch
+from sgemm_bi.torch._core.checks import BadInputError, check_floating
 from sgemm_bi.torch._core.sharded import is_sharded
+from sgemm_bi.torch._ops.accumulate import Sums
 
 _BUCKET = 1 << 24  # words in one all-reduce
-_FINISHED = "_sgemm_bi_finished"  # marks a gradient that is a sum, and no unit's
 
 
-def _padded(numbers: Sequence[int]) -> tuple[int, ...]:
-    return (*numbers, *(0,) * (_c.ACCUMULATE_TENSORS - len(numbers)))
-
-
-class _Batch:
-    """The parameters of one C call. `words` has their sums, and then their bounds."""
-
-    def __init__(self, numbered: Sequence[tuple[int, Tensor]], resolution: float) -> None:
-        self.numbers = [number for number, _ in numbered]
-        self.parameters = [each for _, each in numbered]
-        self.counts = [each.numel() for each in self.parameters]
-        self.words = self.parameters[0].new_zeros(
-            sum(self.counts) + 2 * len(numbered), dtype=torch.int64
-        )
-        self.bounds = self.words[sum(self.counts) :: 2]
-        self.gpu = self.words.get_device()
-        self.used = [False] * len(numbered)  # by this rank, since the last finish()
-        self.fields: dict[str, Any] = {
-            "sums": self.words.data_ptr(),
-            "bounds": self.bounds.data_ptr(),
-            "counts": _padded(self.counts),
-            "tensors": len(numbered),
-            "resolution": resolution,
-        }
-
-    def gradients(self) -> list[Tensor | None]:
-        grads = [each.grad for each in self.parameters]
-        for number, grad, count in zip(self.numbers, grads, self.counts, strict=True):
-            if grad is not None and not (
-                grad.layout is torch.strided
-                and grad.dtype in DTYPES
-                and grad.numel() == count
-                and grad.get_device() == self.gpu
-            ):
-                check_floating(f"the gradient of parameter {number}", grad)
-                raise BadInputError(self._changed(number))
-        return grads
-
-    def _changed(self, number: int) -> str:
-        return f"parameter {number} has changed its device or size since the accumulator was made"
-
-    def check_finishing(self) -> None:
-        for number, each, count in zip(self.numbers, self.parameters, self.counts, strict=True):
-            check_floating(f"parameter {number}", each)
-            if (each.numel(), each.get_device()) != (count, self.gpu):
-                raise BadInputError(self._changed(number))
-            if each.grad is not None and not hasattr(each.grad, _FINISHED) and each.grad.any():
-                raise BadInputError(
-                    f"parameter {number} has a gradient that finish() would lose: call add() first"
-                )
-
-    def _run(self, call: Any, grads: Sequence[Tensor | None]) -> None:
-        addresses = [0 if each is None else each.data_ptr() for each in grads]
-        dtypes = [_c.F32 if each is None else DTYPES[each.dtype] for each in grads]
-        launch(self.words, call(grads=_padded(addresses), dtypes=_padded(dtypes), **self.fields))
-
-    def add(self, grads: Sequence[Tensor | None]) -> None:
-        self._run(_c.accumulate, [None if each is None else dense(each) for each in grads])
-        for i, grad in enumerate(grads):
-            if grad is not None:
-                self.parameters[i].grad, self.used[i] = None, True
-
-    def finish(self, alone: bool) -> None:
-        # Only a parameter that this rank did not use makes it wait for the others' answer.
-        used = self.used if alone or all(self.used) else self.bounds.tolist()
-        grads: list[Tensor | None] = []
-        for each, wanted in zip(self.parameters, used, strict=True):
-            each.grad, dtype = None, each.grad_dtype or each.dtype
-            grads.append(each.new_empty(each.shape, dtype=dtype) if wanted else None)
-        self._run(_c.accumulate_finish, grads)
-        self.used = [False] * len(grads)
-        for each, grad in zip(self.parameters, grads, strict=True):
-            if grad is not None:  # fused optimisers want the parameter's strides
-                alike = each.is_contiguous()
-                each.grad = grad if alike else torch.empty_like(each, dtype=grad.dtype).copy_(grad)
-                setattr(each.grad, _FINISHED, True)
-
-
-def _batches(numbered: list[tuple[int, Tensor]], resolution: float) -> Iterator[_Batch]:
+def _batches(numbered: list[tuple[int, Tensor]], resolution: float) -> Iterator[Sums]:
     for _, run in itertools.groupby(numbered, lambda each: each[1].device):
         while batch := list(itertools.islice(run, _c.ACCUMULATE_TENSORS)):
-            yield _Batch(batch, resolution)
+            yield Sums(batch, resolution)
 
 
 class GradientAccumulator:

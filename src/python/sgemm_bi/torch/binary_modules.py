@@ -9,10 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from sgemm_bi import _c
-from sgemm_bi.torch._core.launch import BadInputError, check_beside, check_floating, check_type
-from sgemm_bi.torch._ops.dense import bias_gradient, product
+from sgemm_bi.torch._core.checks import (
+    BadInputError,
+    check_beside,
+    check_floating,
+    check_layer,
+    check_type,
+)
+from sgemm_bi.torch._ops.dense import as_matrix, bias_gradient, product, shaped_like
 from sgemm_bi.torch.binary import binary_matmul, pack_signs, sign_weight, unpack_signs
-from sgemm_bi.torch.linear import KeepsTypes, as_matrix, check_layer, copied, shaped_like
+from sgemm_bi.torch.linear import KeepsTypes, copied
 from sgemm_bi.torch.quantized_modules import Device, PackedLayer
 
 

@@ -11,9 +11,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from sgemm_bi import _c
-from sgemm_bi.torch._core.launch import BadInputError
-from sgemm_bi.torch._ops.dense import bias_gradient, product, product_into, round_into
-from sgemm_bi.torch.linear import KeepsTypes, Linear, as_matrix, check_linear, copied, shaped_like
+from sgemm_bi.torch._core.checks import BadInputError
+from sgemm_bi.torch._ops.dense import (
+    as_matrix,
+    bias_gradient,
+    product,
+    product_into,
+    round_into,
+    shaped_like,
+)
+from sgemm_bi.torch.linear import KeepsTypes, Linear, check_linear, copied
 
 
 def _gathered(mine: Tensor, group: dist.ProcessGroup | None) -> list[Tensor]:

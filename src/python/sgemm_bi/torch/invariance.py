@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.launch import BadInputError
+from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch._recording import Call, Calls, modules_of, operators_of, tensors_in
 
 _STEPS = 3  # of decoding

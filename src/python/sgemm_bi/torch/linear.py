@@ -3,44 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-from sgemm_bi.torch._core.launch import (
+from sgemm_bi.torch._core.checks import (
     BadInputError,
     check_beside,
     check_floating,
+    check_layer,
     check_type,
-    has_tangent,
+    refuse_tangents,
 )
 from sgemm_bi.torch._core.private import HookedModule
-from sgemm_bi.torch._ops.dense import product
-
-
-def refuse_tangents(*tensors: Tensor | None) -> None:
-    if has_tangent(*tensors):
-        raise NotImplementedError(
-            "sgemm-bi's layers have no forward-mode derivative; nn.Linear under the mode has one"
-        )
-
-
-def check_layer(
-    x: Tensor, weight_shape: Sequence[int], k: int, n: int, bias: Tensor | None
-) -> None:
-    """Checks x[..., k] and an f32 bias[n]."""
-    refuse_tangents(x, bias)
-    if x.dim() == 0 or x.shape[-1] != k:
-        raise BadInputError(
-            f"x is {list(x.shape)}, but a weight of {list(weight_shape)} needs [..., {k}]"
-        )
-    if bias is not None:
-        check_beside("bias", bias, torch.float32, "x", x)
-        if bias.shape != (n,):
-            raise BadInputError(
-                f"bias is {list(bias.shape)}, but a weight of {list(weight_shape)} needs [{n}]"
-            )
+from sgemm_bi.torch._ops.dense import as_matrix, product, shaped_like
 
 
 def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -50,16 +27,6 @@ def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     check_layer(x, weight.shape, weight.shape[0], weight.shape[1], bias)
     check_beside("weight", weight, x.dtype, "x", x)
     refuse_tangents(weight)
-
-
-def as_matrix(x: Tensor) -> Tensor:
-    """x[..., K] as [M, K]."""
-    return x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)
-
-
-def shaped_like(y: Tensor, x: Tensor) -> Tensor:
-    """Gives y[M, N] the leading dimensions of x."""
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
 
 
 def deterministic_linear(

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from sgemm_bi import _c
-from sgemm_bi.torch._aten.overrides import Settings
-from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.launch import BadInputError
+from sgemm_bi.torch._core import private_dispatcher
+from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch._core.reports import MODEL_LIMITS, report_rivals
+from sgemm_bi.torch._core.settings import Settings
 from sgemm_bi.torch._dispatch.installation import Installation
 from sgemm_bi.torch._dispatch.interception import switching
 
@@ -41,7 +41,7 @@ def _operator_name(given: object) -> str:
         name = name.replace(".", "::", 1) if qualified else f"aten::{name}"
     name = name.removesuffix(".default")
     if name not in MODEL_LIMITS and not any(
-        name in (each, each.partition(".")[0]) for each in private.operator_names()
+        name in (each, each.partition(".")[0]) for each in private_dispatcher.operator_names()
     ):
         raise BadInputError(f"allow has {given!r}, which is no operator of PyTorch's")
     return name

@@ -9,19 +9,21 @@ import torch
 from torch import Tensor
 
 from sgemm_bi import _c
-from sgemm_bi.torch._core.launch import (
+from sgemm_bi.torch._core.checks import (
     DTYPES,
     BadInputError,
-    address,
     check_beside,
     check_device,
     check_floating,
-    check_type,
-    dense,
-    launch,
+    check_layer,
 )
-from sgemm_bi.torch._ops.dense import as_rows, bias_gradient
-from sgemm_bi.torch.linear import as_matrix, check_layer, shaped_like
+from sgemm_bi.torch._ops.dense import as_matrix, shaped_like
+from sgemm_bi.torch._ops.quantized import (
+    dequantize,
+    describe_weights,
+    quantize_into,
+    quantized_product,
+)
 
 FORMAT_VERSION = _c.QUANTIZED_VERSION
 FORMATS = {
@@ -90,7 +92,7 @@ class QuantizedWeight:
 
     def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         """Each code times its scale, in float32, rounded to `dtype`."""
-        values: Tensor = _dequantize_op(*_parts(self), dtype)
+        values: Tensor = dequantize(*_parts(self), dtype)
         return values
 
 
@@ -99,21 +101,6 @@ torch.serialization.add_safe_globals([QuantizedWeight])
 
 def _parts(q: QuantizedWeight) -> tuple[Tensor, Tensor, int, int, int]:
     return q.codes, q.scales, FORMATS[q.format], q.in_features, q.group_size
-
-
-def _weights(codes: Tensor, scales: Tensor, format: int, columns: int, group: int) -> _c.Quantized:
-    """For dense tensors."""
-    return _c.Quantized(
-        codes=codes.data_ptr(),
-        scales=scales.data_ptr(),
-        codes_bytes=codes.nbytes,
-        scales_bytes=scales.nbytes,
-        rows=codes.shape[0],
-        columns=columns,
-        format=format,
-        group_size=group,
-        version=FORMAT_VERSION,
-    )
 
 
 def quantize(
@@ -141,119 +128,9 @@ def quantize(
     codes = torch.empty(shapes[0], dtype=dtype, device=place)
     scales = torch.empty(shapes[1], dtype=torch.float32, device=place)
     q = QuantizedWeight(codes, scales, format, columns, group_size)
-    weights, kind = _weights(*_parts(q)), DTYPES[weight.dtype]
-    if place != weight.device:
-        values = dense(weight.detach())
-        call = _c.quantize_from_host(
-            weights=weights,
-            values=values.data_ptr(),
-            values_bytes=values.nbytes,
-            rows=rows,
-            columns=columns,
-            dtype=kind,
-        )
-        launch(codes, call)
-    elif not weight.is_meta:
-        values, pitch = as_rows(weight.detach())
-        call = _c.quantize(weights=weights, values=values.data_ptr(), ldvalues=pitch, dtype=kind)
-        launch(codes, call)
+    if not weight.is_meta:
+        quantize_into(describe_weights(*_parts(q)), codes, weight.detach())
     return q
-
-
-def _empty_values(
-    codes: Tensor, scales: Tensor, format: int, columns: int, group: int, dtype: torch.dtype
-) -> Tensor:
-    check_type("dtype", dtype)
-    check_beside("scales", scales, torch.float32, "codes", codes)
-    return codes.new_empty((codes.shape[0], columns), dtype=dtype)
-
-
-def _dequantize(
-    codes: Tensor, scales: Tensor, format: int, columns: int, group: int, dtype: torch.dtype
-) -> Tensor:
-    out = _empty_values(codes, scales, format, columns, group, dtype)
-    codes, scales = dense(codes), dense(scales)
-    weights = _weights(codes, scales, format, columns, group)
-    launch(out, _c.dequantize(weights=weights, values=out.data_ptr(), dtype=DTYPES[dtype]))
-    return out
-
-
-def _empty_product(
-    a: Tensor,
-    bias: Tensor | None,
-    codes: Tensor,
-    scales: Tensor,
-    format: int,
-    columns: int,
-    group: int,
-    backward: bool,
-) -> Tensor:
-    coded = a.dtype == torch.float8_e4m3fn and format == FORMATS["sign"] and not backward
-    if not coded and a.dtype not in (torch.bfloat16, torch.float16):
-        raise BadInputError(f"x is {a.dtype}, but this quantised GEMM takes bfloat16 or float16")
-    check_beside("codes", codes, codes.dtype, "x", a)
-    check_beside("scales", scales, torch.float32, "x", a)
-    k, n = (codes.shape[0], columns) if backward else (columns, codes.shape[0])
-    check_layer(a, (codes.shape[0], columns), k, n, bias)
-    return a.new_empty((a.shape[0], n), dtype=torch.bfloat16 if coded else a.dtype)
-
-
-def _product(
-    a: Tensor,
-    bias: Tensor | None,
-    codes: Tensor,
-    scales: Tensor,
-    format: int,
-    columns: int,
-    group: int,
-    backward: bool,
-) -> Tensor:
-    out = _empty_product(a, bias, codes, scales, format, columns, group, backward)
-    (a, pitch), codes, scales = as_rows(a), dense(codes), dense(scales)
-    bias = None if bias is None else dense(bias)
-    call = _c.quantized_product(
-        weights=_weights(codes, scales, format, columns, group),
-        out=out.data_ptr(),
-        a=a.data_ptr(),
-        bias=address(bias),
-        m=a.shape[0],
-        lda=pitch,
-        operation=_c.BACKWARD_DX if backward else _c.FORWARD,
-        dtype=DTYPES.get(a.dtype, _c.E4M3),
-        out_dtype=DTYPES[out.dtype],
-    )
-    launch(out, call)
-    return out
-
-
-def _keep_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[2:4])
-    *ctx.form, ctx.is_backward = inputs[4:]
-
-
-def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grad_a = None
-    if ctx.needs_input_grad[0]:
-        grad_a = _product_op(grad, None, *ctx.saved_tensors, *ctx.form, not ctx.is_backward)
-    return grad_a, bias_gradient(grad) if ctx.needs_input_grad[1] else None, *[None] * 6
-
-
-_PARTS = "Tensor codes, Tensor scales, int format, SymInt columns, int group"
-_dequantize_op = torch.library.custom_op(
-    "sgemm_bi::dequantize",
-    _dequantize,
-    mutates_args=(),
-    schema=f"({_PARTS}, ScalarType dtype) -> Tensor",
-)
-_dequantize_op.register_fake(_empty_values)
-_product_op = torch.library.custom_op(
-    "sgemm_bi::quantized_product",
-    _product,
-    mutates_args=(),
-    schema=f"(Tensor a, Tensor? bias, {_PARTS}, bool backward) -> Tensor",
-)
-_product_op.register_fake(_empty_product)
-_product_op.register_autograd(_product_backward, setup_context=_keep_weights)
 
 
 def quantized_linear(x: Tensor, q: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
@@ -267,4 +144,4 @@ def quantized_linear(x: Tensor, q: QuantizedWeight, bias: Tensor | None = None) 
     if x.dtype in DTYPES and not x.is_meta and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     check_layer(x, q.shape, q.in_features, q.shape[0], bias)
-    return shaped_like(_product_op(as_matrix(x), bias, *_parts(q), False), x)
+    return shaped_like(quantized_product(as_matrix(x), bias, *_parts(q), False), x)

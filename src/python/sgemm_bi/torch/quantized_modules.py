@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sgemm_bi.torch._core.launch import DTYPES, BadInputError, check_floating
+from sgemm_bi.torch._core.checks import DTYPES, BadInputError, check_floating
 from sgemm_bi.torch._weight_view import WeightView
 from sgemm_bi.torch.linear import KeepsTypes, Linear, copied, deterministic_linear
 from sgemm_bi.torch.quantized import (

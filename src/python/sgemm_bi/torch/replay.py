@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from sgemm_bi import _c, _native
-from sgemm_bi.torch._core.launch import BadInputError, engine_for
+from sgemm_bi.torch._core.checks import BadInputError
+from sgemm_bi.torch._core.launch import engine_for
 from sgemm_bi.torch.mode import current_settings
 
 

@@ -3,25 +3,14 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from sgemm_bi import _c
 from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.custom_ops import quick_op
-from sgemm_bi.torch._core.launch import (
-    DTYPES,
-    BadInputError,
-    aligned,
-    check_beside,
-    check_floating,
-    dense,
-    launch,
-    single,
-)
-from sgemm_bi.torch._ops.dense import as_rows
+from sgemm_bi.torch._core.checks import BadInputError, check_beside, check_floating
+from sgemm_bi.torch._ops.tokens import draw_tokens, score_tokens
 
 
 def _check_logits(logits: Tensor) -> None:
@@ -31,84 +20,6 @@ def _check_logits(logits: Tensor) -> None:
             f"logits is {list(logits.shape)}, but needs a last dimension "
             f"of 1 to {_c.MAX_VOCABULARY}"
         )
-
-
-def _as_batches(logits: Tensor) -> Tensor:
-    """[batch, rows, vocabulary]. A slice of each sequence is not copied."""
-    logits = aligned(
-        logits.flatten(0, -3) if logits.dim() > 2 else logits[(None,) * (3 - logits.dim())]
-    )
-    across, down, step = logits.stride()
-    return logits if across and down >= logits.shape[2] and step == 1 else logits.contiguous()
-
-
-def _launch(
-    call: Any, logits: Tensor, tokens: Tensor, temperature: float, **arrays: Tensor
-) -> None:
-    if not tokens.numel():
-        return
-    logits, tokens = _as_batches(logits), dense(tokens)
-    batch, rows, vocabulary = logits.shape
-    descriptor = call(
-        logits=logits.data_ptr(),
-        tokens=tokens.data_ptr(),
-        batch=batch,
-        rows=rows,
-        vocabulary=vocabulary,
-        batch_stride=logits.stride(0),
-        row_stride=logits.stride(1) if rows > 1 else 0,
-        dtype=DTYPES[logits.dtype],
-        temperature=single(temperature),
-        **{name: each.data_ptr() for name, each in arrays.items()},
-    )
-    launch(logits, descriptor)
-
-
-def _empty_scores(logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    out = logits.new_empty(tokens.shape, dtype=torch.float32)
-    return out, out.new_empty((*tokens.shape, 2))
-
-
-def _score(logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    out, statistics = _empty_scores(logits, tokens, temperature)
-    _launch(_c.log_probs, logits, tokens, temperature, out=out, statistics=statistics)
-    return out, statistics
-
-
-def _empty_gradient(
-    grad: Tensor, logits: Tensor, tokens: Tensor, statistics: Tensor, temperature: float
-) -> Tensor:
-    return logits.new_empty(logits.shape)
-
-
-def _gradient(
-    grad: Tensor, logits: Tensor, tokens: Tensor, statistics: Tensor, temperature: float
-) -> Tensor:
-    out = logits.new_empty(logits.shape)
-    _launch(
-        _c.log_probs_backward,
-        logits,
-        tokens,
-        temperature,
-        grad=dense(grad),
-        statistics=dense(statistics),
-        dlogits=out,
-    )
-    return out
-
-
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.temperature = inputs[2]
-    ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(*inputs[:2], output[1])
-
-
-def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
-    return _gradient_op(grad, *ctx.saved_tensors, ctx.temperature), None, None
-
-
-_score_op = quick_op("log_probs", _score, _empty_scores, _keep, _backward)
-_gradient_op = quick_op("log_probs_backward", _gradient, _empty_gradient)
 
 
 def token_log_probs(logits: Tensor, tokens: Tensor, temperature: float = 1.0) -> Tensor:
@@ -124,39 +35,8 @@ def token_log_probs(logits: Tensor, tokens: Tensor, temperature: float = 1.0) ->
     if not 0 < temperature < math.inf:
         raise BadInputError(f"temperature is {temperature}, not a finite number above 0")
     private.require((tokens < logits.shape[-1]).all(), "a token lies beyond the vocabulary")
-    scores: Tensor = _score_op(logits, tokens, float(temperature))[0]
+    scores: Tensor = score_tokens(logits, tokens, float(temperature))[0]
     return scores
-
-
-def _empty_tokens(
-    logits: Tensor, seeds: Tensor, positions: Tensor, temperature: float, top_k: int, top_p: float
-) -> Tensor:
-    return seeds.new_empty(seeds.shape)
-
-
-def _sample(
-    logits: Tensor, seeds: Tensor, positions: Tensor, temperature: float, top_k: int, top_p: float
-) -> Tensor:
-    (logits, pitch), seeds, positions = as_rows(logits), dense(seeds), dense(positions)
-    tokens = seeds.new_empty(seeds.shape)
-    call = _c.sample(
-        tokens=tokens.data_ptr(),
-        logits=logits.data_ptr(),
-        seeds=seeds.data_ptr(),
-        positions=positions.data_ptr(),
-        rows=len(logits),
-        vocabulary=logits.shape[1],
-        row_stride=pitch,
-        top_k=top_k,
-        dtype=DTYPES[logits.dtype],
-        temperature=single(temperature),
-        top_p=max(top_p, 2.0**-126),  # 0 would keep all
-    )
-    launch(tokens, call)
-    return tokens
-
-
-_sample_op = quick_op("sample", _sample, _empty_tokens)
 
 
 def _check_options(temperature: float, top_k: int, top_p: float) -> None:
@@ -192,7 +72,7 @@ def sample(
                 "not [batch, vocabulary] and [batch]"
             )
     options = float(temperature), min(top_k, _c.MAX_VOCABULARY), float(top_p)
-    tokens: Tensor = _sample_op(logits.detach(), seeds, positions, *options)
+    tokens: Tensor = draw_tokens(logits.detach(), seeds, positions, *options)
     private.require((tokens >= 0).all(), "a row of logits has a NaN, or no finite largest value")
     return tokens
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sgemm_bi.torch._core.launch import DTYPES, BadInputError, needs_gradient
+from sgemm_bi.torch._core.checks import DTYPES, BadInputError, needs_gradient
 from sgemm_bi.torch._core.reports import LENGTH
 from sgemm_bi.torch._ops.attention import Inputs, Options, attend
 from sgemm_bi.transformers.limits import report_limit, require_mode

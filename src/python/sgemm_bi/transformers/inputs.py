@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.reports import PADDING
-from sgemm_bi.transformers import alibi
+from sgemm_bi.transformers import _private, alibi
 from sgemm_bi.transformers.limits import report_limit, require_mode
 from sgemm_bi.transformers.masks import LazyMask
 from sgemm_bi.transformers.patching import add_pre_hook, code_of, parameters_of, uncompiled
@@ -113,14 +112,14 @@ def _has_padding(real: Tensor) -> Tensor:
 
 
 def _has_own_window(model: PreTrainedModel) -> bool:
-    return private.attention_of(model) == BY_HAND and any(
+    return _private.attention_of(model) == BY_HAND and any(
         "window" in each for each in vars(model.config)
     )
 
 
 def _limits_of(model: PreTrainedModel, names: list[str]) -> Iterator[Limit]:
     kind, modules = type(model).__name__, list(model.modules())
-    implementation = private.attention_of(model)
+    implementation = _private.attention_of(model)
     if any(
         _mixes_tokens(each, "input_ids" in names and "pixel_values" not in names)
         for each in modules

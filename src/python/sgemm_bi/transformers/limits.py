@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from sgemm_bi.torch._aten.overrides import Settings
-from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.reports import LENGTH, RECURRENCE, NotCovered, report
+from sgemm_bi.torch._core.settings import Settings
 from sgemm_bi.torch.mode import current_settings
+from sgemm_bi.transformers import _private
 from sgemm_bi.transformers.patching import add_pre_hook, globals_of, uncompiled
 
 
@@ -55,7 +55,7 @@ def _limits_of(module: nn.Module) -> Iterator[tuple[str, str]]:
     convolves = any(
         isinstance(each, nn.Conv1d) and each.kernel_size[0] > 1 for each in module.children()
     )
-    if getattr(module, private.IS_STATEFUL, False) or (
+    if getattr(module, _private.IS_STATEFUL, False) or (
         convolves and getattr(module, "layer_idx", None) is not None
     ):
         yield RECURRENCE, "keeps a state, which padding and decoding change"

@@ -10,9 +10,10 @@ from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.launch import DTYPES
+from sgemm_bi.torch._core.checks import DTYPES
 from sgemm_bi.torch._core.sharded import is_sharded
 from sgemm_bi.torch.tokens import token_log_probs
+from sgemm_bi.transformers import _private
 
 
 def causal_lm_loss(
@@ -40,5 +41,5 @@ def causal_lm_loss(
 
 def fuse(model: PreTrainedModel) -> None:
     stock = LOSS_MAPPING.get(getattr(model, "loss_type", None) or "", ForCausalLMLoss)
-    if vars(model).get(private.OWN_LOSS, stock) is ForCausalLMLoss:
+    if vars(model).get(_private.OWN_LOSS, stock) is ForCausalLMLoss:
         model.loss_function = causal_lm_loss

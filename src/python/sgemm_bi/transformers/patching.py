@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from sgemm_bi.torch._core import private
+from sgemm_bi.transformers import _private
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -27,8 +28,8 @@ class Method(partial):  # type: ignore[type-arg]
 
 def _slot(module: nn.Module, name: str) -> str:
     return (
-        private.WRAPPED_FORWARD
-        if name == "forward" and private.WRAPPED_FORWARD in vars(module)
+        _private.WRAPPED_FORWARD
+        if name == "forward" and _private.WRAPPED_FORWARD in vars(module)
         else name
     )
 

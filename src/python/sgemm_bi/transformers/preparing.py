@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import nn
 from transformers import PreTrainedModel
 
-from sgemm_bi.torch._core.launch import BadInputError
+from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.transformers import fusion, inputs, limits, loss, routing
 from sgemm_bi.transformers.decoding import generation
 

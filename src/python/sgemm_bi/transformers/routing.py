@@ -9,8 +9,7 @@ from typing import Any
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from sgemm_bi.torch._core import private
-from sgemm_bi.transformers import alibi
+from sgemm_bi.transformers import _private, alibi
 from sgemm_bi.transformers.attention import attention
 from sgemm_bi.transformers.limits import makes_masks
 from sgemm_bi.transformers.masks import lazy_mask
@@ -31,7 +30,7 @@ def _implementation_for(model: PreTrainedModel) -> str | None:
     if alibi.route(model):
         return KERNELS
     texts = {each for each in _constants(model) if isinstance(each, str)}
-    calls_function, takes_sdpa, takes_others = private.attention_support(model)
+    calls_function, takes_sdpa, takes_others = _private.attention_support(model)
     if calls_function and "sdpa" in texts:  # it would drop what other functions cannot take
         return None
     if calls_function and takes_sdpa:
@@ -43,7 +42,7 @@ def _implementation_for(model: PreTrainedModel) -> str | None:
 
 def route(model: PreTrainedModel) -> None:
     if name := _implementation_for(model):
-        private.set_attention(model, name)
+        _private.set_attention(model, name)
 
 
 def _models_own(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -13,10 +13,11 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend
 
 from sgemm_bi import _c
-from sgemm_bi.torch._aten.overrides import Override, Settings, require_ordinary
+from sgemm_bi.torch._aten.overrides import Override, require_ordinary
 from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.launch import BadInputError
+from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch._core.reports import NotCovered
+from sgemm_bi.torch._core.settings import Settings
 from sgemm_bi.torch._core.sharded import is_sharded, on_shards, sharded_dims
 from sgemm_bi.torch._ops.attention import Inputs, Options, attend, check_mask
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgemm_bi.torch._aten.overrides import Override, Settings, find_operator
-from sgemm_bi.torch._core import private
-from sgemm_bi.torch._dispatch.interception import AUTOCAST, below_autocast
+from sgemm_bi.torch._aten.overrides import AUTOCAST, Override, below_autocast, find_operator
+from sgemm_bi.torch._core import private, private_dispatcher
+from sgemm_bi.torch._core.settings import Settings
 
 # Of the operators that only CUDA's autocast knows. All others run in float32.
 _NARROWED = re.compile(r"addmv|addr|mv|chain_matmul|linalg_multi_dot|einsum|_?convolution|\w+_cell")
@@ -33,7 +33,7 @@ def _run_in(dtype: torch.dtype, operator: Any, args: Any, kwargs: Any) -> Any:
     args, kwargs = private.tree_map_only(
         Tensor, lambda each: each.to(dtype) if _is_eligible(each) else each, (args, kwargs)
     )
-    with private.without_cpu_autocast():
+    with private_dispatcher.without_cpu_autocast():
         return operator(*args, **kwargs)
 
 
@@ -55,7 +55,7 @@ def _widest(operator: Any, settings: Settings, *args: Any, **kwargs: Any) -> Any
 def _told_float32(operator: Any, settings: Settings, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if _is_eligible(x) and not any(isinstance(each, torch.dtype) for each in args):
         kwargs["dtype"] = kwargs.get("dtype") or torch.float32
-    with private.without_cpu_autocast():
+    with private_dispatcher.without_cpu_autocast():
         return operator(x, *args, **kwargs)
 
 
@@ -65,8 +65,10 @@ def _untouched(operator: Any, settings: Settings, keys: Any, *args: Any, **kwarg
 
 def overrides() -> Iterator[Override]:
     policies = (_NARROWED, _narrowed), (_WIDEST, _widest), (_TOLD_FLOAT32, _told_float32)
-    for name in private.operator_names():
-        on_cpu, on_cuda = (private.has_own_kernel(name, key) for key in (AUTOCAST, "AutocastCUDA"))
+    for name in private_dispatcher.operator_names():
+        on_cpu, on_cuda = (
+            private_dispatcher.has_own_kernel(name, key) for key in (AUTOCAST, "AutocastCUDA")
+        )
         if on_cpu == on_cuda or not name.startswith("aten::"):
             continue
         packet, operator = name.removeprefix("aten::").partition(".")[0], find_operator(name)

@@ -12,9 +12,10 @@ from typing import Any
 from torch import Tensor
 
 from sgemm_bi.torch._aten.forms import DEVICES
-from sgemm_bi.torch._aten.overrides import Override, Settings, find_operator
-from sgemm_bi.torch._core import private
+from sgemm_bi.torch._aten.overrides import Override, find_operator
+from sgemm_bi.torch._core import private, private_dispatcher
 from sgemm_bi.torch._core.reports import NotCovered
+from sgemm_bi.torch._core.settings import Settings
 
 _REASON = "its bits may differ between devices"
 
@@ -44,18 +45,18 @@ def _report_floats(settings: Settings, *args: Any, **kwargs: Any) -> None:
 
 
 def _one_by_one(operator: Any, settings: Settings, *args: Any, **kwargs: Any) -> Any:
-    return private.run_shared_kernel(operator, *args, **kwargs)
+    return private_dispatcher.run_shared_kernel(operator, *args, **kwargs)
 
 
 def _own_keys(name: str) -> tuple[str, ...]:
-    return tuple(key for key in DEVICES if private.has_own_kernel(name, key))
+    return tuple(key for key in DEVICES if private_dispatcher.has_own_kernel(name, key))
 
 
 def overrides(covered: Iterable[Override]) -> Iterator[Override]:
     taken = {each.qualified_name for each in covered if "CPU" in each.keys or "CUDA" in each.keys}
     kinds, names = (
         table(),
-        [name for name in private.operator_names() if name.startswith("aten::")],
+        [name for name in private_dispatcher.operator_names() if name.startswith("aten::")],
     )
     # An overload with one kernel for all devices calls the overloads that have their own.
     composed = (
@@ -68,8 +69,8 @@ def overrides(covered: Iterable[Override]) -> Iterator[Override]:
         ]
         if name in taken or (base in kinds["exact"] and not exact_for_integers):
             continue
-        if private.is_shared(name):
-            if name.startswith(private.FOREACH):
+        if private_dispatcher.is_shared(name):
+            if name.startswith(private_dispatcher.FOREACH):
                 yield Override(
                     name, partial(_one_by_one, find_operator(name)), keys=keys, traced=False
                 )
@@ -83,7 +84,7 @@ def overrides(covered: Iterable[Override]) -> Iterator[Override]:
 
 def of_other_libraries() -> Iterator[Override]:
     unwatched = table()["unwatched"]
-    for name in private.operator_names():
+    for name in private_dispatcher.operator_names():
         if not name.startswith("aten::") and unwatched.isdisjoint((name, name.partition("::")[0])):
-            keys = DEVICES if private.is_shared(name) else _own_keys(name)
+            keys = DEVICES if private_dispatcher.is_shared(name) else _own_keys(name)
             yield Override(name, _report_floats, keys=keys, traced=False)

@@ -1,181 +1,17 @@
-"""Convolutions, as GEMMs on a bounded number of windows at a time."""
+"""The mode's overrides of PyTorch's convolutions."""
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from sgemm_bi import _c
-from sgemm_bi.torch._aten.overrides import Override, Settings, require_covered_type
+from sgemm_bi.torch._aten.overrides import Override, require_covered_type
 from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.launch import DTYPES, BadInputError, address, check_beside, dense, launch
-from sgemm_bi.torch._ops.dense import product_into
-
-Sizes = Sequence[int]
-
-# Elements of the windows that are held at a time. The weight's gradient adds up such pieces, so
-# this is part of its order.
-_WORKSPACE = 1 << 26
-
-
-@dataclass(frozen=True)
-class _Convolution:
-    """From images [n, channels, ...] to maps [n, filters, ...]. A transposed one goes back."""
-
-    weight: Tensor
-    stride: Sizes
-    padding: Sizes
-    dilation: Sizes
-    groups: int
-    tensor_cores: bool
-
-    def spans(self) -> list[int]:
-        return [(k - 1) * d + 1 for k, d in zip(self.weight.shape[2:], self.dilation, strict=True)]
-
-    def _windows(self, padded: Tensor, maps: Tensor) -> Tensor:
-        """A view [groups, channels, taps..., n, positions...]."""
-        rank = padded.ndim - 2
-        for dim, (span, step) in enumerate(zip(self.spans(), self.stride, strict=True), 2):
-            padded = padded.unfold(dim, span, step).narrow(dim, 0, maps.shape[dim])
-        steps: tuple[Any, ...] = ..., *(slice(None, None, each) for each in self.dilation)
-        order = 1, *range(2 + rank, 2 + 2 * rank), 0, *range(2, 2 + rank)
-        return torch.unflatten(padded[steps].permute(order), 0, (self.groups, -1))
-
-    def _padded(self, images: Tensor) -> Tensor:
-        sides = [each for each in reversed(self.padding) for _ in range(2)]
-        return functional.pad(images, sides) if any(sides) else images
-
-    def _by_group(self, maps: Tensor) -> Tensor:
-        """A view [groups, filters, n, positions...]."""
-        return torch.unflatten(maps.transpose(0, 1), 0, (self.groups, -1))
-
-    def _pieces(self, maps: Tensor) -> list[tuple[Any, ...]]:
-        """Indices of whole images, or else of some rows of one."""
-        n, _, height, *rest = maps.shape
-        row = math.prod(rest) * max(self.weight[0].numel() * self.groups, len(self.weight))
-        rows, whole = max(_WORKSPACE // row, 1), [slice(None)] * len(rest)
-        images = max(rows // height, 1)
-        return [
-            (..., slice(i, i + images), slice(j, j + rows), *whole)
-            for i in range(0, n, images)
-            for j in range(0, height, rows)
-        ]
-
-    def _filters(self) -> Tensor:
-        return self.weight.reshape(self.groups, len(self.weight) // self.groups, -1)
-
-    def _direct(
-        self, result: int, images: Tensor, maps: Tensor, weight: Tensor, bias: Tensor | None = None
-    ) -> Tensor:
-        """For one channel in each group, which would leave a GEMM nearly empty."""
-        out, fill = (maps, images, weight)[result], 5 - images.ndim
-        arrays = [
-            dense(each)
-            if each is not out
-            else each
-            if each.is_contiguous()
-            else each.new_empty(each.shape)
-            for each in (maps, images, weight)
-        ]
-        bias = None if bias is None else dense(bias)
-        call = _c.convolution(
-            maps=arrays[0].data_ptr(),
-            images=arrays[1].data_ptr(),
-            weight=arrays[2].data_ptr(),
-            bias=address(bias),
-            batch=len(images),
-            groups=self.groups,
-            channels=1,
-            filters=len(weight) // self.groups,
-            image_sizes=(*[1] * fill, *images.shape[2:]),
-            map_sizes=(*[1] * fill, *maps.shape[2:]),
-            taps=(*[1] * fill, *weight.shape[2:]),
-            stride=(*[1] * fill, *self.stride),
-            padding=(*[0] * fill, *self.padding),
-            dilation=(*[1] * fill, *self.dilation),
-            result=result,
-            dtype=DTYPES[out.dtype],
-        )
-        launch(out, call)
-        return out.copy_(arrays[result])
-
-    def _is_depthwise(self) -> bool:
-        return self.groups > 1 and self.weight.shape[1] == 1 and self.weight.ndim <= 5
-
-    def forward(self, images: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
-        """Each element is one chain over its group's channels and taps."""
-        if self._is_depthwise():
-            return self._direct(_c.CONVOLUTION_MAPS, images, out, self.weight, bias)
-        windows, maps, filters = (
-            self._windows(self._padded(images), out),
-            self._by_group(out),
-            self._filters(),
-        )
-        addend = None if bias is None else bias.reshape(self.groups, -1, 1)
-        for piece in self._pieces(out):
-            columns = windows[piece].reshape(self.groups, filters.shape[2], -1)
-            result = out.new_empty(*filters.shape[:2], columns.shape[2])
-            product_into(result, filters, columns, addend, tensor_cores=self.tensor_cores)
-            maps[piece].copy_(result.view(maps[piece].shape))
-        return out
-
-    def transposed(self, maps: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
-        """Each tap's term is one chain over the group's filters, and the taps are added in turn."""
-        if self._is_depthwise():
-            return self._direct(_c.CONVOLUTION_IMAGES, out, maps, self.weight, bias)
-        sizes = zip(out.shape[2:], self.padding, strict=True)
-        padded = out.new_zeros(
-            *out.shape[:2], *(size + 2 * side for size, side in sizes), dtype=torch.float32
-        )
-        windows, grouped, filters = (
-            self._windows(padded, maps),
-            self._by_group(maps),
-            self._filters().mT,
-        )
-        # Taps that cannot meet go together.
-        apart = [span <= step for span, step in zip(self.spans(), self.stride, strict=True)]
-        ranges = [
-            [slice(None)] if each else range(k)
-            for each, k in zip(apart, self.weight.shape[2:], strict=True)
-        ]
-        for piece in reversed(self._pieces(maps)):  # later rows reach a pixel by earlier taps
-            rows, target = grouped[piece].flatten(2), windows[piece]
-            terms = padded.new_empty(*filters.shape[:2], rows.shape[2])
-            terms = product_into(terms, filters, rows, tensor_cores=self.tensor_cores).view(
-                target.shape
-            )
-            for tap in itertools.product([slice(None)], [slice(None)], *ranges):
-                target[tap].add_(terms[tap])
-        for dim, side in enumerate(self.padding, 2):
-            padded = padded.narrow(dim, side, out.shape[dim])
-        return out.copy_(padded if bias is None else padded + bias.view(-1, *[1] * (out.ndim - 2)))
-
-    def weight_gradient(self, images: Tensor, maps: Tensor) -> Tensor:
-        """A linear layer's weight gradient, whose rows are the windows."""
-        if self._is_depthwise():
-            return self._direct(
-                _c.CONVOLUTION_WEIGHT, images, maps, maps.new_empty(self.weight.shape)
-            )
-        windows, grouped = self._windows(self._padded(images), maps), self._by_group(maps)
-        total = torch.zeros(self._filters().shape, dtype=torch.float32, device=maps.device)
-        for piece in self._pieces(maps):
-            columns = windows[piece].reshape(self.groups, total.shape[2], -1)
-            product_into(
-                total,
-                grouped[piece].flatten(2),
-                columns.mT,
-                total,
-                tensor_cores=self.tensor_cores,
-                segment=_c.GRADIENT_SEGMENT,
-            )
-        return total.view(self.weight.shape)
+from sgemm_bi.torch._core.checks import BadInputError, check_beside
+from sgemm_bi.torch._core.settings import Settings
+from sgemm_bi.torch._ops.convolution import Convolution, Sizes
 
 
 def _for_each_dim(name: str, values: Sizes, rank: int, least: int) -> list[int]:
@@ -192,7 +28,7 @@ def _describe(
     padding: Sizes,
     dilation: Sizes,
     groups: int,
-) -> _Convolution:
+) -> Convolution:
     require_covered_type(x.dtype)
     check_beside("the weight", weight, x.dtype, "the input", x)
     if x.ndim != weight.ndim or x.ndim < 3 or groups < 1 or len(weight) % groups:
@@ -200,7 +36,7 @@ def _describe(
             f"the input is {list(x.shape)}, but the weight {list(weight.shape)} in {groups} groups"
         )
     rank = x.ndim - 2
-    return _Convolution(
+    return Convolution(
         weight,
         _for_each_dim("stride", stride, rank, 1),
         _for_each_dim("padding", padding, rank, 0),

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from sgemm_bi import _c
 from sgemm_bi.torch._aten.forms import Function, each_overload, every_form
-from sgemm_bi.torch._aten.overrides import Override, fit_out, require_covered_type
+from sgemm_bi.torch._aten.overrides import Override, require_covered_type
 from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.launch import DTYPES, BadInputError
+from sgemm_bi.torch._core.checks import DTYPES, BadInputError, fit_out
 from sgemm_bi.torch._core.reports import NotCovered
 from sgemm_bi.torch._ops.elementwise import Formula, Operand
 

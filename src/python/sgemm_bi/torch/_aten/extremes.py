@@ -12,10 +12,11 @@ from torch import Tensor
 
 from sgemm_bi import _c
 from sgemm_bi.torch._aten.forms import Function, every_form, with_own_kernels
-from sgemm_bi.torch._aten.overrides import Override, Settings, find_operator
+from sgemm_bi.torch._aten.overrides import Override, find_operator
 from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.launch import DTYPES
+from sgemm_bi.torch._core.checks import DTYPES
 from sgemm_bi.torch._core.reports import NotCovered, inside_report, is_inside_report
+from sgemm_bi.torch._core.settings import Settings
 from sgemm_bi.torch._ops.elementwise import Formula, Operand
 
 

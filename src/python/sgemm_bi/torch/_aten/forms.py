@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgemm_bi.torch._aten.overrides import Override, Settings, find_operator, fit_out
-from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.launch import BadInputError
+from sgemm_bi.torch._aten.overrides import Override, find_operator
+from sgemm_bi.torch._core import private_dispatcher
+from sgemm_bi.torch._core.checks import BadInputError, fit_out
+from sgemm_bi.torch._core.settings import Settings
 from sgemm_bi.torch._ops.elementwise import Formula, evaluate
 
 # It takes the operator's arguments, and gives a tensor, several, or a Formula.
@@ -64,8 +65,8 @@ def _into(function: Function, names: list[str], takes_its_type: bool) -> Functio
 
 def with_own_kernels(packet: str) -> Iterator[str]:
     """The other overloads call these."""
-    for name in private.overloads_of(packet):
-        if any(private.has_own_kernel(name, key) for key in DEVICES):
+    for name in private_dispatcher.overloads_of(packet):
+        if any(private_dispatcher.has_own_kernel(name, key) for key in DEVICES):
             yield name
 
 
@@ -83,7 +84,7 @@ def every_form(
     kept: bool = False,
 ) -> Iterator[Override]:
     for name in with_own_kernels(packet):
-        outs = private.out_arguments(find_operator(name))
+        outs = private_dispatcher.out_arguments(find_operator(name))
         run = _into(function, outs, takes_out_type) if outs else _functional(function)
         yield Override(name, run, keys=keys, traced=False, kept=kept and not outs)
     for name in with_own_kernels(f"{packet}_"):

@@ -12,7 +12,7 @@ from sgemm_bi.torch._aten.elementwise import in_float32
 from sgemm_bi.torch._aten.forms import every_form
 from sgemm_bi.torch._aten.overrides import Override, require_covered_type
 from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.launch import BadInputError
+from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch._ops.elementwise import Formula, evaluate
 
 _NONE, _MEAN = 0, 1  # reductions

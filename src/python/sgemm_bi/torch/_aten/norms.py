@@ -9,15 +9,11 @@ import torch
 from torch import Tensor
 
 from sgemm_bi.torch._aten.forms import every_form
-from sgemm_bi.torch._aten.overrides import (
-    Override,
-    Settings,
-    require_covered_type,
-    require_ordinary,
-)
+from sgemm_bi.torch._aten.overrides import Override, require_covered_type, require_ordinary
 from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.launch import DTYPES, BadInputError, check_beside
+from sgemm_bi.torch._core.checks import DTYPES, BadInputError, check_beside
 from sgemm_bi.torch._core.reports import NotCovered, is_inside_report
+from sgemm_bi.torch._core.settings import Settings
 from sgemm_bi.torch._core.sharded import is_sharded, on_shards
 from sgemm_bi.torch._ops.rows import norm, norm_gradients, norm_op
 

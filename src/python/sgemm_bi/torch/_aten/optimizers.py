@@ -8,12 +8,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from sgemm_bi import _c
 from sgemm_bi.torch._aten.forms import each_overload
 from sgemm_bi.torch._aten.overrides import Override, require_covered_type
-from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.launch import DTYPES, BadInputError, check_beside, dense, launch
+from sgemm_bi.torch._core import private_dispatcher
+from sgemm_bi.torch._core.checks import BadInputError, check_beside
 from sgemm_bi.torch._core.reports import NotCovered
+from sgemm_bi.torch._ops.adam import adam_step
 
 Tensors = Sequence[Tensor]
 
@@ -49,23 +49,17 @@ def _adam(
         return
     lr, counts = float(lr), torch.stack(list(steps)).flatten().tolist()
     states = [parameters, means, squares, *([peaks] if amsgrad else [])]
-    for grad, *kept in zip(grads, *states, strict=True):
-        for each in kept:
+    for grad, *state in zip(grads, *states, strict=True):
+        for each in state:
             check_beside("a parameter or its state", each, grad.dtype, "the gradient", grad)
             if each.shape != grad.shape:
                 raise BadInputError(f"a gradient is {list(grad.shape)}, not {list(each.shape)}")
-    for step, grad, *kept in zip(counts, grads, *states, strict=True):
+    for step, grad, *state in zip(counts, grads, *states, strict=True):
         if grad_scale is not None:
             grad.div_(grad_scale)
-        flat = [dense(each) for each in (grad, *kept)]
-        call = _c.adam(
-            grad=flat[0].data_ptr(),
-            parameter=flat[1].data_ptr(),
-            mean=flat[2].data_ptr(),
-            square=flat[3].data_ptr(),
-            peak=flat[4].data_ptr() if amsgrad else 0,
-            count=grad.numel(),
-            dtype=DTYPES[grad.dtype],
+        adam_step(
+            grad,
+            *state,
             grad_factor=-1 if maximize else 1,
             weight_decay=0 if decoupled else weight_decay,
             shrink=1 - lr * weight_decay if decoupled else 1,
@@ -76,10 +70,6 @@ def _adam(
             epsilon=eps,
             step_size=lr / (1 - beta1**step),
         )
-        launch(grad, call)
-        for tensor, copy in zip(kept, flat[1:], strict=True):
-            if tensor is not copy:
-                tensor.copy_(copy)
 
 
 def _sgd(
@@ -120,6 +110,6 @@ def _sgd(
 
 
 def overrides() -> Iterator[Override]:
-    yield from each_overload(private.FUSED_ADAM, partial(_adam, False))
-    yield from each_overload(private.FUSED_ADAMW, partial(_adam, True))
-    yield from each_overload(private.FUSED_SGD, _sgd)
+    yield from each_overload(private_dispatcher.FUSED_ADAM, partial(_adam, False))
+    yield from each_overload(private_dispatcher.FUSED_ADAMW, partial(_adam, True))
+    yield from each_overload(private_dispatcher.FUSED_SGD, _sgd)

@@ -1,4 +1,4 @@
-"""What stands in the place of a kernel of PyTorch's, in eager code and in compiled graphs."""
+"""What the mode runs in the place of a kernel of PyTorch's, and how it declines a call."""
 
 from __future__ import annotations
 
@@ -9,25 +9,17 @@ from typing import Any
 
 import torch
 
-from sgemm_bi import _native
-from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.launch import DTYPES, has_tangent
+from sgemm_bi.torch._core import private, private_dispatcher
+from sgemm_bi.torch._core.checks import DTYPES, has_tangent
 from sgemm_bi.torch._core.reports import (
     NotCovered,
-    UncoveredError,
-    inside_report,
-    is_inside_report,
-    report,
 )
-from sgemm_bi.torch._dispatch.interception import COMPOSITE, Registration
+
+COMPOSITE, AUTOCAST = "CompositeImplicitAutograd", "AutocastCPU"  # dispatch keys
 
 
-@dataclass(frozen=True)
-class Settings:
-    strict: bool
-    tensor_cores: bool
-    allow: tuple[str, ...] = ()  # whole names of operators, with or without an overload
-    tracing: bool = False  # only custom ops will do, as when the tensors have no memory
+def below_autocast(operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return operator.redispatch(keys & private_dispatcher.keys_after(AUTOCAST), *args, **kwargs)
 
 
 def find_operator(qualified_name: str) -> Any:
@@ -65,7 +57,7 @@ class Override:
 
     def is_traced(self) -> bool:
         on_tensors = self.traced and not self.composite and "CUDA" in self.keys
-        return on_tensors and not private.is_mutable(self.operator)
+        return on_tensors and not private_dispatcher.is_mutable(self.operator)
 
 
 def require_covered_type(dtype: torch.dtype) -> None:
@@ -93,85 +85,3 @@ def require_ordinary(first: torch.Tensor, *rest: torch.Tensor | None) -> None:
     require_covered_type(first.dtype)
     if private.in_func_transform() or has_tangent(first, *rest):
         raise NotCovered("a torch.func transform or a forward-mode derivative")
-
-
-def fit_out(out: torch.Tensor, shape: tuple[int, ...]) -> None:
-    if out.shape != shape:
-        private.resize_out(out, shape)
-
-
-def _declined(override: Override, settings: Settings, why: NotCovered) -> None:
-    if why.args and not is_inside_report():
-        name = override.qualified_name
-        allowed = name in settings.allow or name.partition(".")[0] in settings.allow
-        report(name, why, settings.strict and not allowed)
-
-
-def make_kernel(override: Override, registration: Registration) -> Callable[..., Any]:
-    stock = registration.stock
-    # PyTorch's own checks the arguments of these, and may accept more.
-    doubts = (ValueError, OverflowError) if registration.key == COMPOSITE else ()
-
-    def keep(args: Any, kwargs: Any, stock_function: int) -> None:
-        if complex not in map(type, (*args, *kwargs.values())):  # which lives on the heap
-            _native.keep_call(registration.plain_arguments, stock_function)
-
-    def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-        settings = registration.settings
-        if settings is None:
-            registration.step_aside()
-            return stock(keys, *args, **kwargs)
-        try:
-            if override.with_keys:
-                return override.run(settings, keys, *args, **kwargs)
-            result = override.run(settings, *args, **kwargs)
-            if override.kept:
-                keep(args, kwargs, 0)
-            return result
-        except NotCovered as why:
-            declined = why.with_traceback(None)
-        except doubts as error:
-            try:
-                with inside_report():
-                    result = stock(keys, *args, **kwargs)
-            except UncoveredError:
-                raise
-            except RuntimeError as refusal:
-                raise error if isinstance(error, RuntimeError) else refusal from None
-            reason = "a number beyond float32" if isinstance(error, OverflowError) else str(error)
-            _declined(override, settings, NotCovered(reason))
-            return result
-        if not declined.args:
-            result = stock(keys, *args, **kwargs)
-            if override.kept and registration.table.stock_function:
-                keep(args, kwargs, registration.table.stock_function)
-            return result
-        _declined(override, settings, declined)
-        with inside_report():
-            return stock(keys, *args, **kwargs)
-
-    # Eager stretches of a compiled function get here with Dynamo still watching for frames.
-    private.hide_from_dynamo(kernel.__code__)
-    return kernel
-
-
-def make_tracing_rule(override: Override, settings: Settings) -> Callable[..., Any]:
-    """Records a custom op where the graph would have one that Inductor may split, pad or fuse."""
-    plain = private.traced_tensor_types()
-
-    def rule(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        tensors = [item for item in (*args, *kwargs.values()) if isinstance(item, torch.Tensor)]
-        if all(
-            type(tensor) in plain
-            and tensor.layout == torch.strided
-            and tensor.device.type in ("cpu", "cuda")
-            for tensor in tensors
-        ):
-            try:
-                with mode:
-                    return override.run(settings, *args, **kwargs)
-            except NotCovered as why:
-                _declined(override, settings, why)
-        return mode.__torch_dispatch__(operator, types, args, kwargs)
-
-    return rule

@@ -11,25 +11,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sgemm_bi.torch._aten.overrides import (
-    Override,
-    Settings,
-    fit_out,
-    is_ordinary,
-    require_covered_type,
-)
-from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.launch import (
-    DTYPES,
-    LARGEST_SINGLE,
-    BadInputError,
-    check_beside,
-    is_aligned,
-)
+from sgemm_bi.torch._aten.overrides import Override, is_ordinary, require_covered_type
+from sgemm_bi.torch._core import private, private_dispatcher
+from sgemm_bi.torch._core.checks import DTYPES, BadInputError, check_beside, fit_out
+from sgemm_bi.torch._core.launch import LARGEST_SINGLE, is_aligned
 from sgemm_bi.torch._core.reports import NotCovered
-from sgemm_bi.torch._ops.dense import check_product, product, product_into, quick_product
+from sgemm_bi.torch._core.settings import Settings
+from sgemm_bi.torch._ops.dense import (
+    as_matrix,
+    check_product,
+    product,
+    product_into,
+    quick_product,
+    shaped_like,
+)
 from sgemm_bi.torch._ops.grouped import grouped_op, grouped_product
-from sgemm_bi.torch.linear import as_matrix, shaped_like
 
 # By the operator's name: the dimensions of its two factors.
 _RANKS = {
@@ -222,7 +218,7 @@ def overrides() -> Iterator[Override]:
     for name in _RANKS:
         yield from _product_overrides(name)
     yield Override("linear", _linear, composite=True, kept=True)
-    yield Override(private.GROUPED_MM, _grouped_mm, kept=True)
+    yield Override(private_dispatcher.GROUPED_MM, _grouped_mm, kept=True)
     yield Override("linear.out", _linear_out)
-    yield Override(private.ADDMM_ACTIVATION, _addmm_activation)
-    yield Override(f"{private.ADDMM_ACTIVATION}.out", _addmm_activation)
+    yield Override(private_dispatcher.ADDMM_ACTIVATION, _addmm_activation)
+    yield Override(f"{private_dispatcher.ADDMM_ACTIVATION}.out", _addmm_activation)

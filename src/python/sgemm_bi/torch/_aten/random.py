@@ -11,17 +11,13 @@ from torch import Generator, Tensor
 
 from sgemm_bi import _c
 from sgemm_bi.torch._aten.forms import each_overload, every_form
-from sgemm_bi.torch._aten.overrides import (
-    Override,
-    Settings,
-    fit_out,
-    is_ordinary,
-    require_covered_type,
-)
+from sgemm_bi.torch._aten.overrides import Override, is_ordinary, require_covered_type
 from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.cached_calls import kept
-from sgemm_bi.torch._core.launch import DTYPES, LARGEST_SINGLE, BadInputError, single
+from sgemm_bi.torch._core.checks import DTYPES, BadInputError, fit_out
+from sgemm_bi.torch._core.launch import LARGEST_SINGLE, single
 from sgemm_bi.torch._core.reports import NotCovered, is_inside_report
+from sgemm_bi.torch._core.settings import Settings
 from sgemm_bi.torch._ops.elementwise import Formula, Operand, evaluate
 from sgemm_bi.torch._ops.random import draw_integer, fill
 

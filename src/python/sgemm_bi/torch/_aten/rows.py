@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from sgemm_bi import _c
-from sgemm_bi.torch._aten.overrides import Override, Settings, fit_out, require_covered_type
-from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.launch import DTYPES, BadInputError, check_beside
+from sgemm_bi.torch._aten.overrides import Override, require_covered_type
+from sgemm_bi.torch._core import private, private_dispatcher
+from sgemm_bi.torch._core.checks import DTYPES, BadInputError, check_beside, fit_out
 from sgemm_bi.torch._core.reports import NotCovered
+from sgemm_bi.torch._core.settings import Settings
 from sgemm_bi.torch._ops.rows import (
     quick_reduction,
     reduce_middle,
@@ -116,8 +117,8 @@ def overrides() -> Iterator[Override]:
         yield Override(name, partial(reduce, operation))
         yield Override(out, _with_out(partial(reduce, operation), "out", True))
     for name, out, operation in (
-        (private.SOFTMAX, "grad_input", _c.ROW_SOFTMAX),
-        (private.LOG_SOFTMAX, "out", _c.ROW_LOG_SOFTMAX),
+        (private_dispatcher.SOFTMAX, "grad_input", _c.ROW_SOFTMAX),
+        (private_dispatcher.LOG_SOFTMAX, "out", _c.ROW_LOG_SOFTMAX),
     ):
         forward, backward = partial(softmax, operation), partial(_softmax_backward, operation)
         yield Override(name, forward, kept=True)

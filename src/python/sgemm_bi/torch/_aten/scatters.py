@@ -10,38 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgemm_bi import _c
 from sgemm_bi.torch._aten.extremes import with_positive_zeros
 from sgemm_bi.torch._aten.forms import each_overload, every_form, from_in_place
 from sgemm_bi.torch._aten.overrides import Override, require_covered_type
-from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.launch import DTYPES, BadInputError, check_beside, dense, launch, single
+from sgemm_bi.torch._core import private, private_dispatcher
+from sgemm_bi.torch._core.checks import BadInputError, check_beside
 from sgemm_bi.torch._core.reports import NotCovered
-
-
-def _accumulate(out: Tensor, leading: int, targets: Tensor, x: Tensor, alpha: float = 1) -> None:
-    """Adds x's rows to those of `out`, whose first `leading` dimensions the targets count."""
-    if not (x.numel() and out.numel()):
-        return
-    total, x = dense(out), dense(x)
-    if x.untyped_storage().data_ptr() == total.untyped_storage().data_ptr():
-        x = x.clone()
-    targets, sources = targets.flatten().long().contiguous().sort(stable=True)
-    call = _c.scatter_add(
-        out=total.data_ptr(),
-        x=x.data_ptr(),
-        targets=targets.data_ptr(),
-        sources=sources.data_ptr(),
-        out_rows=math.prod(out.shape[:leading]),
-        count=targets.numel(),
-        width=math.prod(out.shape[leading:]),
-        dtype=DTYPES[x.dtype],
-        out_dtype=DTYPES[out.dtype],
-        alpha=single(alpha),
-    )
-    launch(total, call)
-    if total is not out:
-        out.copy_(total)
+from sgemm_bi.torch._ops.scatter import add_rows
 
 
 def _places(x: Tensor, dim: int) -> Tensor:
@@ -62,7 +37,7 @@ def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: flo
             f"self is {list(x.shape)}, the index {list(index.shape)} and the source "
             f"{list(source.shape)}, which do not match along dimension {dim}"
         )
-    _accumulate(out, 1, _places(out, 0).index_select(0, index), terms, alpha)
+    add_rows(out, 1, _places(out, 0).index_select(0, index), terms, alpha)
     return x
 
 
@@ -96,7 +71,7 @@ def _scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     for i in set(range(rank)) - {dim}:
         offsets = _places(index, i) * math.prod(out.shape[i + 1 : rank])
         targets += offsets.view(-1, *[1] * (rank - i - 1))
-    _accumulate(out, rank, targets, terms)
+    add_rows(out, rank, targets, terms)
     return x
 
 
@@ -143,7 +118,7 @@ def _index_put(
     rest, first = out.shape[len(dims) :], dims[0] if dims[-1] - dims[0] < len(dims) else 0
     terms = values.expand(rest[:first] + targets.shape + rest[first:])
     moved = list(range(targets.ndim))
-    _accumulate(out, len(dims), targets, terms.movedim([first + i for i in moved], moved))
+    add_rows(out, len(dims), targets, terms.movedim([first + i for i in moved], moved))
     return x
 
 
@@ -155,7 +130,7 @@ def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> 
         raise IndexError(
             f"the index is {list(index.shape)}, but the source is {list(source.shape)}"
         )
-    _accumulate(x, x.ndim, torch.arange(x.numel(), device=x.device).take(index), source)
+    add_rows(x, x.ndim, torch.arange(x.numel(), device=x.device).take(index), source)
     return x
 
 
@@ -172,7 +147,7 @@ def _embedding_backward(
     if by_frequency:
         counts = index.flatten().bincount()[index]
         grad = grad.float() / counts.view(*grad.shape[:-1], 1)
-    _accumulate(out, 1, index if padding < 0 else index.masked_fill(index == padding, -1), grad)
+    add_rows(out, 1, index if padding < 0 else index.masked_fill(index == padding, -1), grad)
     return out
 
 
@@ -197,7 +172,7 @@ def overrides() -> Iterator[Override]:
     yield from from_in_place("index_add", _index_add)
     yield from from_in_place("scatter_add", _scatter_add)
     yield from from_in_place("scatter_reduce", _scatter_reduce)
-    yield from each_overload(private.INDEX_PUT, _index_put)
+    yield from each_overload(private_dispatcher.INDEX_PUT, _index_put)
     yield from each_overload("put_", _put)
     yield from every_form("embedding_dense_backward", _embedding_backward)
     yield from every_form("unfold_backward", _unfold_backward)

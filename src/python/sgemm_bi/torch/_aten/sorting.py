@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sgemm_bi.torch._aten.forms import every_form
 from sgemm_bi.torch._aten.overrides import Override
-from sgemm_bi.torch._core.launch import DTYPES, BadInputError
+from sgemm_bi.torch._core.checks import DTYPES, BadInputError
 from sgemm_bi.torch._core.reports import NotCovered, inside_report, is_inside_report
 
 _LONGEST_SORTED = 4096  # beyond it, sorting a row for `topk` takes far more time and memory

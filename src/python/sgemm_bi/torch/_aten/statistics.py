@@ -12,16 +12,13 @@ from torch.nn import functional
 
 from sgemm_bi import _c
 from sgemm_bi.torch._aten.forms import every_form
-from sgemm_bi.torch._aten.overrides import (
-    Override,
-    Settings,
-    require_covered_type,
-    require_ordinary,
-)
+from sgemm_bi.torch._aten.overrides import Override, require_covered_type, require_ordinary
 from sgemm_bi.torch._aten.rows import reduce
-from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.launch import DTYPES, BadInputError, dense, launch
+from sgemm_bi.torch._core import private, private_dispatcher
+from sgemm_bi.torch._core.checks import DTYPES, BadInputError
 from sgemm_bi.torch._core.reports import NotCovered
+from sgemm_bi.torch._core.settings import Settings
+from sgemm_bi.torch._ops.scan import running_sums
 
 Dims = list[int] | None
 
@@ -94,20 +91,8 @@ def _cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     dtype = dtype or x.dtype
     require_covered_type(dtype)
     dim = private.canonicalize_dim(x.ndim, dim)
-    x = dense(x if dtype == torch.float32 and x.dtype in DTYPES else x.to(dtype))
-    out = x.new_empty(x.shape, dtype=dtype)
-    if out.numel():
-        call = _c.cumsum(
-            out=out.data_ptr(),
-            x=x.data_ptr(),
-            rows=math.prod(x.shape[:dim]),
-            length=x.shape[dim] if x.ndim else 1,
-            inner=math.prod(x.shape[dim + 1 :]),
-            dtype=DTYPES[x.dtype],
-            out_dtype=DTYPES[dtype],
-        )
-        launch(out, call)
-    return out
+    x = x if dtype == torch.float32 and x.dtype in DTYPES else x.to(dtype)
+    return running_sums(x, dim, dtype)
 
 
 def _histc(x: Tensor, bins: int = 100, least: float = 0, most: float = 0) -> Tensor:
@@ -240,8 +225,8 @@ def overrides() -> Iterator[Override]:
     yield from every_form("trace", _trace)
     yield from every_form("cumsum", _cumsum, takes_out_type=True)
     yield from every_form("histc", _histc)
-    yield from every_form(private.CDIST, _distances)
-    yield from every_form(private.CDIST_BACKWARD, _distances_backward)
+    yield from every_form(private_dispatcher.CDIST, _distances)
+    yield from every_form(private_dispatcher.CDIST_BACKWARD, _distances_backward)
     yield Override("cdist", _cdist, composite=True)
     yield Override("group_norm", _group_norm, composite=True)
     yield Override("batch_norm", _batch_norm, composite=True)

@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from sgemm_bi import _c
-from sgemm_bi.torch._aten.overrides import Override, Settings
-from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.launch import DTYPES
+from sgemm_bi.torch._aten.overrides import Override
+from sgemm_bi.torch._core import private_dispatcher
+from sgemm_bi.torch._core.checks import DTYPES
 from sgemm_bi.torch._core.reports import NotCovered
+from sgemm_bi.torch._core.settings import Settings
 
 _PADDING_MASK = 1  # a mask_type
 
@@ -126,6 +127,6 @@ def _keep_padded(settings: Settings, x: Tensor, mask: Tensor) -> bool:
 
 
 def overrides() -> Iterator[Override]:
-    yield Override(private.MULTI_HEAD_ATTENTION, _multi_head_attention)
-    yield Override(private.ENCODER_LAYER, _encoder_layer)
-    yield Override(private.MAY_NEST, _keep_padded)
+    yield Override(private_dispatcher.MULTI_HEAD_ATTENTION, _multi_head_attention)
+    yield Override(private_dispatcher.ENCODER_LAYER, _encoder_layer)
+    yield Override(private_dispatcher.MAY_NEST, _keep_padded)

@@ -9,9 +9,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from sgemm_bi.torch._aten.overrides import Override, Settings
-from sgemm_bi.torch._core import private
+from sgemm_bi.torch._aten.overrides import Override
+from sgemm_bi.torch._core import private_dispatcher
 from sgemm_bi.torch._core.reports import NotCovered
+from sgemm_bi.torch._core.settings import Settings
 
 _NAMESPACES = r"(aten|_?quantized|sparse|mkl|mkldnn|mkldnn_prepacked|onednn|prepacked)::"
 # Whole words of a name, which underscores part.
@@ -49,7 +50,7 @@ def _escape_by_layout(settings: Settings, *args: Any, **kwargs: Any) -> None:
 
 def overrides(covered: Iterable[Override]) -> Iterator[Override]:
     taken = {each.qualified_name: each.keys for each in covered if not each.composite}
-    for name in private.operator_names():
+    for name in private_dispatcher.operator_names():
         packet = name.partition(".")[0]
         if not (re.match(_NAMESPACES, name) and _HAS_OWN_ORDER.search(packet.partition("::")[2])):
             continue
@@ -57,8 +58,8 @@ def overrides(covered: Iterable[Override]) -> Iterator[Override]:
             yield Override(name, _escape, composite=True)
         if _IS_HARMLESS.search(packet):
             continue
-        keys = {key for key in _KEYS if private.has_own_kernel(name, key)}
-        if private.has_shared_kernel(name) and not _REDISPATCHES.match(packet):
+        keys = {key for key in _KEYS if private_dispatcher.has_own_kernel(name, key)}
+        if private_dispatcher.has_shared_kernel(name) and not _REDISPATCHES.match(packet):
             keys.update(_DEVICES)
         if keys := keys.difference(taken.get(name, ())):
             run = _escape_by_layout if name in taken else _escape

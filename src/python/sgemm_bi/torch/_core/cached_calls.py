@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from sgemm_bi import _native
-from sgemm_bi.torch._core import private
+from sgemm_bi.torch._core import private, private_dispatcher
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,4 +33,8 @@ def kept(function: Function) -> Function:
 @functools.cache
 def keeping_kernel(python: int) -> int:
     """The boxed function to put in the place of `python`."""
-    return _native.keeping_kernel(python, private.plain_dispatch_keys()) if _KEEPS else python
+    return (
+        _native.keeping_kernel(python, private_dispatcher.plain_dispatch_keys())
+        if _KEEPS
+        else python
+    )

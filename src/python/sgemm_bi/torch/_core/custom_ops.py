@@ -10,8 +10,7 @@ from torch import Tensor
 
 from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.cached_calls import kept
-from sgemm_bi.torch._core.launch import needs_gradient
-from sgemm_bi.torch.linear import refuse_tangents
+from sgemm_bi.torch._core.checks import needs_gradient, refuse_tangents
 
 Function = Callable[..., Any]
 

@@ -10,13 +10,10 @@ import threading
 from collections.abc import Callable, Iterator
 
 import torch
-from torch.autograd import forward_ad
 
 from sgemm_bi import _c, _native
 from sgemm_bi.engine import CPU_DEVICES, create_engine, get_cpu_arithmetic
 from sgemm_bi.torch._core import private
-
-DTYPES = {torch.float32: _c.F32, torch.bfloat16: _c.BF16, torch.float16: _c.F16}
 
 LARGEST_SINGLE = 2.0**128 - 2.0**103  # from here on, rounding to float32 gives infinity
 
@@ -28,49 +25,6 @@ _creating = threading.Lock()
 
 _pools: dict[int, int] = {}  # by device, where the CPU is -1
 os.register_at_fork(after_in_child=_pools.clear)  # OpenMP's threads do not survive a fork
-
-
-class BadInputError(ValueError, RuntimeError):
-    """A wrong type, shape or device. Code written for PyTorch expects a RuntimeError."""
-
-
-def check_device(name: str, tensor: torch.Tensor) -> None:
-    if not (tensor.is_cuda or tensor.is_cpu or tensor.is_meta) or tensor.layout != torch.strided:
-        raise BadInputError(
-            f"{name} is {tensor.layout} on {tensor.device}, not torch.strided on cuda or cpu"
-        )
-
-
-def check_floating(name: str, tensor: torch.Tensor) -> None:
-    check_device(name, tensor)
-    check_type(name, tensor.dtype)
-
-
-def check_beside(
-    name: str, tensor: torch.Tensor, dtype: torch.dtype, first_name: str, first: torch.Tensor
-) -> None:
-    """Checks that `tensor` has this type, and the device and layout of `first`."""
-    if tensor.device != first.device:
-        raise BadInputError(f"{name} is on {tensor.device}, but {first_name} is on {first.device}")
-    if tensor.layout != first.layout:
-        raise BadInputError(f"{name} is {tensor.layout}, but {first_name} is {first.layout}")
-    if tensor.dtype != dtype:
-        raise BadInputError(
-            f"{name} is {tensor.dtype}, but must be {dtype} ({first_name} is {first.dtype})"
-        )
-
-
-def has_tangent(*tensors: torch.Tensor | None) -> bool:
-    """A custom op would drop such a forward-mode derivative without a word."""
-    return private.in_forward_ad() and any(
-        item is not None and forward_ad.unpack_dual(item).tangent is not None for item in tensors
-    )
-
-
-def needs_gradient(*tensors: torch.Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(
-        each is not None and each.requires_grad for each in tensors
-    )
 
 
 def engine_for(device: torch.device) -> _native.Handle:
@@ -119,11 +73,6 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
 def dense(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor, or a copy if it is not contiguous and aligned."""
     return aligned(tensor.contiguous())
-
-
-def check_type(name: str, dtype: torch.dtype) -> None:
-    if dtype not in DTYPES:
-        raise BadInputError(f"{name} is {dtype}, not float32, bfloat16 or float16")
 
 
 def single(number: float) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgemm_bi.torch._core.launch import BadInputError
+from sgemm_bi.torch._core.checks import BadInputError
 
 
 def is_sharded(*tensors: Tensor | None) -> bool:

@@ -15,23 +15,19 @@ import torch
 import sgemm_bi
 from sgemm_bi import _native
 from sgemm_bi.torch._aten.catalog import computing, every_override
-from sgemm_bi.torch._aten.overrides import (
-    Override,
-    Settings,
-    find_operator,
-    make_kernel,
-    make_tracing_rule,
-)
-from sgemm_bi.torch._core import private
+from sgemm_bi.torch._aten.overrides import COMPOSITE, Override, find_operator
+from sgemm_bi.torch._core import private, private_dispatcher
 from sgemm_bi.torch._core.launch import on_pytorchs_threads
-from sgemm_bi.torch._dispatch.interception import COMPOSITE, Interception
+from sgemm_bi.torch._core.settings import Settings
+from sgemm_bi.torch._dispatch.interception import Interception
+from sgemm_bi.torch._dispatch.kernels import make_kernel, make_tracing_rule
 
 # Others replace these too, which keeps calls from ever reaching the mode's operators.
 _ABOVE_OURS = ("matmul", "softmax", "softmax.int", "log_softmax", "log_softmax.int")
 
 
 @functools.cache
-def _contested_places() -> set[private.Place]:
+def _contested_places() -> set[private_dispatcher.Place]:
     """Where another library's kernel would take calls away from the mode."""
     names = {each.qualified_name for each in computing()} | {
         f"aten::{each}" for each in _ABOVE_OURS
@@ -65,9 +61,11 @@ def _separate_compiled_code(settings: Settings) -> Iterator[None]:
 
 @functools.cache
 def _seeded_operators() -> list[Any]:
-    names = (name for name in private.operator_names() if name.startswith("aten::"))
+    names = (name for name in private_dispatcher.operator_names() if name.startswith("aten::"))
     operators = (
-        find_operator(name) for name in names if not private.has_own_kernel(name, COMPOSITE)
+        find_operator(name)
+        for name in names
+        if not private_dispatcher.has_own_kernel(name, COMPOSITE)
     )
     return [each for each in operators if each and torch.Tag.nondeterministic_seeded in each.tags]
 
@@ -110,8 +108,10 @@ class Installation:
         """Gives the operators for which another library has kernels too."""
         displaced = {(each.operator.name(), each.key) for each in self._open if each.is_displaced()}
         self._undo.close()
-        private.claim_places(displaced & _contested_places())  # they are the others' now
-        rivals = {name for name, _ in private.places_of_other_libraries(_contested_places())}
+        private_dispatcher.claim_places(displaced & _contested_places())  # they are the others' now
+        rivals = {
+            name for name, _ in private_dispatcher.places_of_other_libraries(_contested_places())
+        }
         chosen = {} if settings is None else self._choose()
         for interception in self._open.difference(chosen):
             interception.close()
@@ -122,14 +122,14 @@ class Installation:
         if settings is None:
             return rivals
         # Then `torch.library` refuses a second kernel, unless it is told to allow one.
-        claimed = private.claim_places(
+        claimed = private_dispatcher.claim_places(
             {
                 (each.operator.name(), each.key)
                 for each in chosen
                 if each.operator.namespace == "aten"
             }
         )
-        self._undo.callback(private.release_places, claimed)
+        self._undo.callback(private_dispatcher.release_places, claimed)
         self._undo.enter_context(_separate_compiled_code(settings))
         self._undo.enter_context(on_pytorchs_threads())
         self._trace_with(dataclasses.replace(settings, tracing=True), chosen.values())
@@ -145,7 +145,7 @@ class Installation:
             for each in overrides
             if each.is_traced()
         }
-        library = self._undo.enter_context(private.aten_library())
+        library = self._undo.enter_context(private_dispatcher.aten_library())
         for operator, rule in rules.items():
             torch.library.register_torch_dispatch(
                 operator, ProxyTorchDispatchMode, rule, lib=library

@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 
-from sgemm_bi.torch._core import private
+from sgemm_bi.torch._aten.overrides import AUTOCAST, COMPOSITE, below_autocast
+from sgemm_bi.torch._core import private_dispatcher
 from sgemm_bi.torch._dispatch.table import Table
-
-COMPOSITE, AUTOCAST = "CompositeImplicitAutograd", "AutocastCPU"
 
 _NUMBERS = int, float, complex
 
@@ -27,11 +26,7 @@ _removed: collections.deque[object] = collections.deque(maxlen=4096)
 
 def _computed_kernel(operator: Any, key: str) -> Any:
     # No library has a kernel for that key, so it shows the composite one.
-    return private.computed_kernel(operator, "PrivateUse3" if key == COMPOSITE else key)
-
-
-def below_autocast(operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return operator.redispatch(keys & private.keys_after(AUTOCAST), *args, **kwargs)
+    return private_dispatcher.computed_kernel(operator, "PrivateUse3" if key == COMPOSITE else key)
 
 
 def _as_tensor(number: complex, other: Any) -> torch.Tensor:
@@ -68,17 +63,19 @@ class Registration:
 
         beneath = _computed_kernel(operator, key)
         self.stock: Callable[..., Any] = missing if beneath is None else beneath.call_boxed
-        if key == AUTOCAST and not private.has_own_kernel(operator.name(), key):
+        if key == AUTOCAST and not private_dispatcher.has_own_kernel(operator.name(), key):
             self.stock = partial(below_autocast, operator)
-        elif key != COMPOSITE and private.starts_with_two_tensors(operator):
+        elif key != COMPOSITE and private_dispatcher.starts_with_two_tensors(operator):
             self.stock = _taking_numbers(self.stock)
         self.key = key
         self.settings: Any = None
-        self.plain_arguments = private.count_plain_arguments(operator) * (key != AUTOCAST)
-        self.table = Table(private.operator_handle(operator))
+        self.plain_arguments = private_dispatcher.count_plain_arguments(operator) * (
+            key != AUTOCAST
+        )
+        self.table = Table(private_dispatcher.operator_handle(operator))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            self.remove = private.register_kernel(operator, key, make_kernel(self))
+            self.remove = private_dispatcher.register_kernel(operator, key, make_kernel(self))
         self.kernel = _computed_kernel(operator, key)
         self.table.find(operator.name(), self.kernel, self.plain_arguments > 0)
 

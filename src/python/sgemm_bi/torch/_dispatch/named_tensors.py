@@ -7,7 +7,7 @@ import ctypes
 import functools
 
 from sgemm_bi import _native
-from sgemm_bi.torch._core import private
+from sgemm_bi.torch._core import private_dispatcher
 from sgemm_bi.torch._core.reports import NotCovered, is_inside_report, report
 
 _stock: dict[int, tuple[str, int]] = {}  # by our functor: the operator and its boxed function
@@ -27,7 +27,7 @@ _callback = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(_find_stock)
 
 @functools.cache
 def _guard(python: int) -> int:
-    has_names = private.address_of_has_names()
+    has_names = private_dispatcher.address_of_has_names()
     if not has_names:
         return python
     return _native.named_tensor_kernel(

@@ -14,17 +14,14 @@ from torch import Tensor
 from sgemm_bi import _c
 from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.cached_calls import Function, kept
-from sgemm_bi.torch._core.launch import (
+from sgemm_bi.torch._core.checks import (
     DTYPES,
     BadInputError,
-    address,
     check_beside,
     check_floating,
-    dense,
-    launch,
     needs_gradient,
-    tier,
 )
+from sgemm_bi.torch._core.launch import address, dense, launch, tier
 from sgemm_bi.torch._ops.heads import BY_POSITION, empty_heads, heads_of, rows_of
 from sgemm_bi.torch._ops.rows import reduce_op
 

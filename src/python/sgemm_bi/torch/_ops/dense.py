@@ -9,18 +9,14 @@ import torch
 from torch import Tensor
 
 from sgemm_bi import _c
-from sgemm_bi.torch._core.launch import (
+from sgemm_bi.torch._core.checks import (
     DTYPES,
-    UNALLOCATED,
     BadInputError,
-    address,
-    aligned,
     check_beside,
     check_floating,
     check_type,
-    launch,
-    tier,
 )
+from sgemm_bi.torch._core.launch import UNALLOCATED, address, aligned, launch, tier
 
 
 def row_pitch(rows: int, columns: int, down: int, across: int) -> int | None:
@@ -37,6 +33,16 @@ def as_rows(matrix: Tensor) -> tuple[Tensor, int]:
     matrix = aligned(matrix)
     pitch = row_pitch(*matrix.shape, *matrix.stride())
     return (matrix.contiguous(), 0) if pitch is None else (matrix, pitch)
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    """x[..., K] as [M, K]."""
+    return x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)
+
+
+def shaped_like(y: Tensor, x: Tensor) -> Tensor:
+    """Gives y[M, N] the leading dimensions of x."""
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
 
 
 def operand(tensor: Tensor, rows: int, columns: int) -> tuple[Tensor, int, bool]:

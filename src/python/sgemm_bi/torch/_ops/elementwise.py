@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from sgemm_bi import _c
-from sgemm_bi.torch._aten.overrides import fit_out
-from sgemm_bi.torch._core.launch import DTYPES, BadInputError, aligned, is_aligned, launch, single
+from sgemm_bi.torch._core.checks import DTYPES, BadInputError, fit_out
+from sgemm_bi.torch._core.launch import aligned, is_aligned, launch, single
 
 Operand = Tensor | float
 Sizes = tuple[int, ...]

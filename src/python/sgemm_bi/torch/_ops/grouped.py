@@ -4,16 +4,14 @@ import torch
 from torch import Tensor
 
 from sgemm_bi import _c
-from sgemm_bi.torch._core.launch import (
+from sgemm_bi.torch._core.checks import (
     DTYPES,
     BadInputError,
     check_beside,
     check_floating,
     check_type,
-    dense,
-    launch,
-    tier,
 )
+from sgemm_bi.torch._core.launch import dense, launch, tier
 from sgemm_bi.torch._ops.dense import as_rows, operand
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from sgemm_bi import _c
-from sgemm_bi.torch._core.launch import BadInputError, aligned
+from sgemm_bi.torch._core.checks import BadInputError
+from sgemm_bi.torch._core.launch import aligned
 
 # The order in memory of [batch, heads, positions, head_dim] that a projection gives and takes.
 BY_POSITION = [0, 2, 1, 3]

@@ -9,7 +9,8 @@ import torch
 from torch import Generator, Tensor
 
 from sgemm_bi import _c
-from sgemm_bi.torch._core.launch import DTYPES, is_aligned, launch
+from sgemm_bi.torch._core.checks import DTYPES
+from sgemm_bi.torch._core.launch import is_aligned, launch
 from sgemm_bi.torch._core.reports import NotCovered, inside_report
 
 _TYPES = {**DTYPES, torch.bool: _c.BOOL, torch.int64: _c.I64}

@@ -9,18 +9,16 @@ from torch import Tensor
 from sgemm_bi import _c
 from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.cached_calls import kept
-from sgemm_bi.torch._core.launch import (
+from sgemm_bi.torch._core.checks import (
     DTYPES,
-    UNALLOCATED,
     BadInputError,
-    address,
     check_beside,
     check_floating,
     check_type,
-    dense,
-    launch,
     needs_gradient,
 )
+from sgemm_bi.torch._core.custom_ops import quick_op
+from sgemm_bi.torch._core.launch import UNALLOCATED, address, dense, launch
 
 
 def launch_rows(
@@ -353,3 +351,73 @@ _norm_gradients_op = torch.library.custom_op(
     "bool centred, bool[] wanted) -> (Tensor, Tensor, Tensor)",
 )
 _norm_gradients_op.register_fake(_empty_norm_gradients)
+
+
+def _empty_rms_results(
+    x: Tensor, weight: Tensor, epsilon: float, rounding: int
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(x.shape[:-1], dtype=torch.float32)
+
+
+def _rms_norm(x: Tensor, weight: Tensor, epsilon: float, rounding: int) -> tuple[Tensor, Tensor]:
+    """Gives the result and each row's reciprocal deviation."""
+    out, rstd = _empty_rms_results(x, weight, epsilon, rounding)
+    x, weight, dtype = dense(x), dense(weight), DTYPES[x.dtype]
+    call = _c.rows(
+        out=out.data_ptr(),
+        x=x.data_ptr(),
+        weight=weight.data_ptr(),
+        rstd=rstd.data_ptr(),
+        rows=rstd.numel(),
+        length=weight.numel(),
+        operation=_c.ROW_RMS_NORM,
+        dtype=dtype,
+        out_dtype=dtype,
+        parameter_dtype=DTYPES[weight.dtype],
+        epsilon=epsilon,
+        normalized_dtype=rounding,
+    )
+    launch(out, call)
+    return out, rstd
+
+
+def _empty_rms_gradients(
+    grad: Tensor, x: Tensor, weight: Tensor, rstd: Tensor, wants_dweight: bool
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), weight.new_empty(weight.shape if wants_dweight else 0)
+
+
+def _rms_gradients(
+    grad: Tensor, x: Tensor, weight: Tensor, rstd: Tensor, wants_dweight: bool
+) -> tuple[Tensor, Tensor]:
+    dx, dweight = _empty_rms_gradients(grad, x, weight, rstd, wants_dweight)
+    launch_rows(
+        _c.ROW_RMS_NORM,
+        rstd.numel(),
+        len(weight),
+        x,
+        dx,
+        weight=weight,
+        rstd=dense(rstd),
+        grad=grad,
+        dweight=dweight if wants_dweight else None,
+    )
+    return dx, dweight
+
+
+def _keep_for_rms_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*inputs[:2], output[1])
+
+
+def _rms_backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 4
+    dx, dweight = _rms_gradients_op(grad, *ctx.saved_tensors, ctx.needs_input_grad[1])
+    return dx, dweight if ctx.needs_input_grad[1] else None, None, None
+
+
+rms_norm = quick_op("rms_norm", _rms_norm, _empty_rms_results, _keep_for_rms_norm, _rms_backward)
+
+_rms_gradients_op = quick_op("rms_norm_backward", _rms_gradients, _empty_rms_gradients)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.launch import BadInputError
+from sgemm_bi.torch._core.checks import BadInputError
+from sgemm_bi.transformers import _private
 from sgemm_bi.transformers.inputs import first_position
 from sgemm_bi.transformers.patching import replace
 from sgemm_bi.transformers.routing import ADDITIVE, KERNELS, NAMES
@@ -28,21 +28,21 @@ def _keep_attention(model: PreTrainedModel, attn_implementation: Any, *_: Any, *
 
 def _settled_processor(manager: weakref.ref[Any], device: torch.device) -> Any:
     """transformers 5.17 clears its buffers on one stream, and uses them on others at once."""
-    processor = getattr(type(manager()), private.MAKE_PROCESSOR)(manager())
+    processor = getattr(type(manager()), _private.MAKE_PROCESSOR)(manager())
     torch.cuda.synchronize(device)
     return processor
 
 
 def _init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
-    name = private.attention_of(model)
-    private.set_attention(model, _WHILE_BATCHING)
+    name = _private.attention_of(model)
+    _private.set_attention(model, _WHILE_BATCHING)
     try:
         manager = type(model).init_continuous_batching(model, *args, **kwargs)
     finally:
-        private.set_attention(model, name)
-    if model.device.type == "cuda" and hasattr(manager, private.MAKE_PROCESSOR):
+        _private.set_attention(model, name)
+    if model.device.type == "cuda" and hasattr(manager, _private.MAKE_PROCESSOR):
         settled = functools.partial(_settled_processor, weakref.ref(manager), model.device)
-        setattr(manager, private.MAKE_PROCESSOR, settled)
+        setattr(manager, _private.MAKE_PROCESSOR, settled)
     return manager
 
 
@@ -52,15 +52,15 @@ def _eager_call(model: PreTrainedModel, compile_config: Any = None) -> Any:
 
 
 def _shifted_positions(model: Any, first: int, *args: Any, **kwargs: Any) -> Any:
-    return getattr(type(model), private.FIRST_POSITIONS)(model, *args, **kwargs) + first
+    return getattr(type(model), _private.FIRST_POSITIONS)(model, *args, **kwargs) + first
 
 
 def adapt(model: PreTrainedModel) -> None:
-    name = private.attention_of(model)
+    name = _private.attention_of(model)
     if name in NAMES:
         replace(model, "get_compiled_call", _eager_call)
         replace(model, "set_attn_implementation", _keep_attention)
     if name in (KERNELS, ADDITIVE) and hasattr(model, "init_continuous_batching"):
         replace(model, "init_continuous_batching", _init_continuous_batching)
-    if hasattr(model, private.FIRST_POSITIONS) and (first := first_position(model)):
-        replace(model, private.FIRST_POSITIONS, _shifted_positions, first)
+    if hasattr(model, _private.FIRST_POSITIONS) and (first := first_position(model)):
+        replace(model, _private.FIRST_POSITIONS, _shifted_positions, first)

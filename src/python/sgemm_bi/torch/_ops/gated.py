@@ -1,0 +1,69 @@
+"""Gated activations on tensors, such as SwiGLU. Callers check devices, types and shapes."""
+
+from typing import Any
+
+from torch import Tensor
+
+from sgemm_bi import _c
+from sgemm_bi.torch._core.checks import DTYPES
+from sgemm_bi.torch._core.custom_ops import quick_op
+from sgemm_bi.torch._core.launch import address, dense, launch
+
+
+def _empty_gated(x: Tensor, up: Tensor | None, activation: int, halves: bool) -> Tensor:
+    return x.new_empty((*x.shape[:-1], x.shape[-1] // (1 + halves)))
+
+
+def _gate_fields(x: Tensor, up: Tensor | None, activation: int, halves: bool) -> dict[str, Any]:
+    width = x.shape[-1]
+    length = width // (1 + halves)
+    return {
+        "gate": x.data_ptr(),
+        "up": x.data_ptr() + length * x.itemsize if halves else address(up),
+        "rows": x.numel() // width,
+        "length": length,
+        "ld": width,
+        "activation": activation,
+        "dtype": DTYPES[x.dtype],
+    }
+
+
+def _gated(x: Tensor, up: Tensor | None, activation: int, halves: bool) -> Tensor:
+    """With `halves`, each row of x has the gate and then `up`."""
+    x, up = dense(x), None if up is None else dense(up)
+    out = _empty_gated(x, up, activation, halves)
+    launch(out, _c.gated(out=out.data_ptr(), **_gate_fields(x, up, activation, halves)))
+    return out
+
+
+def _empty_gate_gradients(
+    grad: Tensor, x: Tensor, up: Tensor | None, activation: int, halves: bool
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(0 if up is None else x.shape)
+
+
+def _gate_gradients(
+    grad: Tensor, x: Tensor, up: Tensor | None, activation: int, halves: bool
+) -> tuple[Tensor, Tensor]:
+    grad, x, up = dense(grad), dense(x), None if up is None else dense(up)
+    dx, dup = _empty_gate_gradients(grad, x, up, activation, halves)
+    fields = _gate_fields(x, up, activation, halves)
+    second = dx.data_ptr() + fields["length"] * x.itemsize if halves else dup.data_ptr()
+    launch(dx, _c.gated_backward(grad=grad.data_ptr(), dgate=dx.data_ptr(), dup=second, **fields))
+    return dx, dup
+
+
+def _keep_for_gate(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.options = inputs[2:]
+    ctx.save_for_backward(*inputs[:2])
+
+
+def _gate_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, up = ctx.saved_tensors
+    dx, dup = _gate_gradients_op(grad, x, up, *ctx.options)
+    return dx, None if up is None else dup, None, None
+
+
+gated = quick_op("gated", _gated, _empty_gated, _keep_for_gate, _gate_backward)
+
+_gate_gradients_op = quick_op("gated_backward", _gate_gradients, _empty_gate_gradients)

@@ -1,0 +1,27 @@
+"""Every use of a name that transformers keeps private."""
+
+from __future__ import annotations
+
+from typing import Any
+
+# Members of transformers' modules. The last is the `forward` that Accelerate's hooks wrap.
+EXPERT_GATE, FIRST_POSITIONS = "_apply_gate", "_prepare_position_ids_for_generation"
+
+IS_STATEFUL, OWN_LOSS, WRAPPED_FORWARD = "_is_stateful", "_loss_function", "_old_forward"
+
+MAKE_PROCESSOR = "_create_batch_processor"  # of 5.17's manager of continuous batching
+
+
+def attention_of(model: Any) -> str:
+    return str(model.config._attn_implementation)
+
+
+def set_attention(model: Any, name: str) -> None:
+    """Of this model alone, and whether or not its layers call an attention function."""
+    model.config._attn_implementation_internal = name
+
+
+def attention_support(model: Any) -> tuple[bool, bool, bool]:
+    """Whether it calls an attention function, which may be PyTorch's, or another than its own."""
+    others = model._supports_flash_attn or model._supports_attention_backend
+    return model._can_set_attn_implementation(), model._supports_sdpa, others

@@ -1,0 +1,29 @@
+"""Finds norms, gated activations and rotary embeddings by what they compute, and fuses them.
+
+A candidate runs on test values, and is fused only for the types in which a kernel has its bits.
+"""
+
+from __future__ import annotations
+
+from torch import nn
+
+from sgemm_bi.transformers import _private
+from sgemm_bi.transformers.fusion.mlps import fuse_activation, fuse_experts, fuse_mlp
+from sgemm_bi.transformers.fusion.norms import fuse_norm
+from sgemm_bi.transformers.fusion.rope import fuse_rotation, rotates
+from sgemm_bi.transformers.patching import is_replaced, parameters_of
+
+
+def fuse(module: nn.Module) -> None:
+    if hasattr(module, _private.EXPERT_GATE) and not is_replaced(module, _private.EXPERT_GATE):
+        fuse_experts(module)
+    if is_replaced(module):
+        return
+    if rotates(module):
+        fuse_rotation(module)
+    elif len(parameters_of(module)) != 1:
+        return
+    elif any(True for _ in module.children()):
+        fuse_mlp(module)
+    elif not fuse_activation(module):
+        fuse_norm(module)

@@ -1,0 +1,50 @@
+"""Tells whether a module's own code and a kernel give the same bits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sgemm_bi.torch._core.reports import inside_report
+from sgemm_bi.torch._core.sharded import is_sharded
+
+Types = tuple[torch.dtype, torch.dtype]
+
+
+def trial_values(*shape: int, dtype: torch.dtype, seed: int = 0) -> Tensor:
+    """Over several binades, and without touching the caller's generator."""
+    generator = torch.Generator().manual_seed(seed)
+    values = torch.randn(2, *shape, generator=generator, dtype=torch.float32, device="cpu")
+    return (values[0] * (1.5 * values[1]).exp()).to(dtype)
+
+
+def agree(theirs: Callable[..., Any], ours: Callable[..., Any], *args: Tensor) -> bool:
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), inside_report():
+        try:
+            results = [each(*map(Tensor.clone, args)) for each in (theirs, ours)]
+        except Exception:  # it is something else
+            return False
+        first, second = (each if isinstance(each, tuple) else (each,) for each in results)
+        return len(first) == len(second) and all(
+            isinstance(a, Tensor) and a.dtype == b.dtype and torch.equal(a, b)
+            for a, b in zip(first, second, strict=True)
+        )
+
+
+def suit_kernels(first: Tensor, *rest: Tensor) -> bool:
+    gpu = first.get_device()
+    ordinary = (first.is_cuda or first.is_cpu) and not is_sharded(first, *rest)
+    return ordinary and first.numel() > 0 and all(each.get_device() == gpu for each in rest)
+
+
+def settings_of(module: nn.Module) -> tuple[Any, ...]:
+    """Modules with equal ones compute alike."""
+    numbers = {
+        name: each
+        for name, each in vars(module).items()
+        if isinstance(each, bool | int | float | str)
+    }
+    return type(module), *sorted(numbers.items())

@@ -1,0 +1,168 @@
+"""Finds activations and gated MLPs by what they compute, and gives each gate one kernel."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sgemm_bi import _c
+from sgemm_bi.torch._core.checks import DTYPES
+from sgemm_bi.torch._ops.gated import gated
+from sgemm_bi.transformers import _private
+from sgemm_bi.transformers.fusion.matching import agree, settings_of, suit_kernels, trial_values
+from sgemm_bi.transformers.patching import parameters_of, replace, stand_in
+
+_ACTIVATIONS = (
+    _c.ACTIVATION_SILU,
+    _c.ACTIVATION_GELU,
+    _c.ACTIVATION_GELU_TANH,
+    _c.ACTIVATION_GELU_NEW,
+)
+
+_activations: dict[tuple[Any, ...], int | None] = {}
+
+
+def _activation_of(module: Any) -> int | None:
+    if not isinstance(module, nn.Module) or any(
+        True for _ in (*module.parameters(), *module.children())
+    ):
+        return None
+    name = type(module).__name__
+    if ("LU" not in name and "Activation" not in name) or len(parameters_of(module)) != 1:
+        return None
+    key = *settings_of(module), *(getattr(each, "__name__", "") for each in vars(module).values())
+    if key not in _activations:
+        theirs = functools.partial(type(module).forward, module)
+        matching = (
+            kind
+            for kind in _ACTIVATIONS
+            if all(
+                agree(
+                    theirs,
+                    functools.partial(_activate, kind),
+                    trial_values(4096, dtype=dtype).clamp(-30, 30),
+                )
+                for dtype in DTYPES
+            )
+        )
+        _activations[key] = next(matching, None)
+    return _activations[key]
+
+
+def _activate(kind: int, x: Tensor, up: Tensor | None = None, halves: bool = False) -> Tensor:
+    y: Tensor = gated(x, up, kind, halves)
+    return y
+
+
+def _can_activate(kind: int, x: Tensor, *up: Tensor) -> bool:
+    """Autocast widens the power in GPT-2's formula."""
+    widens = (
+        kind == _c.ACTIVATION_GELU_NEW
+        and x.dtype != torch.float32
+        and torch.is_autocast_enabled(x.device.type)
+    )
+    alike = all((each.dtype, each.shape) == (x.dtype, x.shape) for each in up)
+    return x.dtype in DTYPES and x.dim() > 0 and alike and not widens and suit_kernels(x, *up)
+
+
+def _activation_forward(module: nn.Module, kind: int, input: Tensor) -> Any:
+    return (
+        _activate(kind, input)
+        if _can_activate(kind, input)
+        else type(module).forward(module, input)
+    )
+
+
+def _gate_halves(module: nn.Module, activation: str, kind: int, x: Tensor) -> Any:
+    if x.shape[-1] % 2 == 0 and _can_activate(kind, x):
+        return _activate(kind, x, None, True)
+    gate, up = x.chunk(2, -1)
+    return getattr(module, activation)(gate) * up
+
+
+def _mlp_forward(
+    module: nn.Module, names: tuple[str, ...], kind: int, *args: Any, **kwargs: Any
+) -> Any:
+    (x,), (down, activation, gate, *up) = (*args, *kwargs.values()), names
+    gates = getattr(module, gate)(x)
+    if not up:
+        return getattr(module, down)(_gate_halves(module, activation, kind, gates))
+    ups = getattr(module, up[0])(x)
+    fuses = _can_activate(kind, gates, ups)
+    return getattr(module, down)(
+        _activate(kind, gates, ups) if fuses else getattr(module, activation)(gates) * ups
+    )
+
+
+class _Formula:
+    """Stands for a tensor, and records what is done to it."""
+
+    def __init__(self, *parts: Any) -> None:
+        self.tree: Any = tuple(each.tree if isinstance(each, _Formula) else each for each in parts)
+
+    def __mul__(self, other: _Formula) -> _Formula:
+        return _Formula("*", self, other)
+
+    def chunk(self, chunks: int, dim: int) -> list[_Formula]:
+        return [_Formula((i, chunks, dim), self) for i in range(chunks)]
+
+
+def _formula_of(module: nn.Module, method: str) -> Any:
+    children = {name: functools.partial(_Formula, name) for name, _ in module.named_children()}
+    try:
+        trees = {
+            getattr(type(module), method)(
+                stand_in(module, training=training, **children), _Formula()
+            ).tree
+            for training in (False, True)
+        }
+    except Exception:  # it does something else
+        return None
+    return trees.pop() if len(trees) == 1 else None
+
+
+def _gate_in(product: Any) -> tuple[str, Any, Any] | None:
+    """The activation's name, and the trees of the gate and of `up`, or of their whole and None."""
+    match product:
+        case ("*", (str(name), ((0, 2, -1), whole)), ((1, 2, -1), same)) | (
+            "*",
+            ((1, 2, -1), same),
+            (str(name), ((0, 2, -1), whole)),
+        ) if whole == same:
+            return name, whole, None
+        case ("*", (str(name), (str(), ()) as gate), (str(), ()) as up) | (
+            "*",
+            (str(), ()) as up,
+            (str(name), (str(), ()) as gate),
+        ):
+            return name, gate, up
+    return None
+
+
+def fuse_mlp(module: nn.Module) -> None:
+    match _formula_of(module, "forward"):
+        case (str(down), product):
+            match _gate_in(product):
+                case (name, (str(gate), ()), up) if (
+                    kind := _activation_of(getattr(module, name))
+                ) is not None:
+                    replace(
+                        module, "forward", _mlp_forward, (down, name, gate, *(up or ())[:1]), kind
+                    )
+
+
+def fuse_experts(module: nn.Module) -> None:
+    match _gate_in(_formula_of(module, _private.EXPERT_GATE)):
+        case (name, (), None) if (kind := _activation_of(getattr(module, name))) is not None:
+            replace(module, _private.EXPERT_GATE, _gate_halves, name, kind)
+
+
+def fuse_activation(module: nn.Module) -> bool:
+    """Whether it is GPT-2's GELU. The other activations are one kernel already."""
+    fuses = _activation_of(module) == _c.ACTIVATION_GELU_NEW
+    if fuses:
+        replace(module, "forward", _activation_forward, _c.ACTIVATION_GELU_NEW)
+    return fuses

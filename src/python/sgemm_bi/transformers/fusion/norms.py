@@ -1,0 +1,88 @@
+"""Finds RMS norms by what they compute, and gives each one kernel."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sgemm_bi import _c
+from sgemm_bi.torch._core.checks import DTYPES
+from sgemm_bi.torch._ops.rows import rms_norm
+from sgemm_bi.transformers.fusion.matching import (
+    Types,
+    agree,
+    settings_of,
+    suit_kernels,
+    trial_values,
+)
+from sgemm_bi.transformers.patching import replace, stand_in
+
+
+class _Norm(NamedTuple):
+    epsilon: str  # the attribute
+    rounds_first: bool  # as Llama does, before the weight
+    adds_one: bool  # as Gemma does, to the weight
+
+    def run(self, module: Any, x: Tensor) -> Tensor:
+        weight, rounding = module.weight, DTYPES[x.dtype] if self.rounds_first else _c.F32
+        if self.rounds_first and weight.dtype != x.dtype:
+            x = x.float()
+        weight = weight.float() + 1.0 if self.adds_one else weight
+        y: Tensor = rms_norm(x, weight, getattr(module, self.epsilon), rounding)[0]
+        return y
+
+
+def _norm_forward(
+    module: Any, form: _Norm, types: frozenset[Types], *args: Any, **kwargs: Any
+) -> Any:
+    (x,), weight = (*args, *kwargs.values()), module.weight
+    if (
+        (x.dtype, weight.dtype) in types
+        and x.shape[-1:] == weight.shape
+        and suit_kernels(x, weight)
+    ):
+        return form.run(module, x)
+    return type(module).forward(module, x)
+
+
+_norms: dict[tuple[Any, ...], tuple[_Norm, frozenset[Types]]] = {}
+
+
+def _match_norm(module: nn.Module, epsilon: str, width: int) -> tuple[_Norm, frozenset[Types]]:
+    def matches(form: _Norm, types: Types) -> bool:
+        twin = stand_in(module, weight=trial_values(width, dtype=types[1], seed=1))
+        x = trial_values(1, 3 + 512 // width, width, dtype=types[0])
+        x[0, 0] *= 2.0**-10  # where epsilon shows
+        return agree(
+            functools.partial(type(module).forward, twin), functools.partial(form.run, twin), x
+        )
+
+    forms = _Norm(epsilon, True, False), _Norm(epsilon, False, False), _Norm(epsilon, False, True)
+    form = next((each for each in forms if matches(each, (torch.bfloat16,) * 2)), forms[0])
+    return form, frozenset(
+        each for each in itertools.product(DTYPES, DTYPES) if matches(form, each)
+    )
+
+
+def fuse_norm(module: nn.Module) -> None:
+    parameters = dict(module.named_parameters())
+    epsilons = [
+        name for name, each in vars(module).items() if "eps" in name and isinstance(each, float)
+    ]
+    own = type(module).__module__.startswith("torch.")  # which the mode covers
+    if (
+        own
+        or list(parameters) != ["weight"]
+        or parameters["weight"].dim() != 1
+        or len(epsilons) != 1
+    ):
+        return
+    key = *settings_of(module), (width := len(parameters["weight"]))
+    if key not in _norms:
+        _norms[key] = _match_norm(module, epsilons[0], width)
+    if _norms[key][1]:
+        replace(module, "forward", _norm_forward, *_norms[key])

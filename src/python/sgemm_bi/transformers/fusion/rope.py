@@ -1,0 +1,100 @@
+"""Finds attention layers whose rotary embedding is the usual one, and gives it one kernel."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sgemm_bi.torch._core.checks import DTYPES
+from sgemm_bi.torch._ops.rope import rope
+from sgemm_bi.transformers.fusion.matching import Types, agree, suit_kernels, trial_values
+from sgemm_bi.transformers.patching import code_of, globals_of, replace
+
+_ROTATE = "apply_rotary_pos_emb"
+
+
+def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    return rope(q, k, cos, sin, torch.promote_types(q.dtype, cos.dtype), False)
+
+
+def _fused_rotation(stock: Callable[..., Any]) -> Callable[..., Any] | None:
+    def matches(types: Types, width: int) -> bool:
+        heads = (trial_values(2, count, 3, 16, dtype=types[0], seed=count) for count in (4, 2))
+        return agree(
+            stock,
+            _rotate,
+            *heads,
+            *(trial_values(2, 3, width, dtype=types[1], seed=i).sin() for i in (0, 1)),
+        )
+
+    pairs = list(itertools.product(DTYPES, DTYPES))
+    whole, partial = (
+        frozenset(each for each in pairs if matches(each, width)) for width in (16, 8)
+    )
+
+    def rotate(*args: Any, **kwargs: Any) -> Any:
+        if len(args) != 4 or kwargs:
+            return stock(*args, **kwargs)
+        q, k, cos, sin = args
+        if q.dim() == k.dim() == 4 and cos.dim() == 3:
+            (batch, _, positions, head_dim), width = q.shape, cos.shape[2]
+            if (
+                (q.dtype, cos.dtype) in (whole if width == head_dim else partial)
+                and (k.dtype, sin.dtype, sin.shape) == (q.dtype, cos.dtype, cos.shape)
+                and (k.shape[0], *k.shape[2:]) == (batch, positions, head_dim)
+                and cos.shape[:2] in ((batch, positions), (1, positions))
+                and 0 < width <= head_dim
+                and not (width % 2 or cos.requires_grad or sin.requires_grad)
+                and suit_kernels(q, k, cos, sin)
+            ):
+                return _rotate(q, k, cos, sin)
+        return stock(*args)
+
+    return rotate if whole else None
+
+
+def _with_global(function: Any, name: str, value: Any) -> Any:
+    """A copy of a function, and of its decorators, in which a global name has another value."""
+    inner, names, cells = (
+        getattr(function, "__wrapped__", None),
+        function.__globals__,
+        function.__closure__,
+    )
+    if inner is None:
+        # Without its module's name, Dynamo reads these and not the module's.
+        names = {key: each for key, each in names.items() if key != "__name__"} | {name: value}
+    else:
+        changed = CellType(_with_global(inner, name, value))
+        cells = tuple(changed if each.cell_contents is inner else each for each in cells or ())
+    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+_rotating: dict[type, Callable[..., Any] | None] = {}
+
+
+def _rotating_forward(kind: Any) -> Callable[..., Any] | None:
+    if kind not in _rotating:
+        stock = globals_of(kind).get(_ROTATE)
+        rotate = stock and _fused_rotation(stock)
+        _rotating[kind] = rotate and _with_global(kind.forward, _ROTATE, rotate)
+    return _rotating[kind]
+
+
+def _attention_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return (_rotating_forward(type(module)) or type(module).forward)(module, *args, **kwargs)
+
+
+def rotates(module: nn.Module) -> bool:
+    return _ROTATE in code_of(type(module).forward).co_names
+
+
+def fuse_rotation(module: nn.Module) -> None:
+    if _rotating_forward(type(module)):
+        replace(module, "forward", _attention_forward)
