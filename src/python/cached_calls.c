@@ -8,7 +8,7 @@ enum { SLOTS = 512 };
 enum { SMALL = 1 << 12 }; // elements, up to which a call on a CPU needs no watch for interrupts
 
 typedef struct {
-    SgbKept *slots[SLOTS][2]; // the newer one is first
+    SgbCachedCall *slots[SLOTS][2]; // the newer one is first
     uint64_t launches;
     SgbPlan *plan; // of the last of those
     SgbPool *pool;
@@ -27,7 +27,7 @@ static void end_thread(void *ended) {
     own = NULL;
 }
 
-bool sgb_start_keeping(const char *path) {
+bool sgb_start_caching_calls(const char *path) {
     // OpenMP's threads do not survive a fork.
     return sgb_find_torch(path) && pthread_key_create(&ending, end_thread) == 0 &&
            pthread_atfork(NULL, NULL, sgb_forget_calls) == 0;
@@ -89,17 +89,17 @@ bool sgb_add_tensor(SgbTensorCall *call, SgbTensor tensor) {
     return true;
 }
 
-static SgbKept **slot_of(const SgbKey *key) {
+static SgbCachedCall **slot_of(const SgbKey *key) {
     return own->slots[(key->hash >> 40) % SLOTS];
 }
 
-const SgbKept *sgb_find_kept(const SgbTensorCall *call) {
+const SgbCachedCall *sgb_find_call(const SgbTensorCall *call) {
     const SgbKey *key = &call->key;
     for (int i = 0; i < 2; i++) {
-        const SgbKept *kept = slot_of(key)[i];
-        if (kept && kept->key.count == key->count &&
-            memcmp(kept->key.words, key->words, sizeof *key->words * (size_t)key->count) == 0)
-            return kept;
+        const SgbCachedCall *cached = slot_of(key)[i];
+        if (cached && cached->key.count == key->count &&
+            memcmp(cached->key.words, key->words, sizeof *key->words * (size_t)key->count) == 0)
+            return cached;
     }
     return NULL;
 }
@@ -146,72 +146,74 @@ static bool suits_device(const SgbTensorCall *call, const SgbResults *results) {
 }
 
 // False if one lies in a temporary.
-static bool find_addresses(const SgbTensorCall *call, SgbKept *kept) {
-    const SgbDescriptor *type = kept->plan.operation->descriptor;
+static bool find_addresses(const SgbTensorCall *call, SgbCachedCall *cached) {
+    const SgbDescriptor *type = cached->plan.operation->descriptor;
     for (size_t at = 0; at < type->size; at += sizeof(uint64_t)) {
         const uint64_t address =
-            sgb_word_at(type->addresses, at) ? sgb_word_at(kept->plan.descriptor, at) : 0;
+            sgb_word_at(type->addresses, at) ? sgb_word_at(cached->plan.descriptor, at) : 0;
         if (!address)
             continue;
-        const int tensor = find_tensor(call, &kept->results, address);
-        if (tensor < 0 || kept->count == SGB_MOST_ADDRESSES)
+        const int tensor = find_tensor(call, &cached->results, address);
+        if (tensor < 0 || cached->count == SGB_MOST_ADDRESSES)
             return false;
-        kept->addresses[kept->count].offset = at;
-        kept->addresses[kept->count].tensor = tensor;
-        kept->addresses[kept->count++].distance = address - layout_of(call, &kept->results, tensor)->address;
+        cached->addresses[cached->count].offset = at;
+        cached->addresses[cached->count].tensor = tensor;
+        cached->addresses[cached->count++].distance =
+            address - layout_of(call, &cached->results, tensor)->address;
     }
     return true;
 }
 
-bool sgb_keep(const SgbTensorCall *call, const SgbResults *results) {
+bool sgb_cache_call(const SgbTensorCall *call, const SgbResults *results) {
     const bool repeats = results->stock || (own->launches == call->launches + 1 && own->plan &&
                                             wrote_results(call, results) && suits_device(call, results));
-    SgbKept *kept = repeats && call->key.count <= SGB_MOST_KEY_WORDS ? calloc(1, sizeof *kept) : NULL;
-    if (!kept)
+    SgbCachedCall *cached =
+        repeats && call->key.count <= SGB_MOST_KEY_WORDS ? calloc(1, sizeof *cached) : NULL;
+    if (!cached)
         return false;
-    kept->key = call->key;
-    kept->results = *results;
+    cached->key = call->key;
+    cached->results = *results;
     if (!results->stock) {
-        kept->plan = *own->plan;
-        kept->pool = own->pool;
-        if (!find_addresses(call, kept)) {
-            free(kept);
+        cached->plan = *own->plan;
+        cached->pool = own->pool;
+        if (!find_addresses(call, cached)) {
+            free(cached);
             return false;
         }
     }
-    SgbKept **slot = slot_of(&call->key);
+    SgbCachedCall **slot = slot_of(&call->key);
     free(slot[1]);
     slot[1] = slot[0];
-    slot[0] = kept;
+    slot[0] = cached;
     return true;
 }
 
 // `bases` has the addresses of the inputs and then of the results.
-static bool run_plan(const SgbKept *kept, const uint64_t *bases) {
-    const SgbTensorLayout *l = &kept->results.layouts[0];
-    const int64_t bytes = (int64_t)kept->plan.info.workspace_bytes, one = 1;
-    max_align_t descriptor[SGB_COUNT(kept->plan.descriptor)];
+static bool run_plan(const SgbCachedCall *cached, const uint64_t *bases) {
+    const SgbTensorLayout *l = &cached->results.layouts[0];
+    const int64_t bytes = (int64_t)cached->plan.info.workspace_bytes, one = 1;
+    max_align_t descriptor[SGB_COUNT(cached->plan.descriptor)];
     SgbLaunch launch = {.size = sizeof launch, .workspace_bytes = (uint64_t)bytes};
     SgbTensor workspace = NULL;
     if ((l->device != SGB_TORCH_CPU && sgb_torch.stream(l->index, &launch.stream)) ||
         (bytes && sgb_torch.empty(1, &bytes, &one, SGB_TORCH_BYTE, l->device, l->index, &workspace)))
         return false;
     launch.stream = launch.stream ? launch.stream : SGB_STREAM_LEGACY;
-    memcpy(descriptor, kept->plan.descriptor, kept->plan.operation->descriptor->size);
-    for (int i = 0; i < kept->count; i++) {
-        const uint64_t address = bases[kept->addresses[i].tensor] + kept->addresses[i].distance;
-        memcpy((char *)descriptor + kept->addresses[i].offset, &address, sizeof address);
+    memcpy(descriptor, cached->plan.descriptor, cached->plan.operation->descriptor->size);
+    for (int i = 0; i < cached->count; i++) {
+        const uint64_t address = bases[cached->addresses[i].tensor] + cached->addresses[i].distance;
+        memcpy((char *)descriptor + cached->addresses[i].offset, &address, sizeof address);
     }
     SgbPlan *plan = malloc(sizeof *plan);
     SgbPool *const outer = sgb_pool;
-    sgb_pool = kept->pool;
+    sgb_pool = cached->pool;
     const bool ran = plan && (!workspace || sgb_torch.data(workspace, &launch.workspace) == 0) &&
-                     sgb_plan_prepare_like(plan, &kept->plan, descriptor) == SGB_OK &&
+                     sgb_plan_prepare_like(plan, &cached->plan, descriptor) == SGB_OK &&
                      sgb_plan_run(plan, &launch) == SGB_OK;
     sgb_pool = outer;
     if (ran) {
-        plan->info = kept->plan.info;
-        sgb_note_launch(plan, kept->pool);
+        plan->info = cached->plan.info;
+        sgb_note_launch(plan, cached->pool);
     } else {
         free(plan);
     }
@@ -220,14 +222,14 @@ static bool run_plan(const SgbKept *kept, const uint64_t *bases) {
     return ran;
 }
 
-bool sgb_repeat(const SgbKept *kept, const SgbTensorCall *call, SgbTensor *results) {
+bool sgb_repeat(const SgbCachedCall *cached, const SgbTensorCall *call, SgbTensor *results) {
     uint64_t bases[SGB_MOST_INPUTS + SGB_MOST_RESULTS];
     int made = 0;
     bool ready = true;
     for (int i = 0; i < call->count; i++)
         bases[i] = call->inputs[i].address;
-    while (ready && made < kept->results.count) {
-        const SgbTensorLayout *l = &kept->results.layouts[made];
+    while (ready && made < cached->results.count) {
+        const SgbTensorLayout *l = &cached->results.layouts[made];
         ready = sgb_torch.empty(l->rank, l->sizes, l->strides, l->dtype, l->device, l->index,
                                 &results[made]) == 0;
         if (ready) {
@@ -235,7 +237,7 @@ bool sgb_repeat(const SgbKept *kept, const SgbTensorCall *call, SgbTensor *resul
             made++;
         }
     }
-    if (ready && run_plan(kept, bases))
+    if (ready && run_plan(cached, bases))
         return true;
     while (made > 0)
         sgb_torch.destroy(results[--made]);

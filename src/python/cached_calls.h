@@ -1,5 +1,5 @@
 // Repeats a call without Python. The first call with given types, shapes, strides and numbers runs in Python.
-// If that made one launch, which wrote its results and read only its inputs, the plan is kept.
+// If that made one launch, which wrote its results and read only its inputs, the plan is cached.
 #ifndef SGB_PYTHON_CACHED_CALLS_H
 #define SGB_PYTHON_CACHED_CALLS_H
 
@@ -10,9 +10,9 @@
 
 enum { SGB_MOST_KEY_WORDS = 192, SGB_MOST_INPUTS = 12, SGB_MOST_RESULTS = 5, SGB_MOST_ADDRESSES = 24 };
 
-// All that a kept call depends on, besides the addresses.
+// All that a cached call depends on, besides the addresses.
 typedef struct {
-    int count; // which may pass the room for words. Such a call is not kept.
+    int count; // which may pass the room for words. Such a call is not cached.
     uint64_t hash, words[SGB_MOST_KEY_WORDS];
 } SgbKey;
 
@@ -42,27 +42,27 @@ typedef struct {
         int tensor;    // among the inputs, and then the results
         uint64_t distance;
     } addresses[SGB_MOST_ADDRESSES];
-} SgbKept;
+} SgbCachedCall;
 
 // Call it once, first. False if the PyTorch whose extension is at `path` lacks a function.
-bool sgb_start_keeping(const char *path);
+bool sgb_start_caching_calls(const char *path);
 
-// These describe a call. After a false it cannot be kept.
+// These describe a call. After a false it cannot be cached.
 bool sgb_begin_call(SgbTensorCall *call, const void *callee);
 void sgb_add_word(SgbTensorCall *call, uint64_t word);
 bool sgb_add_tensor(SgbTensorCall *call, SgbTensor tensor);
 
 // Among this thread's, or NULL.
-const SgbKept *sgb_find_kept(const SgbTensorCall *call);
+const SgbCachedCall *sgb_find_call(const SgbTensorCall *call);
 
-// Keeps the call that has just run in Python, if it can be repeated.
-bool sgb_keep(const SgbTensorCall *call, const SgbResults *results);
+// Caches the call that has just run in Python, if it can be repeated.
+bool sgb_cache_call(const SgbTensorCall *call, const SgbResults *results);
 
 // Gives new tensors, and notes the launch. After a false, run Python, which meets the same fault and names
 // it.
-bool sgb_repeat(const SgbKept *kept, const SgbTensorCall *call, SgbTensor *results);
+bool sgb_repeat(const SgbCachedCall *cached, const SgbTensorCall *call, SgbTensor *results);
 
-// Takes over the plan that this thread has just run. With NULL, no call that is under way will be kept.
+// Takes over the plan that this thread has just run. With NULL, no call that is under way will be cached.
 void sgb_note_launch(SgbPlan *plan, SgbPool *pool);
 
 // Of every thread.

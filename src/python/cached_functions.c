@@ -60,7 +60,7 @@ static bool add_argument(SgbTensorCall *call, PyObject *argument, int depth) {
     return tensor && sgb_add_tensor(call, &tensor);
 }
 
-static void keep(const SgbTensorCall *call, PyObject *result) {
+static void cache_call(const SgbTensorCall *call, PyObject *result) {
     const bool many = PyTuple_CheckExact(result) || PyList_CheckExact(result);
     SgbResults results = {.container = many ? Py_TYPE(result) : NULL};
     for (; results.count < (many ? Py_SIZE(result) : 1); results.count++) {
@@ -69,7 +69,7 @@ static void keep(const SgbTensorCall *call, PyObject *result) {
             !sgb_read_layout(&tensor, &results.layouts[results.count]))
             return;
     }
-    sgb_keep(call, &results);
+    sgb_cache_call(call, &results);
 }
 
 // Takes over the tensors.
@@ -91,25 +91,25 @@ static PyObject *call_or_repeat(PyObject *function, PyObject *arguments) {
     const bool described = sgb_begin_call(&call, function) && add_argument(&call, arguments, 0);
     if (PyErr_Occurred())
         return NULL;
-    const SgbKept *kept = described ? sgb_find_kept(&call) : NULL;
-    if (kept) {
+    const SgbCachedCall *cached = described ? sgb_find_call(&call) : NULL;
+    if (cached) {
         SgbTensor tensors[SGB_MOST_RESULTS];
         PyThreadState *thread = PyEval_SaveThread();
-        const bool repeated = sgb_repeat(kept, &call, tensors);
+        const bool repeated = sgb_repeat(cached, &call, tensors);
         PyEval_RestoreThread(thread);
         if (repeated)
-            return wrap(kept->results.container, tensors, kept->results.count);
+            return wrap(cached->results.container, tensors, cached->results.count);
     }
     PyObject *result = PyObject_CallObject(function, arguments);
-    if (result && described && !kept)
-        keep(&call, result);
+    if (result && described && !cached)
+        cache_call(&call, result);
     if (PyErr_Occurred())
         Py_CLEAR(result);
     return result;
 }
 
-PyObject *sgb_keeping_function(PyObject *function, PyObject *tensor, PyObject *parameter, PyObject *dtype) {
-    static PyMethodDef definition = {"kept", call_or_repeat, METH_VARARGS};
+PyObject *sgb_caching_function(PyObject *function, PyObject *tensor, PyObject *parameter, PyObject *dtype) {
+    static PyMethodDef definition = {"cached", call_or_repeat, METH_VARARGS};
     if (!known.implementation) {
         known.tensor = Py_NewRef(tensor);
         known.parameter = Py_NewRef(parameter);

@@ -1,11 +1,11 @@
-// Keeps the calls of a Python function. See cached_calls.h, and `kept` in cached_calls.py for what the function may
-// do.
+// Caches the calls of a Python function. See cached_calls.h, and `cached` in cached_calls.py for what the
+// function may do.
 #ifndef SGB_PYTHON_CACHED_FUNCTIONS_H
 #define SGB_PYTHON_CACHED_FUNCTIONS_H
 
 #include <Python.h>
 
 // Gives a function that stands for `function`. The others are PyTorch's classes.
-PyObject *sgb_keeping_function(PyObject *function, PyObject *tensor, PyObject *parameter, PyObject *dtype);
+PyObject *sgb_caching_function(PyObject *function, PyObject *tensor, PyObject *parameter, PyObject *dtype);
 
 #endif

@@ -40,9 +40,9 @@ static bool describe(SgbTensorCall *call, const void *functor, uint64_t keys, co
 }
 
 // Leaves the result alone on the stack.
-static bool repeat(const SgbKept *kept, const SgbTensorCall *call, SgbStack *stack) {
+static bool repeat(const SgbCachedCall *cached, const SgbTensorCall *call, SgbStack *stack) {
     SgbTensor result = NULL;
-    if (!sgb_repeat(kept, call, &result))
+    if (!sgb_repeat(cached, call, &result))
         return false;
     for (SgbTensor holder = NULL; stack->end > stack->first + 1; stack->end--)
         if (stack->end[-1].tag == SGB_TENSOR_TAG && sgb_torch.undefined(&holder) == 0) {
@@ -72,19 +72,19 @@ static void kernel(void *functor, const void *operation, uint64_t keys, SgbStack
     SgbTensorCall call;
     const int arguments = (int)(stack->end - stack->first);
     const bool described = describe(&call, functor, keys, stack);
-    const SgbKept *kept = described ? sgb_find_kept(&call) : NULL;
-    if (kept && kept->results.stock) {
-        kept->results.stock(functor, operation, keys, stack);
+    const SgbCachedCall *cached = described ? sgb_find_call(&call) : NULL;
+    if (cached && cached->results.stock) {
+        cached->results.stock(functor, operation, keys, stack);
         return;
     }
-    bool has_plan = kept && repeat(kept, &call, stack);
+    bool has_plan = cached && repeat(cached, &call, stack);
     if (!has_plan) {
         marked.arguments = 0;
         python_kernel(functor, operation, keys, stack);
-        if (described && !kept && marked.arguments == arguments) {
+        if (described && !cached && marked.arguments == arguments) {
             SgbResults results = {.stock = marked.stock, .count = 1};
             has_plan = (results.stock || read_result(&call, stack, results.layouts)) &&
-                       sgb_keep(&call, &results) && !results.stock;
+                       sgb_cache_call(&call, &results) && !results.stock;
         }
         marked.arguments = 0;
     }
@@ -92,14 +92,14 @@ static void kernel(void *functor, const void *operation, uint64_t keys, SgbStack
         sgb_note_launch(NULL, NULL);
 }
 
-uint64_t sgb_keeping_kernel(uint64_t python, uint64_t plain_keys) {
+uint64_t sgb_caching_kernel(uint64_t python, uint64_t plain_keys) {
     python_kernel =
         (SgbBoxed *)python; // NOLINT(performance-no-int-to-ptr): ctypes gives addresses as integers
     plain = plain_keys;
     return (uintptr_t)kernel;
 }
 
-void sgb_keep_call(int arguments, uint64_t stock) {
+void sgb_mark_for_caching(int arguments, uint64_t stock) {
     marked.arguments = arguments;
     marked.stock = (SgbBoxed *)stock; // NOLINT(performance-no-int-to-ptr): likewise
 }

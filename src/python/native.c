@@ -270,31 +270,31 @@ static PyObject *named_tensor_kernel(PyObject *Py_UNUSED(module), PyObject *argu
     return PyLong_FromUnsignedLongLong(sgb_named_tensor_kernel(python, has_names, find_stock));
 }
 
-static PyObject *start_keeping(PyObject *Py_UNUSED(module), PyObject *path) {
+static PyObject *start_caching_calls(PyObject *Py_UNUSED(module), PyObject *path) {
     const char *text = PyBytes_AsString(path);
-    return text ? PyBool_FromLong(sgb_start_keeping(text)) : NULL;
+    return text ? PyBool_FromLong(sgb_start_caching_calls(text)) : NULL;
 }
 
-static PyObject *keeping_function(PyObject *Py_UNUSED(module), PyObject *arguments) {
+static PyObject *caching_function(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *function = NULL, *tensor = NULL, *parameter = NULL, *dtype = NULL;
     if (!PyArg_ParseTuple(arguments, "OOOO", &function, &tensor, &parameter, &dtype))
         return NULL;
-    return sgb_keeping_function(function, tensor, parameter, dtype);
+    return sgb_caching_function(function, tensor, parameter, dtype);
 }
 
-static PyObject *keeping_kernel(PyObject *Py_UNUSED(module), PyObject *arguments) {
+static PyObject *caching_kernel(PyObject *Py_UNUSED(module), PyObject *arguments) {
     uint64_t python = 0, plain_keys = 0;
     if (!PyArg_ParseTuple(arguments, "O&O&", to_unsigned, &python, to_unsigned, &plain_keys))
         return NULL;
-    return PyLong_FromUnsignedLongLong(sgb_keeping_kernel(python, plain_keys));
+    return PyLong_FromUnsignedLongLong(sgb_caching_kernel(python, plain_keys));
 }
 
-static PyObject *keep_call(PyObject *Py_UNUSED(module), PyObject *arguments) {
+static PyObject *mark_for_caching(PyObject *Py_UNUSED(module), PyObject *arguments) {
     int count = 0;
     uint64_t stock = 0;
     if (!PyArg_ParseTuple(arguments, "iO&", &count, to_unsigned, &stock))
         return NULL;
-    sgb_keep_call(count, stock);
+    sgb_mark_for_caching(count, stock);
     Py_RETURN_NONE;
 }
 
@@ -310,14 +310,14 @@ static PyObject *version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothin
 static PyMethodDef methods[] = {{"create", create, METH_VARARGS},
                                 {"forget_calls", forget_calls, METH_NOARGS},
                                 {"info", info, METH_O},
-                                {"keep_call", keep_call, METH_VARARGS},
-                                {"keeping_function", keeping_function, METH_VARARGS},
-                                {"keeping_kernel", keeping_kernel, METH_VARARGS},
+                                {"mark_for_caching", mark_for_caching, METH_VARARGS},
+                                {"caching_function", caching_function, METH_VARARGS},
+                                {"caching_kernel", caching_kernel, METH_VARARGS},
                                 {"layer", layer, METH_VARARGS},
                                 {"named_tensor_kernel", named_tensor_kernel, METH_VARARGS},
                                 {"run", run, METH_VARARGS},
                                 {"sgb", sgb, METH_VARARGS},
-                                {"start_keeping", start_keeping, METH_O},
+                                {"start_caching_calls", start_caching_calls, METH_O},
                                 {"synchronize", synchronize, METH_O},
                                 {"version", version, METH_NOARGS},
                                 {NULL}};

@@ -9,7 +9,7 @@ import sgemm_bi
 import sgemm_bi.flash_attn
 import torch
 from sgemm_bi import _c, _native
-from sgemm_bi.torch._core.cached_calls import kept
+from sgemm_bi.torch._core.cached_calls import cached
 from sgemm_bi.torch._core.launch import launch
 from sgemm_bi.torch._ops.gated import gated
 from sgemm_bi.torch._ops.rope import rope
@@ -120,7 +120,7 @@ def test_a_repeated_call_lets_go_of_its_arguments(device, mode):
     assert {each._use_count() for each in results} == {1}
 
 
-def test_threads_keep_more_shapes_than_there_is_room_for(mode):
+def test_threads_cache_more_shapes_than_there_is_room_for(mode):
     x = randn(1200, 2)
     expected, results = functional.silu(x), []
 
@@ -229,7 +229,7 @@ def test_rows_outside_every_packed_sequence_stay_zero(device):
         del out, grad
 
 
-def test_a_function_that_does_more_than_fill_new_results_is_not_kept(device):
+def test_a_function_that_does_more_than_fill_new_results_is_not_cached(device):
     def activate(x, out):
         call = _c.gated(
             out=out.data_ptr(),
@@ -244,7 +244,7 @@ def test_a_function_that_does_more_than_fill_new_results_is_not_kept(device):
         return out
 
     def count_second_launches(function):
-        x, y, quick = torch.ones(8, device=device), torch.ones(8, device=device), kept(function)
+        x, y, quick = torch.ones(8, device=device), torch.ones(8, device=device), cached(function)
         quick(x, y)
         return count_launches(lambda: quick(x, y))[1]
 

@@ -55,16 +55,16 @@ def version() -> str: ...
 def named_tensor_kernel(python: int, has_names: int, find_stock: int, /) -> int:
     """See named_tensors.h."""
 
-def start_keeping(path: bytes, /) -> bool:
+def start_caching_calls(path: bytes, /) -> bool:
     """See cached_calls.h, for the next one also."""
 
 def forget_calls() -> None: ...
-def keeping_function(
+def caching_function(
     function: Callable[..., Any], tensor: type, parameter: type, dtype: type, /
 ) -> Callable[..., Any]:
     """See cached_functions.h."""
 
-def keeping_kernel(python: int, plain_keys: int, /) -> int:
+def caching_kernel(python: int, plain_keys: int, /) -> int:
     """See cached_operators.h, for the next one also."""
 
-def keep_call(arguments: int, stock: int, /) -> None: ...
+def mark_for_caching(arguments: int, stock: int, /) -> None: ...

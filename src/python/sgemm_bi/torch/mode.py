@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from sgemm_bi import _c
 from sgemm_bi.torch._core import private_dispatcher
 from sgemm_bi.torch._core.checks import BadInputError
-from sgemm_bi.torch._core.reports import MODEL_LIMITS, report_rivals
+from sgemm_bi.torch._core.reports import MODEL_LIMITS, report_other_overrides
 from sgemm_bi.torch._core.settings import Settings
 from sgemm_bi.torch._dispatch.installation import Installation
 from sgemm_bi.torch._dispatch.interception import switching
@@ -64,7 +64,7 @@ def _follow_newest_block() -> None:
     settings = _blocks[-1].settings
     if settings != _applied:
         _applied = settings  # first, so that leaving the block undoes what an error cut short
-        report_rivals(_installation.apply(settings))
+        report_other_overrides(_installation.apply(settings))
 
 
 def _change_own_block(settings: Settings | None) -> None:

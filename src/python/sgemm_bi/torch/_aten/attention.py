@@ -149,4 +149,4 @@ def _sdpa(
 
 
 def overrides() -> Iterator[Override]:
-    yield Override("scaled_dot_product_attention", _sdpa, composite=True, kept=True)
+    yield Override("scaled_dot_product_attention", _sdpa, composite=True, cached=True)

@@ -52,8 +52,8 @@ def computing() -> list[Override]:
 
 @functools.cache
 def _lasting() -> list[Override]:
-    named = [*computing(), *unreported.overrides(computing())]
-    return [*named, *closed_world.overrides(named), *autocast.overrides()]
+    covered = [*computing(), *unreported.overrides(computing())]
+    return [*covered, *closed_world.overrides(covered), *autocast.overrides()]
 
 
 def every_override() -> Iterator[Override]:

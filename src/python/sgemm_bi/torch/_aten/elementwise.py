@@ -230,12 +230,12 @@ def _filled(out: Tensor, values: Tensor) -> Tensor:
 
 def overrides() -> Iterator[Override]:
     # CUDA's kernels for these are exact, so only the CPU needs ours.
-    yield from every_form("add", partial(_add, 1), ("CPU",), kept=True)
-    yield from every_form("sub", partial(_add, -1), ("CPU",), kept=True)
+    yield from every_form("add", partial(_add, 1), ("CPU",), cached=True)
+    yield from every_form("sub", partial(_add, -1), ("CPU",), cached=True)
     yield from every_form(
-        "mul", lambda a, b: _as_on_cuda(_c.FUNCTION_MUL, a, b, 1), ("CPU",), kept=True
+        "mul", lambda a, b: _as_on_cuda(_c.FUNCTION_MUL, a, b, 1), ("CPU",), cached=True
     )
-    yield from every_form("sqrt", partial(_of_any_number, _c.FUNCTION_SQRT), ("CPU",), kept=True)
+    yield from every_form("sqrt", partial(_of_any_number, _c.FUNCTION_SQRT), ("CPU",), cached=True)
     for name, place in ("threshold", 1), ("threshold_backward", 2):
         yield from every_form(
             name, partial(_with_rounded_threshold, getattr(torch.ops.aten, name), place), ("CPU",)
@@ -264,6 +264,6 @@ def overrides() -> Iterator[Override]:
         "log_sigmoid_backward": lambda grad, x, _: _softplus_backward(grad, x, -1, math.inf),
     }
     for name, function in functions.items():
-        yield from every_form(name, function, kept=name not in {*_COMPOSED, "xlogy"})
+        yield from every_form(name, function, cached=name not in {*_COMPOSED, "xlogy"})
     yield from each_overload("arange", _arange)
     yield from each_overload("linspace", _linspace)

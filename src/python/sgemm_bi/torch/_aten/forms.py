@@ -81,12 +81,12 @@ def every_form(
     function: Function,
     keys: tuple[str, ...] = DEVICES,
     takes_out_type: bool = False,
-    kept: bool = False,
+    cached: bool = False,
 ) -> Iterator[Override]:
     for name in with_own_kernels(packet):
         outs = private_dispatcher.out_arguments(find_operator(name))
         run = _into(function, outs, takes_out_type) if outs else _functional(function)
-        yield Override(name, run, keys=keys, traced=False, kept=kept and not outs)
+        yield Override(name, run, keys=keys, traced=False, cached=cached and not outs)
     for name in with_own_kernels(f"{packet}_"):
         yield Override(name, _in_place(function), keys=keys, traced=False)
 

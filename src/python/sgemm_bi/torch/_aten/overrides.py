@@ -45,7 +45,7 @@ class Override:
     with_keys: bool = False  # `run` takes the dispatch keys after the settings
     # What `run` does depends only on types, layouts and numbers, and it changes nothing that it has
     # launched a kernel on. So cached_operators.c may repeat a single launch, or a quiet refusal.
-    kept: bool = False
+    cached: bool = False
 
     @property
     def qualified_name(self) -> str:

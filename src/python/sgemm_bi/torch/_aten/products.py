@@ -139,7 +139,9 @@ def _product_overrides(name: str) -> Iterator[Override]:
 
     run: Callable[..., Tensor] = functools.partial(_multiply, name) if "add" in name else plain
     for overload in ("", ".out", ".dtype", ".dtype_out"):
-        yield Override(name + overload, _mm if name + overload == "mm" else run, kept=not overload)
+        yield Override(
+            name + overload, _mm if name + overload == "mm" else run, cached=not overload
+        )
     if "add" in name:
         yield Override(f"{name}_", in_place)
 
@@ -217,8 +219,8 @@ def _grouped_mm(
 def overrides() -> Iterator[Override]:
     for name in _RANKS:
         yield from _product_overrides(name)
-    yield Override("linear", _linear, composite=True, kept=True)
-    yield Override(private_dispatcher.GROUPED_MM, _grouped_mm, kept=True)
+    yield Override("linear", _linear, composite=True, cached=True)
+    yield Override(private_dispatcher.GROUPED_MM, _grouped_mm, cached=True)
     yield Override("linear.out", _linear_out)
     yield Override(private_dispatcher.ADDMM_ACTIVATION, _addmm_activation)
     yield Override(f"{private_dispatcher.ADDMM_ACTIVATION}.out", _addmm_activation)

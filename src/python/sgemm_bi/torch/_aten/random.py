@@ -13,7 +13,7 @@ from sgemm_bi import _c
 from sgemm_bi.torch._aten.forms import each_overload, every_form
 from sgemm_bi.torch._aten.overrides import Override, is_ordinary, require_covered_type
 from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.cached_calls import kept
+from sgemm_bi.torch._core.cached_calls import cached
 from sgemm_bi.torch._core.checks import DTYPES, BadInputError, fit_out
 from sgemm_bi.torch._core.launch import LARGEST_SINGLE, single
 from sgemm_bi.torch._core.reports import NotCovered, is_inside_report
@@ -152,14 +152,14 @@ def _apply_mask(x: Tensor, mask: Tensor, scale: float) -> Tensor:
     return evaluate(Formula(_c.FUNCTION_MUL, (x, mask), x.dtype, scale))
 
 
-_kept_apply_mask = kept(_apply_mask)
+_cached_apply_mask = cached(_apply_mask)
 
 
 def _dropout_and_mask(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         raise NotCovered
     mask = _bernoulli(torch.empty_like(x, dtype=torch.bool), 1 - p)
-    apply = _kept_apply_mask if x.dtype in DTYPES and private.are_plain(x) else _apply_mask
+    apply = _cached_apply_mask if x.dtype in DTYPES and private.are_plain(x) else _apply_mask
     return apply(x, mask, 1 / (1 - p) if p < 1 else 0), mask
 
 
@@ -181,5 +181,5 @@ def overrides() -> Iterator[Override]:
     yield from each_overload("exponential_", _exponential)
     yield from every_form("multinomial", _multinomial)
     yield from every_form("native_dropout", _dropout_and_mask)
-    yield from every_form("native_dropout_backward", _apply_mask, kept=True)
+    yield from every_form("native_dropout_backward", _apply_mask, cached=True)
     yield Override("dropout", _dropout, composite=True)

@@ -121,7 +121,7 @@ def overrides() -> Iterator[Override]:
         (private_dispatcher.LOG_SOFTMAX, "out", _c.ROW_LOG_SOFTMAX),
     ):
         forward, backward = partial(softmax, operation), partial(_softmax_backward, operation)
-        yield Override(name, forward, kept=True)
+        yield Override(name, forward, cached=True)
         yield Override(f"{name}.out", _with_out(forward, "out", False))
-        yield Override(f"{name}_backward_data", backward, kept=True)
+        yield Override(f"{name}_backward_data", backward, cached=True)
         yield Override(f"{name}_backward_data.out", _with_out(backward, out, False))

@@ -1,6 +1,7 @@
-"""Finds the operators that multiply matrices, attend or normalise in kernels of PyTorch's own.
+"""Finds the GEMMs, attention, softmaxes and norms that closed_world.py would leave unreported.
 
-They are found by name, so that those of a newer PyTorch are reported too.
+Those are kernels for sparse, nested and quantised tensors, and composites that are not made of
+operators. They are found by name, so that those of a newer PyTorch are reported too.
 """
 
 from __future__ import annotations
@@ -40,11 +41,11 @@ _LAYOUTS = ("", "Sparse", "SparseCsr", "NestedTensor")
 _KEYS = ("MkldnnCPU", *(layout + device for layout in _LAYOUTS for device in _DEVICES))
 
 
-def _escape(settings: Settings, *args: Any, **kwargs: Any) -> None:
+def _report(settings: Settings, *args: Any, **kwargs: Any) -> None:
     raise NotCovered("it has no batch-invariant kernel")
 
 
-def _escape_by_layout(settings: Settings, *args: Any, **kwargs: Any) -> None:
+def _report_layout(settings: Settings, *args: Any, **kwargs: Any) -> None:
     raise NotCovered("a nested, sparse or other special tensor")
 
 
@@ -55,12 +56,12 @@ def overrides(covered: Iterable[Override]) -> Iterator[Override]:
         if not (re.match(_NAMESPACES, name) and _HAS_OWN_ORDER.search(packet.partition("::")[2])):
             continue
         if _ONLY_LOOKS_COMPOSITE.match(packet) and "quantize_weight" not in packet:
-            yield Override(name, _escape, composite=True)
+            yield Override(name, _report, composite=True)
         if _IS_HARMLESS.search(packet):
             continue
         keys = {key for key in _KEYS if private_dispatcher.has_own_kernel(name, key)}
         if private_dispatcher.has_shared_kernel(name) and not _REDISPATCHES.match(packet):
             keys.update(_DEVICES)
         if keys := keys.difference(taken.get(name, ())):
-            run = _escape_by_layout if name in taken else _escape
+            run = _report_layout if name in taken else _report
             yield Override(name, run, keys=tuple(sorted(keys)))

@@ -15,26 +15,26 @@ from sgemm_bi.torch._core import private, private_dispatcher
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Where PyTorch lacks one of the functions, every call runs in Python, with the same results.
-_KEEPS = _native.start_keeping(os.fsencode(private.extension_path()))
+_CACHES = _native.start_caching_calls(os.fsencode(private.extension_path()))
 
 
-def kept(function: Function) -> Function:
+def cached(function: Function) -> Function:
     """Call the result with positional arguments, and with tensors that `are_plain`.
 
     What `function` does may depend only on their types and layouts, and on the other arguments.
     It may check, copy, allocate and launch, but must not change its results in any other way.
     """
-    if not _KEEPS:
+    if not _CACHES:
         return function
     classes = torch.Tensor, torch.nn.Parameter, torch.dtype
-    return cast(Function, _native.keeping_function(function, *classes))
+    return cast(Function, _native.caching_function(function, *classes))
 
 
 @functools.cache
-def keeping_kernel(python: int) -> int:
+def caching_kernel(python: int) -> int:
     """The boxed function to put in the place of `python`."""
     return (
-        _native.keeping_kernel(python, private_dispatcher.plain_dispatch_keys())
-        if _KEEPS
+        _native.caching_kernel(python, private_dispatcher.plain_dispatch_keys())
+        if _CACHES
         else python
     )

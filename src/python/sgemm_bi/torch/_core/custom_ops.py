@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.cached_calls import kept
+from sgemm_bi.torch._core.cached_calls import cached
 from sgemm_bi.torch._core.checks import needs_gradient, refuse_tangents
 
 Function = Callable[..., Any]
@@ -22,12 +22,12 @@ def quick_op(
     keep: Function | None = None,
     backward: Function | None = None,
 ) -> Function:
-    """`run` must suit `kept`. `empty` gives results of the right shapes, and `keep` is autograd's
+    """`run` must suit `cached`. `empty` gives results of the right shapes, and `keep` is autograd's
     `setup_context`.
     """
     op = torch.library.custom_op(f"sgemm_bi::{name}", run, mutates_args=())
     op.register_fake(empty)
-    quick = kept(run)
+    quick = cached(run)
     differentiable: Function = op
     if keep is not None and backward is not None:
         op.register_autograd(backward, setup_context=keep)

@@ -12,7 +12,7 @@ import torch
 
 from sgemm_bi.torch._core import private
 
-Place = tuple[str, str]  # an operator's whole name, and a dispatch key
+Entry = tuple[str, str]  # a dispatch entry: an operator's whole name, and a dispatch key
 
 # Operators of aten that the mode overrides.
 ADDMM_ACTIVATION, GROUPED_MM = "_addmm_activation", "_grouped_mm"
@@ -124,7 +124,7 @@ def operator_handle(operator: Any) -> object:
 
 
 def register_kernel(operator: Any, key: str, kernel: Callable[..., Any]) -> Callable[[], None]:
-    """Gives what removes it. The kernel takes the dispatch keys first, and claims no place."""
+    """Gives what removes it. The kernel takes the dispatch keys first, and claims no entry."""
     library = torch._C._dispatch_library("IMPL", operator.namespace, "")
     library.impl(operator.name(), torch._C._dispatch_key_parse(key), kernel, True)  # type: ignore[call-arg]
     return library.reset
@@ -135,26 +135,26 @@ def address_of_has_names() -> int:
     return private.address_of("_ZN2at4impl9has_namesEPKN3c1010TensorImplE")
 
 
-def _entry_of(place: Place) -> str:
-    return f"{place[0].replace('::', '/')}/{place[1]}"
+def _name_of(entry: Entry) -> str:
+    return f"{entry[0].replace('::', '/')}/{entry[1]}"
 
 
-def claim_places(places: set[Place]) -> set[Place]:
+def claim_entries(entries: set[Entry]) -> set[Entry]:
     """Enters them in `torch.library`'s list of Python kernels. Gives those that were free."""
-    free = {place for place in places if _entry_of(place) not in torch.library._impls}
-    torch.library._impls.update(map(_entry_of, free))
+    free = {entry for entry in entries if _name_of(entry) not in torch.library._impls}
+    torch.library._impls.update(map(_name_of, free))
     return free
 
 
-def release_places(places: set[Place]) -> None:
-    torch.library._impls.difference_update(map(_entry_of, places))
+def release_entries(entries: set[Entry]) -> None:
+    torch.library._impls.difference_update(map(_name_of, entries))
 
 
-def places_of_other_libraries(places: set[Place]) -> set[Place]:
+def entries_of_other_libraries(entries: set[Entry]) -> set[Entry]:
     """A newer PyTorch has Python kernels of its own, which are left out."""
     own = getattr(sys.modules.get("torch._native.registry"), "_graphs", ())
-    others = places - {(f"{namespace}::{name}", key) for namespace, name, key in own}
-    return {place for place in others if _entry_of(place) in torch.library._impls}
+    others = entries - {(f"{namespace}::{name}", key) for namespace, name, key in own}
+    return {entry for entry in others if _name_of(entry) in torch.library._impls}
 
 
 def aten_library() -> AbstractContextManager[torch.library.Library]:

@@ -61,7 +61,7 @@ def report(operation: str, why: NotCovered, strict: bool) -> None:
     _count(what, f"sgemm-bi does not cover {what}: PyTorch runs it, and it may depend on the batch")
 
 
-def report_rivals(operators: Collection[str]) -> None:
+def report_other_overrides(operators: Collection[str]) -> None:
     if operators:
         names = ", ".join(sorted(operators))
         _count(

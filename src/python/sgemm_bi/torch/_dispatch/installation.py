@@ -27,7 +27,7 @@ _ABOVE_OURS = ("matmul", "softmax", "softmax.int", "log_softmax", "log_softmax.i
 
 
 @functools.cache
-def _contested_places() -> set[private_dispatcher.Place]:
+def _contested_entries() -> set[private_dispatcher.Entry]:
     """Where another library's kernel would take calls away from the mode."""
     names = {each.qualified_name for each in computing()} | {
         f"aten::{each}" for each in _ABOVE_OURS
@@ -99,18 +99,20 @@ class Installation:
             if override.operator is not None  # or PyTorch does not have it
             for key in ((COMPOSITE,) if override.composite else override.keys)
         }
-        for place, override in latest.items():
-            if place not in self._made:
-                self._made[place] = Interception(*place, partial(make_kernel, override))
-        return {self._made[place]: override for place, override in latest.items()}
+        for entry, override in latest.items():
+            if entry not in self._made:
+                self._made[entry] = Interception(*entry, partial(make_kernel, override))
+        return {self._made[entry]: override for entry, override in latest.items()}
 
     def apply(self, settings: Settings | None) -> set[str]:
         """Gives the operators for which another library has kernels too."""
         displaced = {(each.operator.name(), each.key) for each in self._open if each.is_displaced()}
         self._undo.close()
-        private_dispatcher.claim_places(displaced & _contested_places())  # they are the others' now
-        rivals = {
-            name for name, _ in private_dispatcher.places_of_other_libraries(_contested_places())
+        private_dispatcher.claim_entries(
+            displaced & _contested_entries()
+        )  # they are the others' now
+        contested = {
+            name for name, _ in private_dispatcher.entries_of_other_libraries(_contested_entries())
         }
         chosen = {} if settings is None else self._choose()
         for interception in self._open.difference(chosen):
@@ -120,20 +122,20 @@ class Installation:
             interception.open(settings)
         _native.forget_calls()
         if settings is None:
-            return rivals
+            return contested
         # Then `torch.library` refuses a second kernel, unless it is told to allow one.
-        claimed = private_dispatcher.claim_places(
+        claimed = private_dispatcher.claim_entries(
             {
                 (each.operator.name(), each.key)
                 for each in chosen
                 if each.operator.namespace == "aten"
             }
         )
-        self._undo.callback(private_dispatcher.release_places, claimed)
+        self._undo.callback(private_dispatcher.release_entries, claimed)
         self._undo.enter_context(_separate_compiled_code(settings))
         self._undo.enter_context(on_pytorchs_threads())
         self._trace_with(dataclasses.replace(settings, tracing=True), chosen.values())
-        return rivals
+        return contested
 
     def _trace_with(self, settings: Settings, overrides: Iterable[Override]) -> None:
         from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode

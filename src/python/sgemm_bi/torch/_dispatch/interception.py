@@ -1,4 +1,4 @@
-"""Keeps the mode's kernel for one operator and dispatch key, and shares that place with others."""
+"""Keeps the mode's kernel in one dispatch entry, and shares that entry with other libraries."""
 
 from __future__ import annotations
 

@@ -33,9 +33,9 @@ def make_kernel(override: Override, registration: Registration) -> Callable[...,
     # PyTorch's own checks the arguments of these, and may accept more.
     doubts = (ValueError, OverflowError) if registration.key == COMPOSITE else ()
 
-    def keep(args: Any, kwargs: Any, stock_function: int) -> None:
+    def mark(args: Any, kwargs: Any, stock_function: int) -> None:
         if complex not in map(type, (*args, *kwargs.values())):  # which lives on the heap
-            _native.keep_call(registration.plain_arguments, stock_function)
+            _native.mark_for_caching(registration.plain_arguments, stock_function)
 
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         settings = registration.settings
@@ -46,8 +46,8 @@ def make_kernel(override: Override, registration: Registration) -> Callable[...,
             if override.with_keys:
                 return override.run(settings, keys, *args, **kwargs)
             result = override.run(settings, *args, **kwargs)
-            if override.kept:
-                keep(args, kwargs, 0)
+            if override.cached:
+                mark(args, kwargs, 0)
             return result
         except NotCovered as why:
             declined = why.with_traceback(None)
@@ -64,8 +64,8 @@ def make_kernel(override: Override, registration: Registration) -> Callable[...,
             return result
         if not declined.args:
             result = stock(keys, *args, **kwargs)
-            if override.kept and registration.table.stock_function:
-                keep(args, kwargs, registration.table.stock_function)
+            if override.cached and registration.table.stock_function:
+                mark(args, kwargs, registration.table.stock_function)
             return result
         _declined(override, settings, declined)
         with inside_report():

@@ -18,7 +18,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 
-from sgemm_bi.torch._core.cached_calls import keeping_kernel
+from sgemm_bi.torch._core.cached_calls import caching_kernel
 from sgemm_bi.torch._dispatch import named_tensors
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -56,9 +56,9 @@ class Table:
         self._entries: list[int] = []
         self._stock: dict[int, Sequence[int]] = {}
         self.covers_python_kernel = False
-        self.stock_function = 0  # PyTorch's boxed one, if its calls can be kept
+        self.stock_function = 0  # PyTorch's boxed one, if its calls can be cached
 
-    def find(self, name: str, kernel: object, keeps_calls: bool) -> None:
+    def find(self, name: str, kernel: object, caches_calls: bool) -> None:
         """Takes the registered kernel, as `torch.library.get_kernel` gives it."""
         entry, words, before = [_member(kernel, i) for i in range(4)], self._words[:], self._before
         self._functor, self._before = entry[0], ()
@@ -69,8 +69,8 @@ class Table:
         self._stock = {i: before[i + 1 : i + 4] for i in self._entries if _is_stateless(before[i])}
         for stock in list(self._stock.values())[:1]:
             ours = named_tensors.guarded(name, self._functor, entry[1], stock[0])
-            self._ours = keeping_kernel(ours) if keeps_calls else ours, 0, 0
-            if keeps_calls and len({each[0] for each in self._stock.values()}) == 1:
+            self._ours = caching_kernel(ours) if caches_calls else ours, 0, 0
+            if caches_calls and len({each[0] for each in self._stock.values()}) == 1:
                 self.stock_function = stock[0]
         # Between two Python kernels only the functor differs, which changes in one store.
         self.covers_python_kernel = any(before[i + 1] == entry[1] for i in self._entries)

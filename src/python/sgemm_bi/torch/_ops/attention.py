@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sgemm_bi import _c
 from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.cached_calls import Function, kept
+from sgemm_bi.torch._core.cached_calls import Function, cached
 from sgemm_bi.torch._core.checks import (
     DTYPES,
     BadInputError,
@@ -277,12 +277,12 @@ def _gradients(grad: Tensor, out: Tensor, statistics: Tensor, *args: Any) -> lis
     return results
 
 
-_KEPT: dict[Any, Any] = {each: kept(each) for each in (_attend, _attend_alone, _gradients)}
+_CACHED: dict[Any, Any] = {each: cached(each) for each in (_attend, _attend_alone, _gradients)}
 
 
 def _quick(function: Function, x: Inputs) -> Function:
-    """The results of packed sequences start as zeros, so those calls cannot be kept."""
-    quick: Function = _KEPT[function] if x.cu_seqlens_q is None else function
+    """The results of packed sequences start as zeros, so those calls cannot be cached."""
+    quick: Function = _CACHED[function] if x.cu_seqlens_q is None else function
     return quick
 
 
@@ -299,7 +299,7 @@ def _sum_to(terms: Tensor, shape: tuple[int, ...]) -> Tensor:
     return terms
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     x, ctx.options, _ = _split(inputs)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
@@ -338,7 +338,7 @@ class _EagerAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
         output = _quick(_attend, _split(inputs)[0])(*inputs)
-        _keep(ctx, inputs, output)
+        _save(ctx, inputs, output)
         return output
 
     backward = staticmethod(_backward)
@@ -352,7 +352,7 @@ _attend_op = torch.library.custom_op(
     schema=f"({_INPUTS}, {_OPTIONS}, {_RESULTS}",
 )
 _attend_op.register_fake(_empty_results)
-_attend_op.register_autograd(_backward, setup_context=_keep)
+_attend_op.register_autograd(_backward, setup_context=_save)
 _WRITTEN = _INPUTS.replace("Tensor k,", "Tensor(a!) k,").replace("Tensor v,", "Tensor(b!) v,")
 _append_op = torch.library.custom_op(
     "sgemm_bi::append_and_attend",

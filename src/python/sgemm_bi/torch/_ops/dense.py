@@ -249,7 +249,7 @@ def _product(
     return product_into(out, a, b, addend, alpha, beta, tensor_cores, segment)
 
 
-def _keep_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     a, b, addend, ctx.alpha, ctx.beta, _, ctx.tensor_cores, _ = inputs
     ctx.dtype = a.dtype
     ctx.addend_shape = None if addend is None else addend.shape
@@ -289,7 +289,7 @@ def _bias_gradient(grad: Tensor) -> Tensor:
     return out
 
 
-def _keep_shape(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+def _save_shape(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
     ctx.shape = inputs[0].shape
 
 
@@ -301,10 +301,10 @@ product = torch.library.custom_op(
     "bool tensor_cores, int segment) -> Tensor",
 )
 product.register_fake(_empty_product)
-product.register_autograd(_product_backward, setup_context=_keep_operands)
+product.register_autograd(_product_backward, setup_context=_save_operands)
 
 bias_gradient = torch.library.custom_op(
     "sgemm_bi::bias_gradient", _bias_gradient, mutates_args=(), schema="(Tensor grad) -> Tensor"
 )
 bias_gradient.register_fake(_empty_bias_gradient)
-bias_gradient.register_autograd(lambda ctx, grad: grad.expand(ctx.shape), setup_context=_keep_shape)
+bias_gradient.register_autograd(lambda ctx, grad: grad.expand(ctx.shape), setup_context=_save_shape)

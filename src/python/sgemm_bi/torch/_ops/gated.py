@@ -53,7 +53,7 @@ def _gate_gradients(
     return dx, dup
 
 
-def _keep_for_gate(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_for_gate(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.options = inputs[2:]
     ctx.save_for_backward(*inputs[:2])
 
@@ -64,6 +64,6 @@ def _gate_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return dx, None if up is None else dup, None, None
 
 
-gated = quick_op("gated", _gated, _empty_gated, _keep_for_gate, _gate_backward)
+gated = quick_op("gated", _gated, _empty_gated, _save_for_gate, _gate_backward)
 
 _gate_gradients_op = quick_op("gated_backward", _gate_gradients, _empty_gate_gradients)

@@ -127,7 +127,7 @@ def _qr(a: Tensor, mode: str) -> tuple[Tensor, Tensor]:
     return q, r
 
 
-def _keep_factors(ctx: Any, inputs: tuple[Tensor, str], output: tuple[Tensor, Tensor]) -> None:
+def _save_factors(ctx: Any, inputs: tuple[Tensor, str], output: tuple[Tensor, Tensor]) -> None:
     ctx.mode = inputs[1]
     ctx.save_for_backward(*output)
 
@@ -156,7 +156,7 @@ def _qr_backward(ctx: Any, grad_q: Tensor, grad_r: Tensor) -> tuple[Tensor, None
 
 factor = quick_op("geqrf", _geqrf, _empty_packed)
 apply_reflectors = quick_op("ormqr", _ormqr, _empty_applied)
-_qr_op = quick_op("qr", _qr, _empty_factors, _keep_factors, _qr_backward)
+_qr_op = quick_op("qr", _qr, _empty_factors, _save_factors, _qr_backward)
 
 
 class _EagerQr(torch.autograd.Function):
@@ -169,7 +169,7 @@ class _EagerQr(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        _keep_factors(ctx, inputs, output)
+        _save_factors(ctx, inputs, output)
         ctx.save_for_forward(*output)
 
     @staticmethod

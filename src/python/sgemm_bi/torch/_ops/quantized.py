@@ -117,7 +117,7 @@ def _product(
     return out
 
 
-def _keep_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[2:4])
     *ctx.form, ctx.is_backward = inputs[4:]
 
@@ -131,5 +131,5 @@ def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 dequantize = quick_op("dequantize", _dequantize, _empty_values)
 quantized_product = quick_op(
-    "quantized_product", _product, _empty_product, _keep_weights, _product_backward
+    "quantized_product", _product, _empty_product, _save_weights, _product_backward
 )

@@ -47,7 +47,7 @@ def _rope(
     return q_out, k_out
 
 
-def _keep_for_rope(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save_for_rope(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.dtype, ctx.is_backward = inputs[0].dtype, inputs[5]
     ctx.save_for_backward(*inputs[2:4])
 
@@ -56,4 +56,4 @@ def _rope_backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...
     return *rope(dq, dk, *ctx.saved_tensors, ctx.dtype, not ctx.is_backward), None, None, None, None
 
 
-rope = quick_op("rope", _rope, _empty_rotated, _keep_for_rope, _rope_backward)
+rope = quick_op("rope", _rope, _empty_rotated, _save_for_rope, _rope_backward)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sgemm_bi import _c
 from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.cached_calls import kept
+from sgemm_bi.torch._core.cached_calls import cached
 from sgemm_bi.torch._core.checks import (
     DTYPES,
     BadInputError,
@@ -114,7 +114,7 @@ def reduce_middle(x: Tensor, operation: int, dtype: torch.dtype, squared: bool =
     return out
 
 
-@kept
+@cached
 def quick_reduction(
     x: Tensor, operation: int, first: int, end: int, keepdim: bool
 ) -> Tensor | None:
@@ -244,10 +244,10 @@ def norm_gradients(
     return results
 
 
-_kept_normalise, _kept_norm_gradients = kept(_normalise), kept(norm_gradients)
+_cached_normalise, _cached_norm_gradients = cached(_normalise), cached(norm_gradients)
 
 
-def _keep_for_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save_for_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, weight, bias, ctx.centred, ctx.epsilon = inputs
     ctx.dtype = next(item.dtype for item in (weight, bias, x) if item is not None)
     ctx.mark_non_differentiable(output[1])
@@ -274,7 +274,7 @@ def _norm_backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, .
     else:
         x, statistics, weight = ctx.saved_tensors
         run = (
-            _kept_norm_gradients
+            _cached_norm_gradients
             if private.are_plain(grad, x, statistics, weight)
             else _norm_gradients_op
         )
@@ -289,8 +289,8 @@ def _norm_backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, .
 class _EagerNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        output = _kept_normalise(*inputs)
-        _keep_for_norm(ctx, inputs, output)
+        output = _cached_normalise(*inputs)
+        _save_for_norm(ctx, inputs, output)
         return output[0]
 
     backward = staticmethod(_norm_backward)
@@ -305,11 +305,11 @@ def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any) -
     elif needs_gradient(x, weight, bias):
         y = eager.apply(*inputs)
     else:
-        y = _kept_normalise(*inputs)[0]
+        y = _cached_normalise(*inputs)[0]
     return y
 
 
-def _keep_for_reduction(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_for_reduction(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.shape, ctx.operation = inputs[0].shape, inputs[1]
 
 
@@ -318,7 +318,7 @@ def _reduction_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return spread / ctx.shape[1] if ctx.operation == _c.ROW_MEAN else spread, None, None, None
 
 
-def _keep_for_softmax(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_for_softmax(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.dtype, ctx.is_backward, ctx.operation = inputs[0].dtype, inputs[1] is not None, inputs[2]
     ctx.save_for_backward(output)
 
@@ -336,13 +336,13 @@ def _softmax_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 reduce_op = torch.library.custom_op("sgemm_bi::reduce", reduce_middle, mutates_args=())
 reduce_op.register_fake(_empty_reduced)
-reduce_op.register_autograd(_reduction_backward, setup_context=_keep_for_reduction)
+reduce_op.register_autograd(_reduction_backward, setup_context=_save_for_reduction)
 softmax_op = torch.library.custom_op("sgemm_bi::softmax", softmax_last, mutates_args=())
 softmax_op.register_fake(_empty_softmax)
-softmax_op.register_autograd(_softmax_backward, setup_context=_keep_for_softmax)
+softmax_op.register_autograd(_softmax_backward, setup_context=_save_for_softmax)
 norm_op = torch.library.custom_op("sgemm_bi::norm", _normalise, mutates_args=())
 norm_op.register_fake(_empty_normalised)
-norm_op.register_autograd(_norm_backward, setup_context=_keep_for_norm)
+norm_op.register_autograd(_norm_backward, setup_context=_save_for_norm)
 _norm_gradients_op = torch.library.custom_op(
     "sgemm_bi::norm_backward",
     norm_gradients,
@@ -405,7 +405,7 @@ def _rms_gradients(
     return dx, dweight
 
 
-def _keep_for_rms_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save_for_rms_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*inputs[:2], output[1])
@@ -418,6 +418,6 @@ def _rms_backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None
     return dx, dweight if ctx.needs_input_grad[1] else None, None, None
 
 
-rms_norm = quick_op("rms_norm", _rms_norm, _empty_rms_results, _keep_for_rms_norm, _rms_backward)
+rms_norm = quick_op("rms_norm", _rms_norm, _empty_rms_results, _save_for_rms_norm, _rms_backward)
 
 _rms_gradients_op = quick_op("rms_norm_backward", _rms_gradients, _empty_rms_gradients)

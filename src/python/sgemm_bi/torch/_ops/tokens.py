@@ -76,7 +76,7 @@ def _gradient(
     return out
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.temperature = inputs[2]
     ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(*inputs[:2], output[1])
@@ -86,7 +86,7 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
     return _gradient_op(grad, *ctx.saved_tensors, ctx.temperature), None, None
 
 
-score_tokens = quick_op("log_probs", _score, _empty_scores, _keep, _backward)
+score_tokens = quick_op("log_probs", _score, _empty_scores, _save, _backward)
 
 _gradient_op = quick_op("log_probs_backward", _gradient, _empty_gradient)
 
