@@ -303,11 +303,17 @@ static PyObject *forget_calls(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(n
     Py_RETURN_NONE;
 }
 
+static PyObject *do_not_cache(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    sgb_note_launch(NULL, NULL);
+    Py_RETURN_NONE;
+}
+
 static PyObject *version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
     return PyUnicode_FromString(sgb_version());
 }
 
 static PyMethodDef methods[] = {{"create", create, METH_VARARGS},
+                                {"do_not_cache", do_not_cache, METH_NOARGS},
                                 {"forget_calls", forget_calls, METH_NOARGS},
                                 {"info", info, METH_O},
                                 {"mark_for_caching", mark_for_caching, METH_VARARGS},

@@ -1,6 +1,7 @@
 import pytest
 import sgemm_bi
 import torch
+from sgemm_bi.torch._ops.attention import Options
 from support import DTYPES, assert_all_same, assert_same, gradients, randn
 from torch.nn.functional import pad
 from torch.nn.functional import scaled_dot_product_attention as attend
@@ -146,6 +147,8 @@ def test_attention_is_a_custom_op_that_compiles(device, mode):
         heads(device, torch.bfloat16, 20, 20, grad=True),
         randn(2, 4, 20, 40, device=device),
     )
+    arguments = *inputs, *[None] * 4, [None] * 8, *Options(0.1, causal=True), [0, 2, 1, 3]
+    torch.library.opcheck(torch.ops.sgemm_bi.attention, arguments)
 
     def causal(*inputs):
         return attend(*inputs, is_causal=True, enable_gqa=True)

@@ -59,6 +59,9 @@ def start_caching_calls(path: bytes, /) -> bool:
     """See cached_calls.h, for the next one also."""
 
 def forget_calls() -> None: ...
+def do_not_cache() -> None:
+    """Keeps every call that is under way on this thread from being cached."""
+
 def caching_function(
     function: Callable[..., Any], tensor: type, parameter: type, dtype: type, /
 ) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sgemm_bi.torch._core.checks import BadInputError, check_beside, needs_gradient, refuse_tangents
-from sgemm_bi.torch._ops.attention import Inputs, Options, attend
+from sgemm_bi.torch._ops.attention import Arrays, Inputs, Options, attend
 from sgemm_bi.torch.mode import current_settings
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
@@ -105,7 +105,9 @@ def flash_attn_func(
 ) -> Any:
     """It is always deterministic. `return_attn_probs` gives (out, log-sum-exp, None)."""
     queries, keys, values = map(_by_head, "qkv", (q, k, v))
-    x = Inputs(queries, keys, values, sinks=_widened(sinks), alibi_slopes=alibi_slopes)
+    x = Inputs(
+        queries, keys, values, sinks=_widened(sinks), arrays=Arrays(alibi_slopes=alibi_slopes)
+    )
     out, lse = attend(
         x,
         _options(q, softmax_scale, causal, window_size, softcap, dropout_p),
@@ -147,10 +149,12 @@ def flash_attn_varlen_func(
         _by_head("k", k, block_table is None),
         _by_head("v", v, block_table is None),
         sinks=_widened(sinks),
-        alibi_slopes=alibi_slopes,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
-        block_table=block_table,
+        arrays=Arrays(
+            alibi_slopes=alibi_slopes,
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_k=cu_seqlens_k,
+            block_table=block_table,
+        ),
     )
     options = _options(q, softmax_scale, causal, window_size, softcap, dropout_p)
     options = options._replace(most_queries=max_seqlen_q, most_keys=max_seqlen_k)
@@ -213,12 +217,14 @@ def flash_attn_with_kvcache(
         keys,
         values,
         sinks=_widened(sinks),
-        alibi_slopes=alibi_slopes,
-        key_lengths=cache_seqlens,
-        key_starts=cache_leftpad,
-        block_table=block_table,
         new_k=new_k,
         new_v=new_v,
+        arrays=Arrays(
+            alibi_slopes=alibi_slopes,
+            key_lengths=cache_seqlens,
+            key_starts=cache_leftpad,
+            block_table=block_table,
+        ),
     )
     out, lse = attend(x, options, None, return_softmax_lse)
     return (out.transpose(1, 2), lse) if return_softmax_lse else out.transpose(1, 2)

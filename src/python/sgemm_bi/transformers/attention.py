@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sgemm_bi.torch._core.checks import DTYPES, BadInputError, needs_gradient
 from sgemm_bi.torch._core.reports import LENGTH
-from sgemm_bi.torch._ops.attention import Inputs, Options, attend
+from sgemm_bi.torch._ops.attention import Arrays, Inputs, Options, attend
 from sgemm_bi.transformers.limits import report_limit, require_mode
 from sgemm_bi.transformers.masks import LazyMask, made_dense
 from sgemm_bi.transformers.patching import uncompiled
@@ -45,8 +45,8 @@ def _run(x: Inputs, options: Options, rule: Rule, layout: Layout) -> Tensor:
     options = options._replace(
         causal=rule.causal, end_aligned=True, window=rule.window, lookahead=rule.lookahead
     )
-    x = x._replace(**layout.arrays)
-    if x.cu_seqlens_q is None:
+    x = x.with_arrays(**layout.arrays) if layout.arrays else x
+    if x.arrays.cu_seqlens_q is None:
         return attend(x, options, None, False)[0].transpose(1, 2)
     options = options._replace(
         most_queries=options.most_queries or layout.longest or queries,
@@ -148,7 +148,8 @@ def attention(
             "output_attentions needs the weights, which a prepared model never forms"
         )
     q, k, v = _alike(query, key, value)
-    x = Inputs(q, k, v, sinks=None if s_aux is None else s_aux.float(), alibi_slopes=alibi_slopes)
+    sinks = None if s_aux is None else s_aux.float()
+    x = Inputs(q, k, v, sinks=sinks, arrays=Arrays(alibi_slopes=alibi_slopes))
     scale = q.shape[3] ** -0.5 if scaling is None else float(scaling)
     options = Options(
         scale, softcap=softcap or 0.0, dropout=dropout, tensor_cores=require_mode().tensor_cores

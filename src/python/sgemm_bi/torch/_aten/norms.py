@@ -15,7 +15,7 @@ from sgemm_bi.torch._core.checks import DTYPES, BadInputError, check_beside
 from sgemm_bi.torch._core.reports import NotCovered, is_inside_report
 from sgemm_bi.torch._core.settings import Settings
 from sgemm_bi.torch._core.sharded import is_sharded, on_shards
-from sgemm_bi.torch._ops.rows import norm, norm_gradients, norm_op
+from sgemm_bi.torch._ops.rows import norm_gradients, norm_op, normalise
 
 
 def _check_norm(
@@ -36,6 +36,11 @@ def _flat(shape: Sequence[int], x: Tensor, *parameters: Tensor | None) -> list[A
     ]
 
 
+def _last_dimension(*arguments: Any) -> Tensor:
+    y: Tensor = norm_op(*arguments)[0]
+    return y
+
+
 def _norm(
     x: Tensor,
     shape: Sequence[int],
@@ -53,9 +58,9 @@ def _norm(
             range(-x.ndim, -len(shape)),
         )
     if len(shape) == 1:
-        return norm(x, weight, bias, centred, epsilon)
+        return _last_dimension(x, weight, bias, centred, epsilon)
     rows, weight, bias = _flat(shape, x, weight, bias)
-    return norm(rows, weight, bias, centred, epsilon).view(x.shape)
+    return _last_dimension(rows, weight, bias, centred, epsilon).view(x.shape)
 
 
 def _layer_norm(
@@ -102,7 +107,9 @@ def _native_layer_norm(
         raise NotCovered(str(x.dtype))
     require_ordinary(x, weight, bias)
     _check_norm(x, shape, weight, bias)
-    y, statistics = norm_op(*_flat(shape, x, weight, bias), True, eps)
+    rows, weight, bias = _flat(shape, x, weight, bias)
+    run = norm_op if settings.tracing else normalise
+    y, statistics = run(rows, weight, bias, True, eps)
     sizes = *x.shape[: -len(shape)], *[1] * len(shape)
     mean, rstd = (row.view(sizes).clone() for row in statistics)
     return private.reshaped_result(y, list(x.shape)), mean, rstd

@@ -18,11 +18,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _CACHES = _native.start_caching_calls(os.fsencode(private.extension_path()))
 
 
+do_not_cache = _native.do_not_cache
+
+
 def cached(function: Function) -> Function:
     """Call the result with positional arguments, and with tensors that `are_plain`.
 
     What `function` does may depend only on their types and layouts, and on the other arguments.
-    It may check, copy, allocate and launch, but must not change its results in any other way.
+    It may check, copy, allocate and launch. If it writes to its results in any other way, it must
+    call `do_not_cache`.
     """
     if not _CACHES:
         return function

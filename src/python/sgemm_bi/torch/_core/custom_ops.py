@@ -19,22 +19,28 @@ def quick_op(
     name: str,
     run: Function,
     empty: Function,
-    keep: Function | None = None,
+    save: Function | None = None,
     backward: Function | None = None,
+    *,
+    schema: str | None = None,
+    mutates: tuple[str, ...] = (),
 ) -> Function:
-    """`run` must suit `cached`. `empty` gives results of the right shapes, and `keep` is autograd's
-    `setup_context`.
+    """Registers `torch.ops.sgemm_bi.<name>`, and gives the function to call, with no keywords.
+
+    `run` must suit `cached`, and its annotations give the schema unless there is one. `empty` gives
+    results of the right shapes. `save` is autograd's `setup_context`.
     """
-    op = torch.library.custom_op(f"sgemm_bi::{name}", run, mutates_args=())
+    op = torch.library.custom_op(f"sgemm_bi::{name}", run, mutates_args=mutates, schema=schema)
     op.register_fake(empty)
     quick = cached(run)
     differentiable: Function = op
-    if keep is not None and backward is not None:
-        op.register_autograd(backward, setup_context=keep)
+    if backward is not None:
+        op.register_autograd(backward, setup_context=save)
 
         def forward(ctx: Any, *args: Any) -> Any:
             output = quick(*args)
-            keep(ctx, args, output)
+            if save is not None:
+                save(ctx, args, output)
             return output
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
@@ -43,9 +49,11 @@ def quick_op(
 
     def call(*args: Any) -> Any:
         tensors = [each for each in args if isinstance(each, Tensor)]
-        if not private.are_plain(*tensors):
+        if mutates or not private.are_plain(*tensors):
             return op(*args)
         refuse_tangents(*tensors)
-        return differentiable(*args) if needs_gradient(*tensors) else quick(*args)
+        if not needs_gradient(*tensors):
+            return quick(*args)
+        return op(*args) if private.in_func_transform() else differentiable(*args)
 
     return call

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sgemm_bi import _c
 from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.cached_calls import Function, cached
+from sgemm_bi.torch._core.cached_calls import cached, do_not_cache
 from sgemm_bi.torch._core.checks import (
     DTYPES,
     BadInputError,
@@ -21,9 +21,23 @@ from sgemm_bi.torch._core.checks import (
     check_floating,
     needs_gradient,
 )
-from sgemm_bi.torch._core.launch import address, dense, launch, tier
+from sgemm_bi.torch._core.custom_ops import quick_op
+from sgemm_bi.torch._core.launch import dense, launch, tier
 from sgemm_bi.torch._ops.heads import BY_POSITION, empty_heads, heads_of, rows_of
 from sgemm_bi.torch._ops.rows import reduce_op
+
+
+class Arrays(NamedTuple):
+    """The fields of SgbAttention of the same names. None of them has a gradient."""
+
+    alibi_slopes: Tensor | None = None
+    dropout_seed: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    key_lengths: Tensor | None = None
+    key_starts: Tensor | None = None
+    first_positions: Tensor | None = None
+    block_table: Tensor | None = None
 
 
 class Inputs(NamedTuple):
@@ -32,16 +46,12 @@ class Inputs(NamedTuple):
     v: Tensor
     mask: Tensor | None = None
     sinks: Tensor | None = None
-    alibi_slopes: Tensor | None = None
-    seed: Tensor | None = None
-    cu_seqlens_q: Tensor | None = None
-    cu_seqlens_k: Tensor | None = None
-    key_lengths: Tensor | None = None
-    key_starts: Tensor | None = None
-    first_positions: Tensor | None = None
-    block_table: Tensor | None = None
     new_k: Tensor | None = None
     new_v: Tensor | None = None
+    arrays: Arrays = Arrays()
+
+    def with_arrays(self, **arrays: Tensor | None) -> Inputs:
+        return self._replace(arrays=self.arrays._replace(**arrays))
 
 
 class Options(NamedTuple):
@@ -59,16 +69,23 @@ class Options(NamedTuple):
     most_keys: int = 0
 
 
-_INPUTS = ", ".join(f"Tensor{'?' * (i > 2)} {name}" for i, name in enumerate(Inputs._fields))
-_OPTIONS = (
-    "float scale, bool causal, bool end_aligned, SymInt lookahead, SymInt window, float softcap, "
-    "float dropout, bool tensor_cores, SymInt most_queries, SymInt most_keys"
+# A custom op takes no named tuples, so its arguments are their fields, and then one of its own.
+_SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? new_k, Tensor? new_v, "
+    "Tensor?[] arrays, float scale, bool causal, bool end_aligned, SymInt lookahead, "
+    "SymInt window, float softcap, float dropout, bool tensor_cores, SymInt most_queries, "
+    "SymInt most_keys"
 )
 
 
+def _joined(x: Inputs, options: Options, last: object) -> tuple[Any, ...]:
+    return *x[:-1], list(x.arrays), *options, last
+
+
 def _split(args: tuple[Any, ...]) -> tuple[Inputs, Options, Any]:
-    count = len(Inputs._fields)
-    return Inputs(*args[:count]), Options(*args[count:-1]), args[-1]
+    *tensors, arrays = args[: len(Inputs._fields)]
+    x = Inputs._make((*tensors, Arrays(*arrays)))
+    return x, Options(*args[len(x) : -1]), args[-1]
 
 
 def dropout_seed(beside: Tensor) -> Tensor:
@@ -81,7 +98,7 @@ def dropout_seed(beside: Tensor) -> Tensor:
 
 
 def _count_sequences(x: Inputs) -> int:
-    return x.q.shape[0] if x.cu_seqlens_q is None else x.cu_seqlens_q.numel() - 1
+    return x.q.shape[0] if x.arrays.cu_seqlens_q is None else x.arrays.cu_seqlens_q.numel() - 1
 
 
 def _check_array(
@@ -109,8 +126,8 @@ def check_mask(mask: Tensor, q: Tensor, shape: tuple[int, ...]) -> None:
         )
 
 
-def _check(x: Inputs, options: Options) -> None:
-    q, k, v = x.q, x.k, x.v
+def _check(x: Inputs) -> None:
+    q, k, v, arrays = x.q, x.k, x.v, x.arrays
     check_floating("q", q)
     check_beside("k", k, q.dtype, "q", q)
     check_beside("v", v, q.dtype, "q", q)
@@ -118,10 +135,10 @@ def _check(x: Inputs, options: Options) -> None:
         q.dim() == k.dim() == v.dim() == 4
         and k.shape[:3] == v.shape[:3]
         and q.shape[3] == k.shape[3]
-        and (x.block_table is not None or q.shape[0] == k.shape[0])
+        and (arrays.block_table is not None or q.shape[0] == k.shape[0])
         and (q.shape[1] % k.shape[1] if k.shape[1] else q.shape[1]) == 0
-        and (x.cu_seqlens_q is None or q.shape[0] == 1)
-        and (x.cu_seqlens_q is None) == (x.cu_seqlens_k is None)
+        and (arrays.cu_seqlens_q is None or q.shape[0] == 1)
+        and (arrays.cu_seqlens_q is None) == (arrays.cu_seqlens_k is None)
     ):
         raise BadInputError(
             f"as [batch, heads, positions, head_dim], q, k and v are {list(q.shape)}, "
@@ -135,41 +152,38 @@ def _check(x: Inputs, options: Options) -> None:
         check_mask(x.mask, q, (*q.shape[:3], k.shape[2]))
     batch, heads = max(_count_sequences(x), 0), q.shape[1]
     _check_array("sinks", x.sinks, torch.float32, q, (heads,))
-    _check_array("alibi_slopes", x.alibi_slopes, torch.float32, q, (heads,), (batch, heads))
-    _check_array("the seed", x.seed, torch.int64, q, (1,))
-    _check_array("cu_seqlens_q", x.cu_seqlens_q, torch.int32, q, (batch + 1,))
-    _check_array("cu_seqlens_k", x.cu_seqlens_k, torch.int32, q, (batch + 1,))
-    _check_array("cache_seqlens", x.key_lengths, torch.int32, q, (batch,))
-    _check_array("cache_leftpad", x.key_starts, torch.int32, q, (batch,))
-    _check_array("first_positions", x.first_positions, torch.int32, q, (batch,))
-    if x.block_table is not None:
+    _check_array("alibi_slopes", arrays.alibi_slopes, torch.float32, q, (heads,), (batch, heads))
+    _check_array("the seed", arrays.dropout_seed, torch.int64, q, (1,))
+    _check_array("cu_seqlens_q", arrays.cu_seqlens_q, torch.int32, q, (batch + 1,))
+    _check_array("cu_seqlens_k", arrays.cu_seqlens_k, torch.int32, q, (batch + 1,))
+    _check_array("cache_seqlens", arrays.key_lengths, torch.int32, q, (batch,))
+    _check_array("cache_leftpad", arrays.key_starts, torch.int32, q, (batch,))
+    _check_array("first_positions", arrays.first_positions, torch.int32, q, (batch,))
+    if arrays.block_table is not None:
         _check_array(
-            "block_table", x.block_table, torch.int32, q, (batch, *x.block_table.shape[-1:])
+            "block_table",
+            arrays.block_table,
+            torch.int32,
+            q,
+            (batch, *arrays.block_table.shape[-1:]),
         )
     for name, new, cache in (("the new keys", x.new_k, k), ("the new values", x.new_v, v)):
         count = x.new_k.shape[2:3] if x.new_k is not None else ()
         _check_array(name, new, q.dtype, q, (batch, k.shape[1], *count, cache.shape[3]))
 
 
-def _launch(
-    x: Inputs, options: Options, out: Tensor, statistics: Tensor | None, **results: Any
-) -> None:
-    """`results` are further fields of the descriptor. A `dout` makes it the backward pass."""
-    q, k, v, out = map(rows_of, (x.q, x.k, x.v, out))
+def _fields(x: Inputs, options: Options) -> tuple[dict[str, Any], list[object]]:
+    """Those of SgbAttention that describe the inputs, and the copies that they may point to."""
+    q, k, v = map(rows_of, (x.q, x.k, x.v))
     if x.new_k is not None and (k is not x.k or v is not x.v):
         raise BadInputError(
             f"caches with strides {x.k.stride()} and {x.v.stride()} cannot be appended to: "
             "their rows must be contiguous and aligned"
         )
     new_k, new_v = (None if item is None else rows_of(item) for item in (x.new_k, x.new_v))
-    arrays = {
-        name: dense(item)
-        for name, item in zip(x._fields[4:-2], x[4:-2], strict=True)
-        if item is not None
-    }
-    fields: dict[str, Any] = {
-        "dropout_seed" if name == "seed" else name: item.data_ptr() for name, item in arrays.items()
-    }
+    given = x.arrays._asdict() | {"sinks": x.sinks}
+    arrays = {name: dense(item) for name, item in given.items() if item is not None}
+    fields: dict[str, Any] = {name: item.data_ptr() for name, item in arrays.items()}
     queries, keys, mask, dtype = q.shape[2], k.shape[2], x.mask, DTYPES[q.dtype]
     if mask is not None:
         mask = rows_of(mask.expand(*q.shape[:3], keys))
@@ -177,22 +191,20 @@ def _launch(
         fields.update(
             mask=heads_of(mask), mask_kind=kind, mask_dtype=DTYPES.get(mask.dtype, _c.F32)
         )
-    if x.block_table is not None:
-        fields.update(pages=k.shape[0], page_size=keys, block_table_stride=x.block_table.shape[1])
-        keys *= x.block_table.shape[1]
-    if x.cu_seqlens_q is not None:
-        fields.update(total_queries=queries, total_keys=keys if x.block_table is None else 0)
+    if (table := x.arrays.block_table) is not None:
+        fields.update(pages=k.shape[0], page_size=keys, block_table_stride=table.shape[1])
+        keys *= table.shape[1]
+    if x.arrays.cu_seqlens_q is not None:
+        fields.update(total_queries=queries, total_keys=keys if table is None else 0)
         queries, keys = min(queries, options.most_queries), min(keys, options.most_keys)
-    if x.alibi_slopes is not None and x.alibi_slopes.dim() == 2:
+    if x.arrays.alibi_slopes is not None and x.arrays.alibi_slopes.dim() == 2:
         fields.update(alibi_stride=q.shape[1])
     if new_k is not None and new_k.shape[2]:
         fields.update(new_k=heads_of(new_k), new_v=heads_of(new_v), new_keys=new_k.shape[2])
-    call = (_c.attention_backward if "dout" in results else _c.attention)(
-        out=heads_of(out),
+    fields.update(
         q=heads_of(q),
         k=heads_of(k),
         v=heads_of(v),
-        statistics=address(statistics),
         batch=_count_sequences(x),
         heads=q.shape[1],
         key_heads=k.shape[1],
@@ -209,15 +221,21 @@ def _launch(
         window=options.window,
         softcap=options.softcap,
         dropout=options.dropout,
-        **fields,
-        **results,
     )
-    launch(q, call)
+    return fields, [q, k, v, new_k, new_v, mask, arrays]
+
+
+def _start_results(x: Inputs, *results: Tensor) -> None:
+    """Packed rows may lie outside every sequence, where the kernels write nothing."""
+    if x.arrays.cu_seqlens_q is not None:
+        do_not_cache()
+        for result in results:
+            result.zero_()
 
 
 def _empty_results(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    x, options, order = _split(args)
-    _check(x, options)
+    x, _, order = _split(args)
+    _check(x)
     rows = x.q.shape[:3]
     out = empty_heads(x.q, (*rows, x.v.shape[3]), order)
     return (
@@ -231,71 +249,69 @@ def _attend(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Gives the result, in that `order` in memory, the statistics, and the log-sum-exp."""
     x, options, _ = _split(args)
     out, statistics, lse = results = _empty_results(*args)
-    for result in results if x.cu_seqlens_q is not None else ():
-        result.zero_()  # rows may lie outside every sequence
-    _launch(x, options, out, statistics, lse=lse.data_ptr())
+    _start_results(x, *results)
+    fields, _copies = _fields(x, options)
+    fields.update(out=heads_of(out), statistics=statistics.data_ptr())
+    launch(out, _c.attention(**fields, lse=lse.data_ptr()))
     return results
 
 
+@cached
 def _attend_alone(x: Inputs, options: Options, order: list[int]) -> Tensor:
     """With no statistics."""
-    _check(x, options)
+    _check(x)
     out = empty_heads(x.q, (*x.q.shape[:3], x.v.shape[3]), order)
-    _launch(x, options, out if x.cu_seqlens_q is None else out.zero_(), None)
+    _start_results(x, out)
+    fields, _copies = _fields(x, options)
+    launch(out, _c.attention(**fields, out=heads_of(out)))
     return out
 
 
-def _empty_gradients(grad: Tensor, out: Tensor, statistics: Tensor, *args: Any) -> list[Tensor]:
+def _empty_gradients(
+    grad: Tensor, out: Tensor, statistics: Tensor, *args: Any
+) -> tuple[Tensor, ...]:
     x, _, wants_dmask = _split(args)
     rows = x.q.shape[:3]
-    return [
+    return (
         *(empty_heads(x.q, item.shape, BY_POSITION) for item in (x.q, x.k, x.v)),
         statistics.new_empty((*rows, x.k.shape[2]) if wants_dmask else 0),
         statistics.new_empty(0 if x.sinks is None else rows),
-    ]
+    )
 
 
-def _gradients(grad: Tensor, out: Tensor, statistics: Tensor, *args: Any) -> list[Tensor]:
+def _gradients(grad: Tensor, out: Tensor, statistics: Tensor, *args: Any) -> tuple[Tensor, ...]:
     """Those of the mask and of the sinks have a term for every query."""
     x, options, _ = _split(args)
     if not options.dropout:  # without which the origin only groups the terms
-        x = x._replace(first_positions=None)
+        x = x.with_arrays(first_positions=None)
     dq, dk, dv, dmask, dsinks = results = _empty_gradients(grad, out, statistics, *args)
-    for result in results if x.cu_seqlens_q is not None or not out.numel() else ():
-        result.zero_()
-    if out.numel():
-        grad = rows_of(grad)
-        views = {
-            "dout": grad,
-            "dq": dq,
-            "dk": dk,
-            "dv": dv,
-            "dmask": dmask if dmask.numel() else None,
-        }
-        fields = {name: heads_of(item) for name, item in views.items()}
-        _launch(x, options, out, dense(statistics), dsinks=address(dsinks), **fields)
+    if not out.numel():
+        return tuple(each.zero_() for each in results)
+    _start_results(x, *results)
+    grad, out, statistics = rows_of(grad), rows_of(out), dense(statistics)
+    fields, _copies = _fields(x, options)
+    call = _c.attention_backward(
+        **fields,
+        out=heads_of(out),
+        statistics=statistics.data_ptr(),
+        dout=heads_of(grad),
+        dq=heads_of(dq),
+        dk=heads_of(dk),
+        dv=heads_of(dv),
+        dmask=heads_of(dmask if dmask.numel() else None),
+        dsinks=dsinks.data_ptr(),
+    )
+    launch(out, call)
     return results
 
 
-_CACHED: dict[Any, Any] = {each: cached(each) for each in (_attend, _attend_alone, _gradients)}
-
-
-def _quick(function: Function, x: Inputs) -> Function:
-    """The results of packed sequences start as zeros, so those calls cannot be cached."""
-    quick: Function = _CACHED[function] if x.cu_seqlens_q is None else function
-    return quick
-
-
 def _sum_to(terms: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """In an order that is the same on both devices, in the mode or out of it."""
+    """In the order of the mode's sums, in the mode or out of it."""
     for dim, size in enumerate(shape):
         if size != terms.shape[dim]:
-            rows = terms.reshape(
-                math.prod(terms.shape[:dim]), terms.shape[dim], math.prod(terms.shape[dim + 1 :])
-            )
-            terms = reduce_op(rows, _c.ROW_SUM, torch.float32).view(
-                *terms.shape[:dim], 1, *terms.shape[dim + 1 :]
-            )
+            before, after = terms.shape[:dim], terms.shape[dim + 1 :]
+            rows = terms.reshape(math.prod(before), terms.shape[dim], math.prod(after))
+            terms = reduce_op(rows, _c.ROW_SUM, torch.float32, False).view(*before, 1, *after)
     return terms
 
 
@@ -303,73 +319,50 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
     x, ctx.options, _ = _split(inputs)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output[:2], *x)
+    ctx.save_for_backward(*output[:2], x.q, x.k, x.v, x.mask, x.sinks, *x.arrays)
 
 
 def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    results: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-    if grad is not None:
-        saved, wants_dmask = ctx.saved_tensors, ctx.needs_input_grad[3]
-        x = Inputs(*saved[2:])
-        direct = not torch.is_grad_enabled() and private.are_plain(grad, *saved)
-        run = _quick(_gradients, x) if direct else _gradients_op
-        *results[:3], dmask, dsinks = run(grad, *saved, *ctx.options, wants_dmask)
-        if wants_dmask and x.mask is not None:
-            results[3] = (
-                _sum_to(dmask, (1, 1, 1, 1, *x.mask.shape)[-4:])
-                .reshape(x.mask.shape)
-                .to(x.mask.dtype)
-            )
-        if ctx.needs_input_grad[4]:
-            results[4] = _sum_to(dsinks, (1, dsinks.shape[1], 1)).flatten()
-    return tuple(results)
+    wants_dmask, wants_dsinks, *others = ctx.needs_input_grad[3:]
+    if grad is None:
+        return (None,) * len(ctx.needs_input_grad)
+    out, statistics, q, k, v, mask, sinks, *arrays = ctx.saved_tensors
+    arguments = _joined(
+        Inputs(q, k, v, mask, sinks, arrays=Arrays(*arrays)), ctx.options, wants_dmask
+    )
+    dq, dk, dv, dmask, dsinks = _gradients_op(grad, out, statistics, *arguments)
+    if wants_dmask:
+        dmask = _sum_to(dmask, (1, 1, 1, 1, *mask.shape)[-4:]).reshape(mask.shape).to(mask.dtype)
+    if wants_dsinks:
+        dsinks = _sum_to(dsinks, (1, dsinks.shape[1], 1)).flatten()
+    optional = dmask if wants_dmask else None, dsinks if wants_dsinks else None
+    return dq, dk, dv, *optional, *[None] * len(others)
 
 
-def refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
+def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
     raise NotImplementedError(
         "sgemm-bi's attention has no second derivative. Write attention as matmul and softmax, "
         'which have one in the mode: in transformers, attn_implementation="eager"'
     )
 
 
-class _EagerAttention(torch.autograd.Function):
-    """Dispatching the custom op takes longer than the rest of the call."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        output = _quick(_attend, _split(inputs)[0])(*inputs)
-        _save(ctx, inputs, output)
-        return output
-
-    backward = staticmethod(_backward)
-
-
-_RESULTS = "int[] order) -> (Tensor, Tensor, Tensor)"
-_attend_op = torch.library.custom_op(
-    "sgemm_bi::attention",
+_FORWARD = f"({_SCHEMA}, int[] order) -> (Tensor, Tensor, Tensor)"
+_attend_op = quick_op("attention", _attend, _empty_results, _save, _backward, schema=_FORWARD)
+_append_op = quick_op(
+    "append_and_attend",
     _attend,
-    mutates_args=(),
-    schema=f"({_INPUTS}, {_OPTIONS}, {_RESULTS}",
+    _empty_results,
+    schema=_FORWARD.replace("Tensor k, Tensor v", "Tensor(a!) k, Tensor(b!) v"),
+    mutates=("k", "v"),
 )
-_attend_op.register_fake(_empty_results)
-_attend_op.register_autograd(_backward, setup_context=_save)
-_WRITTEN = _INPUTS.replace("Tensor k,", "Tensor(a!) k,").replace("Tensor v,", "Tensor(b!) v,")
-_append_op = torch.library.custom_op(
-    "sgemm_bi::append_and_attend",
-    _attend,
-    mutates_args=("k", "v"),
-    schema=f"({_WRITTEN}, {_OPTIONS}, {_RESULTS}",
-)
-_append_op.register_fake(_empty_results)
-_gradients_op = torch.library.custom_op(
-    "sgemm_bi::attention_backward",
+_gradients_op = quick_op(
+    "attention_backward",
     _gradients,
-    mutates_args=(),
-    schema=f"(Tensor grad, Tensor out, Tensor statistics, {_INPUTS}, {_OPTIONS}, "
-    "bool wants_dmask) -> Tensor[]",
+    _empty_gradients,
+    backward=_refuse_second_derivative,
+    schema=f"(Tensor grad, Tensor out, Tensor statistics, {_SCHEMA}, bool wants_dmask) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
-_gradients_op.register_fake(_empty_gradients)
-_gradients_op.register_autograd(lambda ctx, grads: refuse_second_derivative(ctx))
 
 
 def attend(
@@ -379,12 +372,10 @@ def attend(
     if not 0 <= options.dropout <= 1:
         raise BadInputError(f"dropout_p is {options.dropout}, outside 0 to 1")
     if options.dropout:
-        x = x._replace(seed=dropout_seed(x.q))
-    plain = private.are_plain(*x)
-    if plain and not (wants_lse or needs_gradient(*x[:6])):
-        return _quick(_attend_alone, x)(x, options, order or BY_POSITION), None
-    eager: Any = _EagerAttention
-    direct = plain and not private.in_func_transform()
-    run = _append_op if x.new_k is not None else eager.apply if direct else _attend_op
-    out, _, lse = run(*x, *options, order or BY_POSITION)
+        x = x.with_arrays(dropout_seed=dropout_seed(x.q))
+    plain = private.are_plain(*x[:-1], *x.arrays)
+    if plain and not (wants_lse or needs_gradient(x.q, x.k, x.v, x.mask, x.sinks)):
+        return _attend_alone(x, options, order or BY_POSITION), None
+    run = _attend_op if x.new_k is None else _append_op
+    out, _, lse = run(*_joined(x, options, order or BY_POSITION))
     return out, lse

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sgemm_bi import _c
+from sgemm_bi.torch._core.cached_calls import do_not_cache
 from sgemm_bi.torch._core.checks import (
     DTYPES,
     BadInputError,
@@ -16,6 +17,7 @@ from sgemm_bi.torch._core.checks import (
     check_floating,
     check_type,
 )
+from sgemm_bi.torch._core.custom_ops import quick_op
 from sgemm_bi.torch._core.launch import UNALLOCATED, address, aligned, launch, tier
 
 
@@ -280,6 +282,7 @@ def _empty_bias_gradient(grad: Tensor) -> Tensor:
 
 def _bias_gradient(grad: Tensor) -> Tensor:
     out = _empty_bias_gradient(grad).zero_()
+    do_not_cache()
     grad, pitch = as_rows(grad)
     (m, n), dtype = grad.shape, DTYPES[grad.dtype]
     launch(
@@ -293,18 +296,11 @@ def _save_shape(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
     ctx.shape = inputs[0].shape
 
 
-product = torch.library.custom_op(
-    "sgemm_bi::product",
-    _product,
-    mutates_args=(),
-    schema="(Tensor a, Tensor b, Tensor? addend, float alpha, float beta, ScalarType out_dtype, "
-    "bool tensor_cores, int segment) -> Tensor",
+product = quick_op("product", _product, _empty_product, _save_operands, _product_backward)
+bias_gradient = quick_op(
+    "bias_gradient",
+    _bias_gradient,
+    _empty_bias_gradient,
+    _save_shape,
+    lambda ctx, grad: grad.expand(ctx.shape),
 )
-product.register_fake(_empty_product)
-product.register_autograd(_product_backward, setup_context=_save_operands)
-
-bias_gradient = torch.library.custom_op(
-    "sgemm_bi::bias_gradient", _bias_gradient, mutates_args=(), schema="(Tensor grad) -> Tensor"
-)
-bias_gradient.register_fake(_empty_bias_gradient)
-bias_gradient.register_autograd(lambda ctx, grad: grad.expand(ctx.shape), setup_context=_save_shape)

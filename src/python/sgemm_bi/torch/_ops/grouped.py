@@ -11,6 +11,7 @@ from sgemm_bi.torch._core.checks import (
     check_floating,
     check_type,
 )
+from sgemm_bi.torch._core.custom_ops import quick_op
 from sgemm_bi.torch._core.launch import dense, launch, tier
 from sgemm_bi.torch._ops.dense import as_rows, operand
 
@@ -72,5 +73,4 @@ def grouped_product(
     return out
 
 
-grouped_op = torch.library.custom_op("sgemm_bi::grouped_product", grouped_product, mutates_args=())
-grouped_op.register_fake(_empty_product)
+grouped_op = quick_op("grouped_product", grouped_product, _empty_product)

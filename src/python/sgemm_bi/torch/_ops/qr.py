@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sgemm_bi import _c
+from sgemm_bi.torch._core.cached_calls import do_not_cache
 from sgemm_bi.torch._core.checks import BadInputError, check_beside, check_device
 from sgemm_bi.torch._core.custom_ops import quick_op
 from sgemm_bi.torch._core.launch import dense, launch
@@ -36,6 +37,7 @@ def _empty_packed(a: Tensor) -> tuple[Tensor, Tensor]:
 
 def _geqrf(a: Tensor) -> tuple[Tensor, Tensor]:
     packed, tau = _empty_packed(a)
+    do_not_cache()  # it works on a copy
     (m, n), batch = a.shape[-2:], math.prod(a.shape[:-2])
     call = _c.qr_factor(
         a=packed.copy_(a).data_ptr(),
@@ -72,6 +74,7 @@ def _empty_applied(a: Tensor, tau: Tensor, other: Tensor, left: bool, transpose:
 
 def _ormqr(a: Tensor, tau: Tensor, other: Tensor, left: bool, transpose: bool) -> Tensor:
     c = _empty_applied(a, tau, other, left, transpose).copy_(other)
+    do_not_cache()
     columns, tau = dense(a.mT), dense(tau)
     (m, n), k = c.shape[-2:], tau.shape[-1]
     call = _c.qr_apply(

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from sgemm_bi import _c
-from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.cached_calls import cached
 from sgemm_bi.torch._core.checks import (
     DTYPES,
@@ -15,7 +14,6 @@ from sgemm_bi.torch._core.checks import (
     check_beside,
     check_floating,
     check_type,
-    needs_gradient,
 )
 from sgemm_bi.torch._core.custom_ops import quick_op
 from sgemm_bi.torch._core.launch import UNALLOCATED, address, dense, launch
@@ -91,16 +89,16 @@ def launch_rows(
     launch(x, call, later)
 
 
-def _empty_reduced(x: Tensor, operation: int, dtype: torch.dtype, squared: bool = False) -> Tensor:
+def _empty_reduced(x: Tensor, operation: int, dtype: torch.dtype, squared: bool) -> Tensor:
     check_floating("x", x)
     check_type("dtype", dtype)
     rows, _, inner = x.shape
     return x.new_empty((rows, inner), dtype=dtype)
 
 
-def reduce_middle(x: Tensor, operation: int, dtype: torch.dtype, squared: bool = False) -> Tensor:
+def reduce_middle(x: Tensor, operation: int, dtype: torch.dtype, squared: bool) -> Tensor:
     """The sums or means of x[rows, length, inner] along its length."""
-    out = _empty_reduced(x, operation, dtype)
+    out = _empty_reduced(x, operation, dtype, squared)
     if out.numel():
         launch_rows(
             operation,
@@ -178,7 +176,7 @@ def _empty_normalised(
     return x.new_empty(x.shape), statistics
 
 
-def _normalise(
+def normalise(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -244,13 +242,11 @@ def norm_gradients(
     return results
 
 
-_cached_normalise, _cached_norm_gradients = cached(_normalise), cached(norm_gradients)
-
-
 def _save_for_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, weight, bias, ctx.centred, ctx.epsilon = inputs
     ctx.dtype = next(item.dtype for item in (weight, bias, x) if item is not None)
     ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(x, output[1], weight)
 
 
@@ -267,46 +263,20 @@ def _differentiable_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, T
     return dx, (grad * unit).sum_to_size(x.shape[-1:]), grad.float().sum_to_size(x.shape[-1:])
 
 
-def _norm_backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+def _norm_backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 5
     wanted = list(ctx.needs_input_grad[:3])
     if torch.is_grad_enabled():
         results = _differentiable_gradients(ctx, grad)
     else:
         x, statistics, weight = ctx.saved_tensors
-        run = (
-            _cached_norm_gradients
-            if private.are_plain(grad, x, statistics, weight)
-            else _norm_gradients_op
-        )
-        results = run(grad, x, statistics, weight, ctx.dtype, ctx.centred, wanted)
+        results = _norm_gradients_op(grad, x, statistics, weight, ctx.dtype, ctx.centred, wanted)
     return (
         *(item if each else None for item, each in zip(results, wanted, strict=True)),
         None,
         None,
     )
-
-
-class _EagerNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        output = _cached_normalise(*inputs)
-        _save_for_norm(ctx, inputs, output)
-        return output[0]
-
-    backward = staticmethod(_norm_backward)
-
-
-def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any) -> Tensor:
-    eager: Any = _EagerNorm
-    inputs: tuple[Any, ...] = (x, weight, bias, *options)
-    y: Tensor
-    if not private.are_plain(x, weight, bias):
-        y = norm_op(*inputs)[0]
-    elif needs_gradient(x, weight, bias):
-        y = eager.apply(*inputs)
-    else:
-        y = _cached_normalise(*inputs)[0]
-    return y
 
 
 def _save_for_reduction(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -334,23 +304,12 @@ def _softmax_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-reduce_op = torch.library.custom_op("sgemm_bi::reduce", reduce_middle, mutates_args=())
-reduce_op.register_fake(_empty_reduced)
-reduce_op.register_autograd(_reduction_backward, setup_context=_save_for_reduction)
-softmax_op = torch.library.custom_op("sgemm_bi::softmax", softmax_last, mutates_args=())
-softmax_op.register_fake(_empty_softmax)
-softmax_op.register_autograd(_softmax_backward, setup_context=_save_for_softmax)
-norm_op = torch.library.custom_op("sgemm_bi::norm", _normalise, mutates_args=())
-norm_op.register_fake(_empty_normalised)
-norm_op.register_autograd(_norm_backward, setup_context=_save_for_norm)
-_norm_gradients_op = torch.library.custom_op(
-    "sgemm_bi::norm_backward",
-    norm_gradients,
-    mutates_args=(),
-    schema="(Tensor grad, Tensor x, Tensor statistics, Tensor? weight, ScalarType dtype, "
-    "bool centred, bool[] wanted) -> (Tensor, Tensor, Tensor)",
+reduce_op = quick_op(
+    "reduce", reduce_middle, _empty_reduced, _save_for_reduction, _reduction_backward
 )
-_norm_gradients_op.register_fake(_empty_norm_gradients)
+softmax_op = quick_op("softmax", softmax_last, _empty_softmax, _save_for_softmax, _softmax_backward)
+norm_op = quick_op("norm", normalise, _empty_normalised, _save_for_norm, _norm_backward)
+_norm_gradients_op = quick_op("norm_backward", norm_gradients, _empty_norm_gradients)
 
 
 def _empty_rms_results(
