@@ -1,7 +1,6 @@
 #include "cached_calls.h"
 
 #include <pthread.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 
 enum { SLOTS = 512 };
@@ -13,6 +12,14 @@ typedef struct {
     SgbPlan *plan; // of the last of those
     SgbPool *pool;
 } Thread;
+
+atomic_bool sgb_checks_calls;
+
+static _Thread_local struct {
+    bool waits;
+    int count;
+    SgbTensor results[SGB_MOST_RESULTS];
+} aside;
 
 static atomic_uint_fast64_t generation;
 static pthread_key_t ending;
@@ -27,10 +34,10 @@ static void end_thread(void *ended) {
     own = NULL;
 }
 
-bool sgb_start_caching_calls(const char *path) {
+int sgb_start_caching_calls(void) {
+    const int error = pthread_key_create(&ending, end_thread);
     // OpenMP's threads do not survive a fork.
-    return sgb_find_torch(path) && pthread_key_create(&ending, end_thread) == 0 &&
-           pthread_atfork(NULL, NULL, sgb_forget_calls) == 0;
+    return error ? error : pthread_atfork(NULL, NULL, sgb_forget_calls);
 }
 
 void sgb_add_word(SgbTensorCall *call, uint64_t word) {
@@ -242,6 +249,19 @@ bool sgb_repeat(const SgbCachedCall *cached, const SgbTensorCall *call, SgbTenso
     while (made > 0)
         sgb_torch.destroy(results[--made]);
     return false;
+}
+
+void sgb_repeat_aside(const SgbCachedCall *cached, const SgbTensorCall *call) {
+    aside.count = cached->results.stock ? 0 : cached->results.count;
+    aside.waits = cached->results.stock || sgb_repeat(cached, call, aside.results);
+}
+
+int sgb_take_repeated(SgbTensor *results) {
+    if (!aside.waits)
+        return -1;
+    aside.waits = false;
+    memcpy(results, aside.results, sizeof aside.results);
+    return aside.count;
 }
 
 void sgb_note_launch(SgbPlan *plan, SgbPool *pool) {

@@ -3,6 +3,8 @@
 #ifndef SGB_PYTHON_CACHED_CALLS_H
 #define SGB_PYTHON_CACHED_CALLS_H
 
+#include <stdatomic.h>
+
 #include "base/parallel.h"
 #include "runtime/plan.h"
 #include "torch_library.h"
@@ -44,8 +46,8 @@ typedef struct {
     } addresses[SGB_MOST_ADDRESSES];
 } SgbCachedCall;
 
-// Call it once, first. False if the PyTorch whose extension is at `path` lacks a function.
-bool sgb_start_caching_calls(const char *path);
+// Call it once, after sgb_find_torch() and before the rest. Gives 0 or an errno.
+int sgb_start_caching_calls(void);
 
 // These describe a call. After a false it cannot be cached.
 bool sgb_begin_call(SgbTensorCall *call, const void *callee);
@@ -61,6 +63,15 @@ bool sgb_cache_call(const SgbTensorCall *call, const SgbResults *results);
 // Gives new tensors, and notes the launch. After a false, run Python, which meets the same fault and names
 // it.
 bool sgb_repeat(const SgbCachedCall *cached, const SgbTensorCall *call, SgbTensor *results);
+
+// While it is set, Python runs every call. One that is cached is repeated aside first, for Python to compare.
+extern atomic_bool sgb_checks_calls;
+
+void sgb_repeat_aside(const SgbCachedCall *cached, const SgbTensorCall *call);
+
+// Hands over what this thread repeated aside, and gives the number of tensors. That is 0 for a call that was
+// left to PyTorch's own kernel, and -1 if there was no call.
+int sgb_take_repeated(SgbTensor *results);
 
 // Takes over the plan that this thread has just run. With NULL, no call that is under way will be cached.
 void sgb_note_launch(SgbPlan *plan, SgbPool *pool);

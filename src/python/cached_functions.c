@@ -92,7 +92,9 @@ static PyObject *call_or_repeat(PyObject *function, PyObject *arguments) {
     if (PyErr_Occurred())
         return NULL;
     const SgbCachedCall *cached = described ? sgb_find_call(&call) : NULL;
-    if (cached) {
+    if (cached && sgb_checks_calls) {
+        sgb_repeat_aside(cached, &call);
+    } else if (cached) {
         SgbTensor tensors[SGB_MOST_RESULTS];
         PyThreadState *thread = PyEval_SaveThread();
         const bool repeated = sgb_repeat(cached, &call, tensors);
@@ -106,6 +108,12 @@ static PyObject *call_or_repeat(PyObject *function, PyObject *arguments) {
     if (PyErr_Occurred())
         Py_CLEAR(result);
     return result;
+}
+
+PyObject *sgb_wrap_repeated(void) {
+    SgbTensor tensors[SGB_MOST_RESULTS];
+    const int count = sgb_take_repeated(tensors);
+    return count < 0 ? Py_NewRef(Py_None) : wrap(&PyList_Type, tensors, count);
 }
 
 PyObject *sgb_caching_function(PyObject *function, PyObject *tensor, PyObject *parameter, PyObject *dtype) {

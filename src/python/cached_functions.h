@@ -8,4 +8,7 @@
 // Gives a function that stands for `function`. The others are PyTorch's classes.
 PyObject *sgb_caching_function(PyObject *function, PyObject *tensor, PyObject *parameter, PyObject *dtype);
 
+// sgb_take_repeated() as a list, or None.
+PyObject *sgb_wrap_repeated(void);
+
 #endif

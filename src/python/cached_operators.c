@@ -73,6 +73,11 @@ static void kernel(void *functor, const void *operation, uint64_t keys, SgbStack
     const int arguments = (int)(stack->end - stack->first);
     const bool described = describe(&call, functor, keys, stack);
     const SgbCachedCall *cached = described ? sgb_find_call(&call) : NULL;
+    if (cached && sgb_checks_calls) {
+        sgb_repeat_aside(cached, &call);
+        python_kernel(functor, operation, keys, stack);
+        return;
+    }
     if (cached && cached->results.stock) {
         cached->results.stock(functor, operation, keys, stack);
         return;

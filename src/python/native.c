@@ -14,6 +14,7 @@
 #include "cached_functions.h"
 #include "cached_operators.h"
 #include "named_tensors.h"
+#include "probes.h"
 #include "runtime/plan.h"
 #include "sgb/cli.h"
 
@@ -271,8 +272,20 @@ static PyObject *named_tensor_kernel(PyObject *Py_UNUSED(module), PyObject *argu
 }
 
 static PyObject *start_caching_calls(PyObject *Py_UNUSED(module), PyObject *path) {
-    const char *text = PyBytes_AsString(path);
-    return text ? PyBool_FromLong(sgb_start_caching_calls(text)) : NULL;
+    const char *text = PyBytes_AsString(path), *missing = text ? sgb_find_torch(text) : NULL;
+    if (!text || missing)
+        return text ? PyErr_Format(PyExc_OSError, "PyTorch lacks %s", missing) : NULL;
+    errno = sgb_start_caching_calls();
+    return errno ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
+}
+
+static PyObject *check_calls(PyObject *Py_UNUSED(module), PyObject *checks) {
+    sgb_checks_calls = checks == Py_True;
+    Py_RETURN_NONE;
+}
+
+static PyObject *take_repeated(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    return sgb_wrap_repeated();
 }
 
 static PyObject *caching_function(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -312,19 +325,24 @@ static PyObject *version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothin
     return PyUnicode_FromString(sgb_version());
 }
 
-static PyMethodDef methods[] = {{"create", create, METH_VARARGS},
+static PyMethodDef methods[] = {{"caching_function", caching_function, METH_VARARGS},
+                                {"caching_kernel", caching_kernel, METH_VARARGS},
+                                {"check_calls", check_calls, METH_O},
+                                {"create", create, METH_VARARGS},
                                 {"do_not_cache", do_not_cache, METH_NOARGS},
                                 {"forget_calls", forget_calls, METH_NOARGS},
                                 {"info", info, METH_O},
-                                {"mark_for_caching", mark_for_caching, METH_VARARGS},
-                                {"caching_function", caching_function, METH_VARARGS},
-                                {"caching_kernel", caching_kernel, METH_VARARGS},
                                 {"layer", layer, METH_VARARGS},
+                                {"mark_for_caching", mark_for_caching, METH_VARARGS},
                                 {"named_tensor_kernel", named_tensor_kernel, METH_VARARGS},
+                                {"probe_tensor", sgb_probe_tensor, METH_NOARGS},
+                                {"read_memory", sgb_read_memory, METH_VARARGS},
+                                {"read_stack", sgb_read_stack, METH_O},
                                 {"run", run, METH_VARARGS},
                                 {"sgb", sgb, METH_VARARGS},
                                 {"start_caching_calls", start_caching_calls, METH_O},
                                 {"synchronize", synchronize, METH_O},
+                                {"take_repeated", take_repeated, METH_NOARGS},
                                 {"version", version, METH_NOARGS},
                                 {NULL}};
 

@@ -4,16 +4,17 @@
 
 SgbTorch sgb_torch;
 
-bool sgb_find_torch(const char *path) {
+const char *sgb_find_torch(const char *path) {
     void *library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
-    bool found = library;
-#define FIND(Result, name, symbol, ...) found = found && (*(void **)&sgb_torch.name = dlsym(library, symbol));
+    if (!library)
+        return path;
+#define FIND(Result, name, symbol, ...)                                                                      \
+    if (!(*(void **)&sgb_torch.name = dlsym(library, symbol)))                                               \
+        return symbol;
     SGB_TORCH_FUNCTIONS(FIND)
-    if (found) {
-        *(void **)&sgb_torch.stream = dlsym(library, "aoti_torch_get_current_cuda_stream");
-        *(void **)&sgb_torch.has_names = dlsym(library, "_ZN2at4impl9has_namesEPKN3c1010TensorImplE");
-    }
-    return found;
+    *(void **)&sgb_torch.stream = dlsym(library, "aoti_torch_get_current_cuda_stream");
+    *(void **)&sgb_torch.has_names = dlsym(library, "_ZN2at4impl9has_namesEPKN3c1010TensorImplE");
+    return NULL;
 }
 
 bool sgb_is_defined(SgbTensor tensor) {

@@ -47,8 +47,9 @@ typedef struct {
 
 extern SgbTorch sgb_torch;
 
-// False if the PyTorch whose extension is at `path` lacks a function. Nothing here may then be used.
-bool sgb_find_torch(const char *path);
+// Gives NULL, or the symbol that the PyTorch whose extension is at `path` lacks. Nothing here may then be
+// used.
+const char *sgb_find_torch(const char *path);
 
 typedef struct {
     uint64_t address, span; // in bytes

@@ -1,6 +1,8 @@
 import pytest
 import sgemm_bi
 import torch
+from sgemm_bi import _native
+from sgemm_bi.torch._core import cached_calls, fast_paths
 
 
 def pytest_collection_modifyitems(items):
@@ -8,6 +10,21 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if "gpu" in item.keywords:
                 item.add_marker(pytest.mark.skip(reason="there is no GPU"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    if fast_paths.CHECKED and (counts := cached_calls.compared):
+        terminalreporter.line(
+            f"{counts.total()} cached calls of {len(counts)} kinds were recomputed"
+        )
+
+
+@pytest.fixture
+def unchecked():
+    """For a test of what a cached call leaves out, which SGB_FAST_PATHS=check would put back."""
+    _native.check_calls(False)
+    yield
+    _native.check_calls(fast_paths.CHECKED)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

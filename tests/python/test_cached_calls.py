@@ -19,6 +19,8 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+pytestmark = pytest.mark.usefixtures("unchecked")
+
 CALLS = {
     "linear": lambda x, w: functional.linear(x, w),
     "linear with a bias": lambda x, w: functional.linear(x[None], w, w[0]),

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 import sgemm_bi
 import torch
+from sgemm_bi import _native
 from support import (
     DTYPES,
     assert_all_same,
@@ -72,7 +73,7 @@ print(sgemm_bi.digest(model.state_dict()))
     assert first == second and first[0] != first[1]
 
 
-def test_calls_follow_the_current_stream_and_do_not_wait():
+def test_calls_follow_the_current_stream_and_do_not_wait(unchecked):
     x, step = narrow_layer()
     expected, values = step(), x.detach().clone()
     x.detach().zero_()
@@ -136,6 +137,7 @@ def test_running_out_of_memory_leaves_the_engine_usable():
 def test_workspace_comes_from_pytorch_and_may_run_out(monkeypatch):
     _, step = narrow_layer()
     expected, empty = step(), torch.empty
+    _native.forget_calls()  # a cached call asks PyTorch's allocator from C
 
     def refuse_bytes(*args, dtype=None, **kwargs):
         if dtype == torch.uint8:

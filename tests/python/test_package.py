@@ -114,7 +114,7 @@ def test_only_three_modules_use_other_libraries_private_names():
         for node in nodes
         if isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store)
     }
-    ours |= {"_fields", "_replace"}  # a named tuple's public interface
+    ours |= {"_asdict", "_fields", "_make", "_replace"}  # a named tuple's public interface
     ours -= set(dir(torch.nn.Module))
     users = {
         file

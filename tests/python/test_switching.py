@@ -40,12 +40,15 @@ def compute(i):
     except BaseException as error:
         wrong.append(error)
 
+# PyTorch's attention reaches these if it began just before a block.
+BEGUN = "_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_efficient_attention"
+BEGUN += ("_efficient_attention_forward",)
 sys.setswitchinterval(1e-4)
 threads = [threading.Thread(target=compute, args=(i,)) for i in range(6)]
 for thread in threads:
     thread.start()
 for i in range(int(sys.argv[2])):
-    with sgemm_bi.set_batch_invariant_mode(strict=True, tensor_cores=i % 2 == 0):
+    with sgemm_bi.set_batch_invariant_mode(strict=True, tensor_cores=i % 2 == 0, allow=BEGUN):
         WORK[0]()
 stop.set()
 for thread in threads:
@@ -54,7 +57,7 @@ print(wrong, min(rounds) > 10)
 """
 
 
-@pytest.mark.parametrize("count", ["200", "1000"], ids=["some", "a_thousand"])
+@pytest.mark.parametrize("count", ["40", "1000"], ids=["some", "a_thousand"])
 def test_switches_beside_computing_threads(device, count):
     assert run_python(SWITCHING, device, count) == "[] True"
 

@@ -52,7 +52,7 @@ def test_every_suspect_operator_of_the_dispatcher_is_covered_reported_or_cleared
             shared = kind == "default backend kernel" and key == device and not schema.is_mutable
             if (kind == "kernel" or shared) and re.search(r"\.(cpp|cu|h):", source):
                 compiled.setdefault(name, []).append(key)
-    assert sum("/dev/null" in table for table in tables.values()) > 150, "nothing was walked"
+    assert sum("at sgemm_bi:" in table for table in tables.values()) > 150, "nothing was walked"
     assert compiled == {}
 
 

@@ -55,9 +55,20 @@ def version() -> str: ...
 def named_tensor_kernel(python: int, has_names: int, find_stock: int, /) -> int:
     """See named_tensors.h."""
 
-def start_caching_calls(path: bytes, /) -> bool:
-    """See cached_calls.h, for the next one also."""
+def read_memory(address: int, count: int, /) -> bytes:
+    """Raises OSError where reading would crash, as the next two do."""
 
+def read_stack(address: int, /) -> list[tuple[bool, int]]:
+    """For each value of a boxed call, whether torch_stack.h takes it for a tensor, and its word."""
+
+def probe_tensor() -> tuple[Any, int]:
+    """Three bytes on the CPU from PyTorch's C interface, and the first word of their at::Tensor."""
+
+def start_caching_calls(path: bytes, /) -> None:
+    """Raises OSError if that PyTorch lacks a function. See cached_calls.h for the next ones too."""
+
+def check_calls(checks: bool, /) -> None: ...
+def take_repeated() -> list[Any] | None: ...
 def forget_calls() -> None: ...
 def do_not_cache() -> None:
     """Keeps every call that is under way on this thread from being cached."""

@@ -52,6 +52,18 @@ def are_plain(*tensors: Tensor | None) -> bool:
     return True
 
 
+def implementation_of(tensor: Tensor) -> int:
+    """The address of its TensorImpl."""
+    return tensor._cdata
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Hides calls from the user's function and dispatch modes, such as a default device."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
 def resize_out(out: Tensor, shape: tuple[int, ...]) -> None:
     """Resizes an `out=` argument as PyTorch does, with its warning."""
     torch._prims_common.wrappers._maybe_resize_out(out, shape)

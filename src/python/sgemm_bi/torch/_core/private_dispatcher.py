@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -123,11 +125,31 @@ def operator_handle(operator: Any) -> object:
     return torch._C._dispatch_find_schema_or_throw(schema.name, schema.overload_name)
 
 
-def register_kernel(operator: Any, key: str, kernel: Callable[..., Any]) -> Callable[[], None]:
-    """Gives what removes it. The kernel takes the dispatch keys first, and claims no entry."""
-    library = torch._C._dispatch_library("IMPL", operator.namespace, "")
+def register_kernel(
+    operator: Any, key: str, kernel: Callable[..., Any], number: int
+) -> Callable[[], None]:
+    """Gives what removes it. The kernel takes the dispatch keys first, and claims no entry.
+
+    PyTorch lists its source as sgemm_bi:`number`.
+    """
+    library = torch._C._dispatch_library("IMPL", operator.namespace, "", "sgemm_bi", number)
     library.impl(operator.name(), torch._C._dispatch_key_parse(key), kernel, True)  # type: ignore[call-arg]
     return library.reset
+
+
+def source_of_kernel(operator: Any, key: str, computed: bool) -> str:
+    """Where that key's kernel was registered, or "". A `computed` one may serve other keys too."""
+    dump = torch._C._dispatch_dump_table if computed else torch._C._dispatch_dump
+    found = re.search(
+        rf"^{key}(?:\[alias\])?: (?:\w+ )?registered at (\S+)", dump(operator.name()), re.M
+    )
+    return found[1] if found else ""
+
+
+@contextlib.contextmanager
+def temporary_operator(schema: str) -> Iterator[Any]:
+    with torch.library._scoped_library("sgemm_bi_trial", "FRAGMENT") as library:
+        yield getattr(torch.ops.sgemm_bi_trial, library.define(schema)).default
 
 
 def address_of_has_names() -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import threading
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,7 +12,7 @@ import torch
 
 from sgemm_bi.torch._aten.overrides import AUTOCAST, COMPOSITE, below_autocast
 from sgemm_bi.torch._core import private_dispatcher
-from sgemm_bi.torch._dispatch.table import Table
+from sgemm_bi.torch._dispatch.routing import Route, computed_kernel
 
 _NUMBERS = int, float, complex
 
@@ -22,11 +21,6 @@ switching = threading.RLock()
 
 # A thread may have entered a removed kernel and still be waiting for the GIL.
 _removed: collections.deque[object] = collections.deque(maxlen=4096)
-
-
-def _computed_kernel(operator: Any, key: str) -> Any:
-    # No library has a kernel for that key, so it shows the composite one.
-    return private_dispatcher.computed_kernel(operator, "PrivateUse3" if key == COMPOSITE else key)
 
 
 def _as_tensor(number: complex, other: Any) -> torch.Tensor:
@@ -61,7 +55,7 @@ class Registration:
         def missing(*args: Any, **kwargs: Any) -> None:  # as for `out_dtype` on a CPU
             raise NotImplementedError(f"PyTorch has no {operator.name()} for {key}")
 
-        beneath = _computed_kernel(operator, key)
+        beneath = computed_kernel(operator, key)
         self.stock: Callable[..., Any] = missing if beneath is None else beneath.call_boxed
         if key == AUTOCAST and not private_dispatcher.has_own_kernel(operator.name(), key):
             self.stock = partial(below_autocast, operator)
@@ -72,19 +66,14 @@ class Registration:
         self.plain_arguments = private_dispatcher.count_plain_arguments(operator) * (
             key != AUTOCAST
         )
-        self.table = Table(private_dispatcher.operator_handle(operator))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            self.remove = private_dispatcher.register_kernel(operator, key, make_kernel(self))
-        self.kernel = _computed_kernel(operator, key)
-        self.table.find(operator.name(), self.kernel, self.plain_arguments > 0)
+        self.route = Route(operator, key, make_kernel(self), self.plain_arguments > 0)
 
     def step_aside(self) -> None:
         """PyTorch puts the kernel back in the table when another library's is removed."""
         if switching.acquire(blocking=False):
             try:
                 if self.settings is None:
-                    self.table.route(to_python=False)
+                    self.route.send(to_python=False)
             finally:
                 switching.release()
 
@@ -105,20 +94,20 @@ class Interception:
 
     def is_displaced(self) -> bool:
         """Whether another library registered a kernel since `open`."""
-        return self._open is not None and self._open.table.is_displaced()
+        return self._open is not None and self._open.route.is_displaced()
 
     def open(self, settings: object) -> None:
         if self.is_displaced():
             self.close()
         if self._open is None:
             lasting = self._lasting
-            if lasting is not None and not lasting.table.is_displaced():
+            if lasting is not None and not lasting.route.is_displaced():
                 self._open = lasting
             else:
                 self._open = Registration(self.operator, self.key, self._make_kernel)
-                self._lasting = lasting if self._open.table.covers_python_kernel else self._open
+                self._lasting = lasting if self._open.route.covers_python_kernel else self._open
         self._open.settings = settings
-        self._open.table.route(to_python=True)
+        self._open.route.send(to_python=True)
 
     def close(self) -> None:
         registration, self._open = self._open, None
@@ -126,7 +115,7 @@ class Interception:
             return
         registration.settings = None
         if registration is self._lasting:
-            registration.table.route(to_python=False)
+            registration.route.send(to_python=False)
         else:
-            _removed.append(registration.kernel)
-            registration.remove()
+            _removed.append(registration.route.kernel)
+            registration.route.remove()

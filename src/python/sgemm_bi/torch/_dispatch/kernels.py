@@ -10,6 +10,7 @@ import torch
 from sgemm_bi import _native
 from sgemm_bi.torch._aten.overrides import COMPOSITE, Override
 from sgemm_bi.torch._core import private
+from sgemm_bi.torch._core.cached_calls import compared_with_cache
 from sgemm_bi.torch._core.reports import (
     NotCovered,
     UncoveredError,
@@ -29,7 +30,9 @@ def _declined(override: Override, settings: Settings, why: NotCovered) -> None:
 
 
 def make_kernel(override: Override, registration: Registration) -> Callable[..., Any]:
-    stock = registration.stock
+    stock, run = registration.stock, override.run
+    if override.cached:
+        run = compared_with_cache(override.qualified_name, run)
     # PyTorch's own checks the arguments of these, and may accept more.
     doubts = (ValueError, OverflowError) if registration.key == COMPOSITE else ()
 
@@ -44,8 +47,8 @@ def make_kernel(override: Override, registration: Registration) -> Callable[...,
             return stock(keys, *args, **kwargs)
         try:
             if override.with_keys:
-                return override.run(settings, keys, *args, **kwargs)
-            result = override.run(settings, *args, **kwargs)
+                return run(settings, keys, *args, **kwargs)
+            result = run(settings, *args, **kwargs)
             if override.cached:
                 mark(args, kwargs, 0)
             return result
@@ -64,8 +67,8 @@ def make_kernel(override: Override, registration: Registration) -> Callable[...,
             return result
         if not declined.args:
             result = stock(keys, *args, **kwargs)
-            if override.cached and registration.table.stock_function:
-                mark(args, kwargs, registration.table.stock_function)
+            if override.cached and registration.route.stock_function:
+                mark(args, kwargs, registration.route.stock_function)
             return result
         _declined(override, settings, declined)
         with inside_report():

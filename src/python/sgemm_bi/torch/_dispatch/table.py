@@ -9,17 +9,23 @@ registered, and only the function pointers of its entries change. An entry start
 The functor stays ours. PyTorch's compiled kernels have empty functors and never read them, so any
 mixture of their functions and ours that a thread may see is a valid kernel.
 
-Where the entries lie is found by comparing the table before and after the registration. If it is
-not as described, nothing is written, and the Python kernel passes calls on.
+Where the entries lie is found by comparing the table before and after the registration. No address
+is trusted until it has been read in a way that cannot crash. What is not as described raises
+OSError, and then nothing has been written.
 """
 
 from __future__ import annotations
 
 import ctypes
+import functools
+import itertools
+import struct
 from collections.abc import Sequence
+from typing import Any
 
-from sgemm_bi.torch._core.cached_calls import caching_kernel
-from sgemm_bi.torch._dispatch import named_tensors
+from sgemm_bi import _native
+from sgemm_bi.torch._core import private_dispatcher
+from sgemm_bi.torch._core.fast_paths import expect
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
@@ -27,60 +33,63 @@ _usable_size = ctypes.CDLL(None).malloc_usable_size
 _usable_size.argtypes, _usable_size.restype = [ctypes.c_void_p], ctypes.c_size_t
 
 
-def _word(address: int, index: int = 0) -> int:
-    return ctypes.c_size_t.from_address(address + index * _WORD).value
+def _words(address: int, count: int) -> list[int]:
+    return list(struct.unpack(f"{count}N", _native.read_memory(address, count * _WORD)))
 
 
-def _member(bound: object, index: int) -> int:
-    """A word of the C++ object that pybind11 has bound."""
-    return _word(_word(id(bound) + object.__basicsize__), index)
+def _members(bound: object, count: int) -> list[int]:
+    """The first words of the C++ object that pybind11 has bound."""
+    return _words(_words(id(bound) + object.__basicsize__, 1)[0], count)
 
 
-def _is_stateless(functor: int) -> bool:
-    """By the name in its virtual table's type_info."""
-    name = ctypes.string_at(_word(_word(_word(functor), -1), 1)) if functor else b""
-    return b"CompileTimeFunctionPointer" in name
+@functools.cache
+def _is_stateless(virtual_table: int) -> bool:
+    """Of a functor, by the start of the name in its type_info."""
+    name = _words(_words(virtual_table - _WORD, 1)[0], 2)[1]
+    return b"CompileTimeFunctionPointer" in _native.read_memory(name, 160).partition(b"\0")[0]
+
+
+def _is_empty_functor(functor: int) -> bool:
+    return bool(functor) and _is_stateless(_words(functor, 1)[0])
+
+
+def is_compiled(kernel: object) -> bool:
+    """Whether a kernel from `torch.library.get_kernel` is one whose functions the table can use."""
+    return _is_empty_functor(_members(kernel, 1)[0])
 
 
 class Table:
-    """One operator's table. Make it from the operator's handle, just before registering."""
+    """One operator's table. Make it just before registering, and then call `find`."""
 
-    def __init__(self, handle: object) -> None:
+    def __init__(self, operator: Any) -> None:
         # A handle has the operator's address, and that of the std::list node that holds it.
-        operator, node = _member(handle, 0), _member(handle, 1)
-        count = _usable_size(node) // _WORD if operator == node + 2 * _WORD else 0
-        self._words = (ctypes.c_size_t * count).from_address(node)
-        self._before: Sequence[int] = self._words[:]
-        self._functor = 0
-        self._ours: Sequence[int] = ()
-        self._entries: list[int] = []
-        self._stock: dict[int, Sequence[int]] = {}
-        self.covers_python_kernel = False
-        self.stock_function = 0  # PyTorch's boxed one, if its calls can be cached
+        handle = private_dispatcher.operator_handle(operator)
+        address, node = _members(handle, 2)
+        expect(address == node + 2 * _WORD, "an operator does not lie in a list's node")
+        following, previous = _words(node, 2)
+        expect(_words(following, 2)[1] == node == _words(previous, 1)[0], "that list is not linked")
+        self._before = _words(node, _usable_size(node) // _WORD)
+        self._words = (ctypes.c_size_t * len(self._before)).from_address(node)
 
-    def find(self, name: str, kernel: object, caches_calls: bool) -> None:
+    def find(self, kernel: object) -> None:
         """Takes the registered kernel, as `torch.library.get_kernel` gives it."""
-        entry, words, before = [_member(kernel, i) for i in range(4)], self._words[:], self._before
-        self._functor, self._before = entry[0], ()
-        if any(entry[2:]):
-            return
-        starts = (i for i, word in enumerate(words) if word == self._functor)
-        self._entries = [i for i in starts if words[i : i + 4] == entry]
-        self._stock = {i: before[i + 1 : i + 4] for i in self._entries if _is_stateless(before[i])}
-        for stock in list(self._stock.values())[:1]:
-            ours = named_tensors.guarded(name, self._functor, entry[1], stock[0])
-            self._ours = caching_kernel(ours) if caches_calls else ours, 0, 0
-            if caches_calls and len({each[0] for each in self._stock.values()}) == 1:
-                self.stock_function = stock[0]
+        entry, words, before = _members(kernel, 4), self._words[:], self._before
+        self.functor, self.boxed, self._before = entry[0], entry[1], []
+        expect(not any(entry[2:]), "a Python kernel has unboxed functions")
+        starts = itertools.compress(itertools.count(), map(self.functor.__eq__, words))
+        self.starts = [i for i in starts if words[i : i + 4] == entry]
+        expect(bool(self.starts), "a kernel is not in its operator's table")
+        compiled = set(filter(_is_empty_functor, {before[i] for i in self.starts}))
+        # The functions of the compiled kernels that it covers, by the entry's start.
+        self.stock = {i: before[i + 1 : i + 4] for i in self.starts if before[i] in compiled}
         # Between two Python kernels only the functor differs, which changes in one store.
-        self.covers_python_kernel = any(before[i + 1] == entry[1] for i in self._entries)
+        self.covers_python_kernel = any(before[i + 1] == self.boxed for i in self.starts)
 
     def is_displaced(self) -> bool:
         """Whether a later registration has taken its place."""
-        return bool(self._entries) and all(self._words[i] != self._functor for i in self._entries)
+        return all(self._words[i] != self.functor for i in self.starts)
 
-    def route(self, to_python: bool) -> None:
-        for start, stock in self._stock.items():
-            if self._words[start] == self._functor:
-                for i, function in enumerate(self._ours if to_python else stock, start + 1):
-                    self._words[i] = function
+    def write(self, start: int, functions: Sequence[int]) -> None:
+        if self._words[start] == self.functor:
+            for i, function in enumerate(functions, start + 1):
+                self._words[i] = function
