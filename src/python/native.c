@@ -15,6 +15,7 @@
 #include "cached_operators.h"
 #include "named_tensors.h"
 #include "probes.h"
+#include "runtime/loading.h"
 #include "runtime/plan.h"
 #include "sgb/cli.h"
 
@@ -192,49 +193,61 @@ static PyObject *find_workspace(const SgbPlan *plan, PyObject *allocate, SgbLaun
     return found;
 }
 
-// Compiles the plan's kernels beside those of the calls that later() lists. One of those that cannot be
-// planned is left out, since it may never be made. False with an exception.
-static bool load_together(SgbEngine *engine, SgbPlan *plan, PyObject *later) {
-    SgbPlan *plans[8] = {plan};
-    int32_t count = 1, status = SGB_OK;
-    PyObject *calls = PyObject_CallNoArgs(later);
-    for (Py_ssize_t i = 0; !PyErr_Occurred() && i < PyList_Size(calls) && count < (int32_t)SGB_COUNT(plans);
-         i++) {
-        const SgbOperation *operation = NULL;
-        char *descriptor = NULL;
-        if (PyArg_ParseTuple(PyList_GetItem(calls, i), "O&O&", to_operation, &operation, to_descriptor,
-                             &descriptor))
-            count += sgb_operation_plan(operation, engine, descriptor, &plans[count]) == SGB_OK;
-    }
-    Py_XDECREF(calls);
-    if (!PyErr_Occurred())
-        UNLOCKED(status, sgb_plans_load((const SgbPlan *const *)plans, count));
-    while (count > 1)
-        sgb_plan_destroy(plans[--count]);
+static PyObject *unclaimed_kernels(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    SgbEngine *engine = NULL;
+    const SgbOperation *operation = NULL;
+    char *descriptor = NULL;
+    SgbPlan plan;
+    SgbRehearsal seen;
+    if (!PyArg_ParseTuple(arguments, "O&(O&O&)", to_engine, &engine, to_operation, &operation, to_descriptor,
+                          &descriptor))
+        return NULL;
+    int32_t status = sgb_plan_prepare(&plan, operation, engine, descriptor);
+    status = status == SGB_OK ? sgb_plan_rehearse(&plan, &plan.choice, &seen) : status;
     if (status != SGB_OK)
-        fail(status);
-    return !PyErr_Occurred();
+        return fail(status);
+    PyObject *list = PyList_New(0);
+    for (const SgbKernelId *id = seen.kernels; list && id < seen.kernels + seen.count; id++) {
+        if (sgb_loaded_kernel(engine, *id)->claim != SGB_UNCLAIMED)
+            continue;
+        const SgbKernelInfo about = sgb_describe_kernel(engine, *id);
+        PyObject *kernel = Py_BuildValue("sIi", about.name, id->family, id->slot);
+        if (!kernel || PyList_Append(list, kernel) != 0)
+            Py_CLEAR(list);
+        Py_XDECREF(kernel);
+    }
+    return list;
+}
+
+static PyObject *compile_ahead(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    SgbEngine *engine = NULL;
+    SgbKernelId id;
+    const char *name = NULL;
+    bool compiled = false;
+    if (!PyArg_ParseTuple(arguments, "O&(sIi)", to_engine, &engine, &name, &id.family, &id.slot))
+        return NULL;
+    UNLOCKED(compiled, sgb_compile_ahead(engine, id));
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(compiled);
 }
 
 static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments) {
     SgbEngine *engine = NULL;
     const SgbOperation *operation = NULL;
     char *descriptor = NULL;
-    PyObject *allocate = NULL, *later = Py_None;
+    PyObject *allocate = NULL;
     SgbLaunch launch = {.size = sizeof launch};
     SgbPlan *plan = NULL;
     uint64_t pool = 0;
-    if (!PyArg_ParseTuple(arguments, "O&(O&O&)O&O|OO&", to_engine, &engine, to_operation, &operation,
-                          to_descriptor, &descriptor, to_unsigned, &launch.stream, &allocate, &later,
-                          to_unsigned, &pool))
+    if (!PyArg_ParseTuple(arguments, "O&(O&O&)O&O|O&", to_engine, &engine, to_operation, &operation,
+                          to_descriptor, &descriptor, to_unsigned, &launch.stream, &allocate, to_unsigned,
+                          &pool))
         return NULL;
     SgbPool *const threads = (SgbPool *)(uintptr_t)pool; // NOLINT(performance-no-int-to-ptr)
     launch.stream = launch.stream ? launch.stream : SGB_STREAM_LEGACY;
     int32_t status = sgb_operation_plan(operation, engine, descriptor, &plan);
     if (status != SGB_OK)
         return fail(status);
-    const bool ready = later == Py_None || sgb_plan_is_loaded(plan) || load_together(engine, plan, later);
-    PyObject *workspace = ready ? find_workspace(plan, allocate, &launch) : NULL, *result = NULL;
+    PyObject *workspace = find_workspace(plan, allocate, &launch), *result = NULL;
     if (workspace) {
         SgbPool *const outer = sgb_pool; // of the call that a signal handler interrupted
         sgb_pool = threads;
@@ -328,6 +341,7 @@ static PyObject *version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothin
 static PyMethodDef methods[] = {{"caching_function", caching_function, METH_VARARGS},
                                 {"caching_kernel", caching_kernel, METH_VARARGS},
                                 {"check_calls", check_calls, METH_O},
+                                {"compile_ahead", compile_ahead, METH_VARARGS},
                                 {"create", create, METH_VARARGS},
                                 {"do_not_cache", do_not_cache, METH_NOARGS},
                                 {"forget_calls", forget_calls, METH_NOARGS},
@@ -343,6 +357,7 @@ static PyMethodDef methods[] = {{"caching_function", caching_function, METH_VARA
                                 {"start_caching_calls", start_caching_calls, METH_O},
                                 {"synchronize", synchronize, METH_O},
                                 {"take_repeated", take_repeated, METH_NOARGS},
+                                {"unclaimed_kernels", unclaimed_kernels, METH_VARARGS},
                                 {"version", version, METH_NOARGS},
                                 {NULL}};
 

@@ -23,8 +23,13 @@ static inline int sgb_find_kernel(const SgbKernelId *kernels, int count, SgbKern
     return i;
 }
 
+// Who compiles a kernel: nobody yet, the call that needs it, or a thread that works ahead, which then has.
+typedef enum { SGB_UNCLAIMED, SGB_FOR_A_CALL, SGB_COMPILING_AHEAD, SGB_COMPILED_AHEAD } SgbClaim;
+
 typedef struct {
     _Atomic CuHandle function; // once it is set, nothing here changes
+    _Atomic SgbClaim claim;
+    SgbImage image; // with SGB_COMPILED_AHEAD, until it is loaded
     CuHandle module;
     bool cached;
     SgbKernelInfo info;

@@ -1,9 +1,11 @@
 #include "runtime/loading.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/interrupt.h"
 
 int32_t sgb_start_kernels(SgbEngine *engine) {
     SgbEngineState *state = engine->state;
@@ -53,31 +55,96 @@ static int32_t load_all(const SgbEngine *engine, const SgbKernelSpec *specs, con
     return sgb_context_leave(&engine->context, &visit, status);
 }
 
+static SgbKernelSpec spec_of(const SgbEngine *engine, SgbKernelId id) {
+    SgbKernelSpec spec;
+    sgb_ops[sgb_op_index(id.family)]->kernels->describe(&engine->context.device, id.slot, &spec);
+    return spec;
+}
+
+bool sgb_compile_ahead(const SgbEngine *engine, SgbKernelId id) {
+    SgbLoadedKernel *kernel = sgb_loaded_kernel(engine, id);
+    SgbClaim unclaimed = SGB_UNCLAIMED;
+    if (!atomic_compare_exchange_strong(&kernel->claim, &unclaimed, SGB_COMPILING_AHEAD))
+        return false;
+    SgbKernelSpec spec = spec_of(engine, id);
+    SgbCompiler quiet = engine->compiler;
+    quiet.log = (SgbLog){0};
+    const bool compiled =
+        sgb_compile_kernels(&quiet, &engine->context.device, &spec, 1, &kernel->image) == SGB_OK;
+    kernel->claim = compiled ? SGB_COMPILED_AHEAD : SGB_FOR_A_CALL;
+    return compiled;
+}
+
+static int32_t compile_now(const SgbEngine *engine, SgbKernelSpec *specs, int count) {
+    SgbImage *images = count ? sgb_allocate((size_t)count, sizeof *images) : NULL;
+    if (!images)
+        return count ? SGB_ERR_NO_MEMORY : SGB_OK;
+    int32_t status = sgb_compile_kernels(&engine->compiler, &engine->context.device, specs, count, images);
+    status = status == SGB_OK ? load_all(engine, specs, images, count) : status;
+    sgb_free_images(images, count);
+    return status;
+}
+
+static int32_t await_kernel(const SgbEngine *engine, const SgbKernelSpec *spec) {
+    const SgbLog *log = &engine->compiler.log;
+    const SgbLoadedKernel *kernel = place_of(engine, spec);
+    if (kernel->claim != SGB_COMPILING_AHEAD)
+        return SGB_OK;
+    if (log->callback)
+        log->callback(log->user, spec->info.name, 0, 1);
+    while (kernel->claim == SGB_COMPILING_AHEAD && !sgb_interrupted())
+        usleep(1000);
+    SGB_TRY(sgb_interrupt_status());
+    if (log->callback)
+        log->callback(log->user, spec->info.name, 1, 1);
+    return SGB_OK;
+}
+
+static int32_t load_from_ahead(const SgbEngine *engine, SgbKernelSpec *spec) {
+    SgbLoadedKernel *kernel = place_of(engine, spec);
+    SGB_TRY(await_kernel(engine, spec));
+    if (kernel->function) // a signal handler has needed it meanwhile
+        return SGB_OK;
+    if (kernel->claim != SGB_COMPILED_AHEAD)
+        return compile_now(engine, spec, 1);
+    spec->info.registers = kernel->image.registers;
+    spec->info.spill_bytes = kernel->image.spill_bytes;
+    SGB_TRY(load_all(engine, spec, &kernel->image, 1));
+    free(kernel->image.code);
+    kernel->image.code = NULL;
+    return SGB_OK;
+}
+
+static bool claim_for_call(SgbLoadedKernel *kernel) {
+    SgbClaim claim = SGB_UNCLAIMED;
+    return atomic_compare_exchange_strong(&kernel->claim, &claim, SGB_FOR_A_CALL) || claim == SGB_FOR_A_CALL;
+}
+
 // Frees the specs.
 static int32_t compile_and_load(const SgbEngine *engine, SgbKernelSpec *specs, int listed) {
-    SgbImage *images = NULL;
-    int count = 0;
-    int32_t status = SGB_OK;
+    int own = 0, count = 0; // the missing kernels move to the front, with those that this call compiles first
     pthread_mutex_lock(&engine->state->loading);
     const double start = sgb_seconds();
-    for (int i = 0; i < listed; i++)
-        if (!place_of(engine, &specs[i])->function)
-            specs[count++] = specs[i];
-    if (count > 0) {
-        images = sgb_allocate((size_t)count, sizeof *images);
-        status = images
-                     ? sgb_compile_kernels(&engine->compiler, &engine->context.device, specs, count, images)
-                     : SGB_ERR_NO_MEMORY;
-        status = status == SGB_OK ? load_all(engine, specs, images, count) : status;
-        engine->state->load_seconds += sgb_seconds() - start;
+    for (int i = 0; i < listed; i++) {
+        const SgbKernelSpec spec = specs[i];
+        if (place_of(engine, &spec)->function)
+            continue;
+        specs[count++] = spec;
+        if (claim_for_call(place_of(engine, &spec))) {
+            specs[count - 1] = specs[own];
+            specs[own++] = spec;
+        }
     }
+    int32_t status = compile_now(engine, specs, own);
+    for (int i = own; i < count && status == SGB_OK; i++)
+        status = load_from_ahead(engine, &specs[i]);
+    engine->state->load_seconds += count ? sgb_seconds() - start : 0;
     pthread_mutex_unlock(&engine->state->loading);
-    sgb_free_images(images, count);
     free(specs);
     return status;
 }
 
-bool sgb_kernels_are_loaded(const SgbEngine *engine, const SgbKernelId *kernels, int count) {
+static bool are_loaded(const SgbEngine *engine, const SgbKernelId *kernels, int count) {
     for (int i = 0; i < count; i++)
         if (!sgb_loaded_kernel(engine, kernels[i])->function)
             return false;
@@ -85,7 +152,7 @@ bool sgb_kernels_are_loaded(const SgbEngine *engine, const SgbKernelId *kernels,
 }
 
 int32_t sgb_load_kernels(const SgbEngine *engine, const SgbKernelId *kernels, int count) {
-    if (sgb_kernels_are_loaded(engine, kernels, count))
+    if (are_loaded(engine, kernels, count))
         return SGB_OK;
     SgbKernelSpec *specs = sgb_allocate((size_t)count, sizeof *specs);
     int distinct = 0;
@@ -93,8 +160,7 @@ int32_t sgb_load_kernels(const SgbEngine *engine, const SgbKernelId *kernels, in
         return SGB_ERR_NO_MEMORY;
     for (const SgbKernelId *id = kernels; id < kernels + count; id++)
         if (sgb_find_kernel(kernels, count, *id) == id - kernels)
-            sgb_ops[sgb_op_index(id->family)]->kernels->describe(&engine->context.device, id->slot,
-                                                                 &specs[distinct++]);
+            specs[distinct++] = spec_of(engine, *id);
     return compile_and_load(engine, specs, distinct);
 }
 
@@ -114,8 +180,10 @@ int32_t sgb_engine_load(SgbEngine *engine, uint32_t families) {
 
 void sgb_free_kernels(SgbEngine *engine, const SgbDriver *driver) {
     const SgbEngineState *state = engine->state;
-    for (int i = 0; driver && i < state->slots; i++)
-        if (state->kernels[i].module)
+    for (int i = 0; i < state->slots; i++) {
+        if (driver && state->kernels[i].module)
             driver->cuModuleUnload(state->kernels[i].module);
+        free(state->kernels[i].image.code);
+    }
     free(state->kernels);
 }

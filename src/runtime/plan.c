@@ -116,12 +116,6 @@ int32_t sgb_plan_rehearse(const SgbPlan *plan, const SgbChoice *choice, SgbRehea
     return observer.sink.status;
 }
 
-bool sgb_plan_is_loaded(const SgbPlan *plan) {
-    SgbRehearsal rehearsal;
-    return sgb_plan_rehearse(plan, &plan->choice, &rehearsal) == SGB_OK &&
-           sgb_kernels_are_loaded(plan->engine, rehearsal.kernels, rehearsal.count);
-}
-
 int32_t sgb_plans_load(const SgbPlan *const *plans, int32_t count) {
     SGB_TRY(sgb_check_not_negative("count", count));
     if (count == 0)

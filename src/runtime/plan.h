@@ -45,7 +45,4 @@ typedef struct {
 
 int32_t sgb_plan_rehearse(const SgbPlan *plan, const SgbChoice *choice, SgbRehearsal *rehearsal);
 
-// Whether a run with all of its workspace would compile nothing.
-bool sgb_plan_is_loaded(const SgbPlan *plan);
-
 #endif

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -183,6 +184,7 @@ def test_first_use_compiles_only_what_runs_even_during_a_capture(monkeypatch, tm
 
 TRAINING = """
 import logging, sys, sgemm_bi, torch
+from sgemm_bi.torch._core import compiling_ahead
 from torch.nn import functional
 logging.basicConfig(stream=sys.stdout, format="%(message)s")
 logging.getLogger("sgemm_bi").setLevel(logging.INFO)
@@ -190,6 +192,7 @@ x, w = (torch.randn(n, 64, device="cuda").bfloat16().requires_grad_() for n in (
 with sgemm_bi.set_batch_invariant_mode(strict=True):
     y = functional.linear(functional.rms_norm(x, [64], w[0]), w).view(4, 16, 1024, 64)
     out = functional.scaled_dot_product_attention(y, y, y).softmax(-1)
+    compiling_ahead._spare_cores().shutdown()  # which waits for them
     print("backward")
     out.backward(torch.ones_like(out))
 """
@@ -198,5 +201,5 @@ with sgemm_bi.set_batch_invariant_mode(strict=True):
 def test_a_backward_pass_is_compiled_beside_its_forward_pass(monkeypatch, tmp_path):
     monkeypatch.setenv("SGB_CACHE_DIR", str(tmp_path))
     log = run_python(TRAINING).splitlines()
-    assert any("attention_forward" in line and "attention_dkv" in line for line in log)
+    assert any(re.match("compiled attention_(backward|dkv).* ahead", line) for line in log)
     assert log[-1] == "backward"

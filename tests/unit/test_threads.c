@@ -1,8 +1,11 @@
 // Threads and processes, on the recording driver and the CPU engine. CI also runs this under ThreadSanitizer.
 #include <locale.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "base/parallel.h"
+#include "runtime/loading.h"
+#include "runtime/plan.h"
 #include "support/fake_cuda.h"
 
 enum { THREADS = 8 };
@@ -43,6 +46,47 @@ static void share_an_engine(uint32_t flags) {
 TEST(threads_share_one_engine_and_its_scratch) {
     share_an_engine(0);
     share_an_engine(SGB_ENGINE_ON_DEMAND);
+}
+
+// Half of the threads work ahead on the kernels that the other half need.
+static void *call_or_work_ahead(void *index) {
+    for (int i = 0; i < 12; i++) {
+        const SgbGemm gemm = fake_gemm(1 << i, 4096, 4096, i % 2 ? SGB_F32 : SGB_BF16);
+        SgbProduct product = {.size = sizeof product};
+        SgbPlan *plan = NULL;
+        SgbRehearsal seen = {0};
+        faults +=
+            sgb_layer_product(SGB_FORWARD, i % 2 ? SGB_TIER_SCALAR : SGB_TIER_TENSOR, &gemm, &product) ||
+            sgb_product_plan(engine, &product, &plan) || sgb_plan_rehearse(plan, &plan->choice, &seen);
+        for (int k = 0; *(int *)index % 2 && k < seen.count; k++)
+            sgb_compile_ahead(engine, seen.kernels[k]);
+        faults += *(int *)index % 2 == 0 && sgb_plan_run(plan, NULL) != SGB_OK;
+        sgb_plan_destroy(plan);
+    }
+    return NULL;
+}
+
+static void take_a_while(void) {
+    usleep(2000);
+}
+
+TEST(a_kernel_that_is_compiled_ahead_is_compiled_once_and_loaded_by_its_call) {
+    fake_reset(90);
+    fake.on_compile = take_a_while;
+    assert_ok(fake_engine((SgbEngineOptions){.flags = SGB_ENGINE_ON_DEMAND}, &engine));
+    const int slow_calls = fake.slow_calls;
+    call_or_work_ahead(&(int){1});
+    const int ahead = fake.compilations;
+    assert_true(ahead > 3 && fake.modules == 0 && fake.slow_calls == slow_calls);
+    call_or_work_ahead(&(int){0});
+    assert_true(fake.compilations == ahead && fake.modules == ahead);
+    sgb_engine_destroy(engine);
+
+    assert_ok(fake_engine((SgbEngineOptions){.flags = SGB_ENGINE_ON_DEMAND}, &engine));
+    run_threads(THREADS, call_or_work_ahead);
+    assert_true(faults == 0 && fake.compilations == 2 * ahead);
+    sgb_engine_destroy(engine);
+    assert_fake_is_clean();
 }
 
 static void *create_often(void *index) {
@@ -165,6 +209,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_fork_works_before_use_and_is_an_error_after),
         cmocka_unit_test(threads_share_one_engine_and_its_scratch),
+        cmocka_unit_test(a_kernel_that_is_compiled_ahead_is_compiled_once_and_loaded_by_its_call),
         cmocka_unit_test(engines_share_a_process_and_a_cache),
         cmocka_unit_test(threads_share_a_cpu_engine),
         cmocka_unit_test(a_larger_pool_lends_only_the_workers_that_were_asked_for),

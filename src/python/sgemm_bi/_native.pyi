@@ -35,7 +35,6 @@ def run(
     call: tuple[str, bytes],
     stream: int,
     allocate: Callable[[int], tuple[object, int, int]] | None,
-    later: Callable[[], list[tuple[str, bytes]]] | None = None,
     pool: int = 0,
     /,
 ) -> None:
@@ -43,9 +42,14 @@ def run(
 
     `allocate` gets the workspace bytes that the plan wants, and gives an owner, an address and a
     size. The owner is dropped once the work is enqueued. A stream of 0 is CUDA's default stream.
-    If it must compile, it asks `later` for calls that will follow, and compiles theirs meanwhile.
     A `pool` is the address of GOMP_parallel, whose threads a CPU engine then uses.
     """
+
+def unclaimed_kernels(engine: Handle, call: tuple[str, bytes], /) -> list[tuple[str, int, int]]:
+    """Those of the call that nobody has begun to compile. Each starts with its name."""
+
+def compile_ahead(engine: Handle, kernel: tuple[str, int, int], /) -> bool:
+    """See sgb_compile_ahead() in loading.h."""
 
 def sgb(*arguments: bytes) -> int:
     """Runs the command, which may also exit the process."""

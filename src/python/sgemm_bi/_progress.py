@@ -1,6 +1,7 @@
 """Tells the user that kernels are being compiled: through `logging`, and on a terminal."""
 
 import logging
+import math
 import shutil
 import sys
 import time
@@ -10,6 +11,8 @@ logger = logging.getLogger("sgemm_bi")
 
 class Progress:
     """An engine's log. The library calls it from one thread at a time."""
+
+    last_compilation = -math.inf  # when a call on any engine last had to wait for one
 
     def __init__(self) -> None:
         self._notes: set[str] = set()
@@ -22,7 +25,9 @@ class Progress:
                 self._notes.add(message)
                 _show("")
                 logger.warning("sgemm-bi: %s", message)
-        elif done == 0:
+            return
+        Progress.last_compilation = time.monotonic()
+        if done == 0:
             self._start = time.monotonic()
             logger.info("compiling %s", message)
             _show(f"sgemm-bi: compiling kernels on first use ({self._compiled} done): {message}")

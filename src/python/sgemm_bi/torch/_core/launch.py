@@ -14,11 +14,10 @@ import torch
 from sgemm_bi import _c, _native
 from sgemm_bi.engine import CPU_DEVICES, create_engine, get_cpu_arithmetic
 from sgemm_bi.torch._core import private
+from sgemm_bi.torch._core.compiling_ahead import Later, compile_ahead, is_cold
 
 LARGEST_SINGLE = 2.0**128 - 2.0**103  # from here on, rounding to float32 gives infinity
 
-# Far apart, and beyond any real memory.
-UNALLOCATED = tuple(i << 56 for i in range(1, 11))
 
 _engines: dict[tuple[int, int], _native.Handle] = {}
 _creating = threading.Lock()
@@ -89,14 +88,17 @@ def address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def launch(
-    beside: torch.Tensor, call: _c.Call, later: Callable[[], list[_c.Call]] | None = None
-) -> None:
+def launch(beside: torch.Tensor, call: _c.Call, later: Later | None = None) -> None:
     """Runs an operation on that tensor's device.
 
-    `later` lists the calls of its backward pass, on UNALLOCATED addresses. It is asked only when
-    kernels must be compiled, so that theirs are compiled at the same time.
+    `later` lists the calls of its backward pass, if it will have one. It is asked only while
+    kernels are being compiled, so that theirs can be compiled ahead.
     """
     gpu = beside.get_device()
-    stream = private.current_stream(gpu) if gpu >= 0 else 0
-    _native.run(_engine(gpu), call, stream, _allocator(gpu), later, _pools.get(gpu, 0))
+    engine, stream = _engine(gpu), private.current_stream(gpu) if gpu >= 0 else 0
+    if later is not None and is_cold():
+        compile_ahead(engine, later)
+        later = None
+    _native.run(engine, call, stream, _allocator(gpu), _pools.get(gpu, 0))
+    if later is not None and is_cold():  # this was the first to compile
+        compile_ahead(engine, later)

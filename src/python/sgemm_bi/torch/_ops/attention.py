@@ -6,6 +6,7 @@ Packed sequences are a batch of one, and a paged cache has a page for each entry
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from sgemm_bi.torch._core.checks import (
     check_floating,
     needs_gradient,
 )
+from sgemm_bi.torch._core.compiling_ahead import UNALLOCATED
 from sgemm_bi.torch._core.custom_ops import quick_op
 from sgemm_bi.torch._core.launch import dense, launch, tier
 from sgemm_bi.torch._ops.heads import BY_POSITION, empty_heads, heads_of, rows_of
@@ -245,6 +247,16 @@ def _empty_results(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
+def _backward_calls(x: Inputs, fields: dict[str, Any]) -> list[_c.Call]:
+    if not (x.q.requires_grad or x.k.requires_grad or x.v.requires_grad):
+        return []
+    gradients = {"dout": fields["out"]._replace(base=UNALLOCATED[3])}
+    for name, start, each in zip(("dq", "dk", "dv"), UNALLOCATED, x[:3], strict=False):
+        _, heads, positions, width = each.shape
+        gradients[name] = _c.Heads(start, positions * heads * width, width, heads * width)
+    return [_c.attention_backward(**fields | gradients)]
+
+
 def _attend(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Gives the result, in that `order` in memory, the statistics, and the log-sum-exp."""
     x, options, _ = _split(args)
@@ -252,7 +264,8 @@ def _attend(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     _start_results(x, *results)
     fields, _copies = _fields(x, options)
     fields.update(out=heads_of(out), statistics=statistics.data_ptr())
-    launch(out, _c.attention(**fields, lse=lse.data_ptr()))
+    later = partial(_backward_calls, x, fields)
+    launch(out, _c.attention(**fields, lse=lse.data_ptr()), later)
     return results
 
 

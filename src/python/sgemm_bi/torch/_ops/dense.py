@@ -17,8 +17,9 @@ from sgemm_bi.torch._core.checks import (
     check_floating,
     check_type,
 )
+from sgemm_bi.torch._core.compiling_ahead import UNALLOCATED
 from sgemm_bi.torch._core.custom_ops import quick_op
-from sgemm_bi.torch._core.launch import UNALLOCATED, address, aligned, launch, tier
+from sgemm_bi.torch._core.launch import address, aligned, launch, tier
 
 
 def row_pitch(rows: int, columns: int, down: int, across: int) -> int | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sgemm_bi import _c
 from sgemm_bi.torch._core.checks import DTYPES, BadInputError, fit_out
+from sgemm_bi.torch._core.compiling_ahead import elementwise_call
 from sgemm_bi.torch._core.launch import aligned, is_aligned, launch, single
 
 Operand = Tensor | float
@@ -18,6 +19,11 @@ Sizes = tuple[int, ...]
 
 _INPUT_TYPES = {**DTYPES, torch.bool: _c.BOOL}
 _NONE = _c.Operand()
+_BACKWARD = {
+    getattr(_c, name.removesuffix("_BACKWARD")): function
+    for name, function in vars(_c).items()
+    if name.startswith("FUNCTION_") and name.endswith("_BACKWARD")
+}
 
 
 class Formula(NamedTuple):
@@ -66,6 +72,13 @@ def _padded(numbers: Sizes, shape: Sizes, full: Sizes) -> Sizes:
     return (*kept, *[0] * (_c.MAX_RANK - len(kept)))
 
 
+def _backward_calls(formula: Formula) -> list[_c.Call]:
+    """Any function's gradient takes a product, unless it has a function of its own."""
+    if not any(isinstance(each, Tensor) and each.requires_grad for each in formula.operands):
+        return []
+    return [elementwise_call(_BACKWARD.get(formula.function, _c.FUNCTION_MUL))]
+
+
 def _launch(formula: Formula, operands: list[Operand], out: Tensor) -> None:
     shape = out.shape
     described = [
@@ -89,7 +102,7 @@ def _launch(formula: Formula, operands: list[Operand], out: Tensor) -> None:
         q=single(formula.q),
         r=single(formula.r),
     )
-    launch(out, call)
+    launch(out, call, functools.partial(_backward_calls, formula))
 
 
 def _prepared(operand: Operand, beside: Tensor) -> Operand:

@@ -1,6 +1,7 @@
 """Sums, softmaxes and norms on tensors, and their custom ops."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +16,9 @@ from sgemm_bi.torch._core.checks import (
     check_floating,
     check_type,
 )
+from sgemm_bi.torch._core.compiling_ahead import UNALLOCATED, Later, other_fused_calls
 from sgemm_bi.torch._core.custom_ops import quick_op
-from sgemm_bi.torch._core.launch import UNALLOCATED, address, dense, launch
+from sgemm_bi.torch._core.launch import address, dense, launch
 
 
 def launch_rows(
@@ -36,8 +38,13 @@ def launch_rows(
     dbias: Tensor | None = None,
     epsilon: float = 0.0,
     squared: bool = False,
+    rounding: int = _c.F32,
+    beside: Later = list,
 ) -> None:
-    """The outputs must be dense. A `grad` makes it the backward pass."""
+    """The outputs must be dense. A `grad` makes it the backward pass.
+
+    `beside` lists more calls that a model with this one will make, if it is being trained.
+    """
     needs_dx, needs_dweight = x.requires_grad, weight is not None and weight.requires_grad
     x = dense(x)  # a copy does not require a gradient
     weight, bias, grad = (None if item is None else dense(item) for item in (weight, bias, grad))
@@ -64,11 +71,8 @@ def launch_rows(
             out_dtype=out_dtype,
             **sizes,
         )
-        return (
-            [call]
-            if (needs_dx or needs_dweight) and grad is None and operation > _c.ROW_MEAN
-            else []
-        )
+        has_gradient = needs_dx and grad is None and operation > _c.ROW_MEAN
+        return [call, *beside()] if has_gradient else []
 
     call = (_c.rows if grad is None else _c.rows_backward)(
         out=address(out),
@@ -84,6 +88,7 @@ def launch_rows(
         out_dtype=out_dtype,
         epsilon=epsilon,
         squared=squared,
+        normalized_dtype=rounding,
         **sizes,
     )
     launch(x, call, later)
@@ -321,22 +326,18 @@ def _empty_rms_results(
 def _rms_norm(x: Tensor, weight: Tensor, epsilon: float, rounding: int) -> tuple[Tensor, Tensor]:
     """Gives the result and each row's reciprocal deviation."""
     out, rstd = _empty_rms_results(x, weight, epsilon, rounding)
-    x, weight, dtype = dense(x), dense(weight), DTYPES[x.dtype]
-    call = _c.rows(
-        out=out.data_ptr(),
-        x=x.data_ptr(),
-        weight=weight.data_ptr(),
-        rstd=rstd.data_ptr(),
-        rows=rstd.numel(),
-        length=weight.numel(),
-        operation=_c.ROW_RMS_NORM,
-        dtype=dtype,
-        out_dtype=dtype,
-        parameter_dtype=DTYPES[weight.dtype],
+    launch_rows(
+        _c.ROW_RMS_NORM,
+        rstd.numel(),
+        weight.numel(),
+        x,
+        out,
+        weight=weight,
+        rstd=rstd,
         epsilon=epsilon,
-        normalized_dtype=rounding,
+        rounding=rounding,
+        beside=partial(other_fused_calls, DTYPES[x.dtype]),
     )
-    launch(out, call)
     return out, rstd
 
 
