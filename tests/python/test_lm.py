@@ -1,11 +1,12 @@
 """docs/examples/lm.c beside the same model in stock PyTorch, which checks its gradients."""
 
-import runpy
 import subprocess
 from pathlib import Path
 
 import pytest
 import torch
+
+from tools.bench import lm
 
 ROOT = Path(__file__).parents[2]
 PROGRAM, STEPS = ROOT / "build/docs/examples/lm", 4
@@ -19,13 +20,12 @@ def weights_after(path, *options):
 
 @pytest.mark.skipif(not PROGRAM.exists(), reason="tools/test builds it")
 def test_it_takes_the_steps_that_pytorch_takes(tmp_path):
-    twin = runpy.run_path(str(ROOT / "tools/bench_lm.py"))
-    sizes, path = twin["Sizes"](layers=2, width=128, context=64, batch=4), tmp_path / "lm.bin"
+    sizes, path = lm.Sizes(layers=2, width=128, context=64, batch=4), tmp_path / "lm.bin"
     first = weights_after(path, "--steps", 8)
     last = weights_after(path, "--steps", STEPS, "--load", path)
-    model = twin["Llama"](sizes)
+    model = lm.Llama(sizes)
     torch.nn.utils.vector_to_parameters(first.clone(), model.parameters())
-    optimizer, batches = model.optimizer(), twin["batches"]((ROOT / "LICENSE").read_bytes(), sizes)
+    optimizer, batches = model.optimizer(), lm.batches((ROOT / "LICENSE").read_bytes(), sizes)
     for step in range(1, STEPS + 1):
         for group in optimizer.param_groups:
             group["lr"] = 0.4 / sizes.width * (1.1 - step / STEPS)

@@ -1,15 +1,13 @@
-#!/usr/bin/env python3
-"""Times training in docs/examples/lm.c beside the same model in stock PyTorch, on a GPU."""
+"""A step of docs/examples/lm.c, which tools/lm builds, beside the same model in PyTorch."""
 
 from __future__ import annotations
 
-import argparse
 import itertools
 import re
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-ROOT = Path(__file__).parents[1]
+from .timer import Case, Contender, Options, Suite
+
+ROOT = Path(__file__).parents[2]
 HEAD_DIM = 64
 
 
@@ -86,50 +86,50 @@ def batches(text: bytes, sizes: Sizes) -> Iterator[Tensor]:
         yield windows[starts]
 
 
-def stock_speed(sizes: Sizes, steps: int, wrap: Callable[[Any], Any]) -> float:
-    """The batches are on the GPU beforehand, and ten steps warm it up."""
+def stock_step(sizes: Sizes, wrap: Callable[[Any], Any]) -> Contender:
+    """The batches are on the GPU beforehand."""
     model = Llama(sizes).cuda()
     run, optimizer = wrap(model), model.optimizer()
-    drawn = itertools.islice(batches((ROOT / "LICENSE").read_bytes(), sizes), 10 + steps)
-    for step, windows in enumerate([each.cuda() for each in drawn]):
-        if step == 10:
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-        run(windows).backward()
+    drawn = itertools.islice(batches((ROOT / "LICENSE").read_bytes(), sizes), 16)
+    windows = itertools.cycle([each.cuda() for each in drawn])
+
+    def step() -> None:
+        run(next(windows)).backward()
         optimizer.step()
         optimizer.zero_grad()
-    torch.cuda.synchronize()
-    return steps * sizes.batch * sizes.context / (time.perf_counter() - start)
+
+    return Contender(step)
 
 
-def example_speed(program: Path, sizes: Sizes, steps: int) -> float:
+def example_seconds(sizes: Sizes, steps: int) -> float:
+    """Of a step, by the program's own clock."""
     options = sizes._asdict() | {"steps": steps + 1, "samples": 0}
     with tempfile.TemporaryDirectory() as folder:
         words = [word for name, each in options.items() for word in (f"--{name}", str(each))]
-        command = [str(program), str(ROOT / "LICENSE"), "--save", f"{folder}/lm.bin", *words]
+        command = [
+            str(ROOT / "build/docs/examples/lm"),
+            str(ROOT / "LICENSE"),
+            "--save",
+            f"{folder}/lm.bin",
+            *words,
+        ]
         report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    return float(re.findall(r"trained at (\d+)", report)[0])
+    return sizes.batch * sizes.context / float(re.findall(r"trained at (\d+)", report)[0])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--program", type=Path, default=ROOT / "build/docs/examples/lm")
-    parser.add_argument("--compile", action="store_true", help="also time stock with torch.compile")
-    arguments = parser.parse_args()
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, in tokens a second\n")
-    print("| Layers | Width | Batch | C | Stock | Speed | Compiled stock | Speed |")
-    print("|--:" * 8 + "|")
+def lm(options: Options) -> Iterator[Case]:
     for sizes, steps in (Sizes(2, 128, 64, 16), 300), (Sizes(12, 768, 1024, 16), 40):
-        ours = example_speed(arguments.program, sizes, steps)
-        cells = f"{sizes.layers} | {sizes.width} | {sizes.batch} x {sizes.context} | {ours:,.0f}"
-        wraps: list[Any] = [lambda model: model]
-        if arguments.compile:
-            wraps.append(lambda model: torch.compile(model, mode="reduce-overhead", dynamic=False))
-        for wrap in wraps:
-            stock = stock_speed(sizes, steps, wrap)
-            cells += f" | {stock:,.0f} | {ours / stock:.2f}"
-        print(f"| {cells} |", flush=True)
+        name = (
+            f"{sizes.layers} layers of width {sizes.width}, {sizes.batch} x {sizes.context} tokens"
+        )
+        if options.wants(name):
+            baselines = {
+                "eager": stock_step(sizes, lambda model: model),
+                "compiled": stock_step(
+                    sizes, partial(torch.compile, mode="reduce-overhead", dynamic=False)
+                ),
+            }
+            yield Case(name, "gpu", example_seconds(sizes, steps), baselines)
 
 
-if __name__ == "__main__":
-    main()
+SUITES: dict[str, Suite] = {"lm": lm}
