@@ -135,7 +135,7 @@ def on(device, make, name):
     ("device", "make", "name"),
     [
         on("cuda", lower_right, "flash_attention"),
-        on("cuda", varlen, "attention_forward"),
+        on("cuda", varlen, "varlen_attn"),
         on("cuda", fused("_scaled_dot_product_flash_attention"), "flash_attention_backward"),
         on("cuda", fused("_scaled_dot_product_efficient_attention", None, True), "efficient"),
         on("cuda", fused("_scaled_dot_product_cudnn_attention", None, True), "cudnn_attention"),

@@ -289,8 +289,11 @@ def _save_for_reduction(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> No
 
 
 def _reduction_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    spread = grad[:, None].expand(ctx.shape)
-    return spread / ctx.shape[1] if ctx.operation == _c.ROW_MEAN else spread, None, None, None
+    if ctx.operation == _c.ROW_MEAN:
+        # Outside the mode, a GPU would multiply by the reciprocal of a plain number.
+        count = grad.new_full((), ctx.shape[1], dtype=torch.float32)
+        grad = (grad.float() / count).to(grad.dtype)
+    return grad[:, None].expand(ctx.shape), None, None, None
 
 
 def _save_for_softmax(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
