@@ -5,7 +5,7 @@ import sgemm_bi
 import torch
 from sgemm_bi import _c, _native
 from sgemm_bi.torch._core import compiling_ahead, launch
-from support import small_llama
+from support import DTYPES, small_llama
 
 
 @pytest.fixture
@@ -18,6 +18,7 @@ def announced(monkeypatch):
             _native.unclaimed_kernels(engine, call)
             calls.append(call[0])
 
+    monkeypatch.setattr(compiling_ahead, "_cores", lambda: 2)
     monkeypatch.setattr(launch, "is_cold", lambda: True)
     monkeypatch.setattr(launch, "compile_ahead", check)
     return calls
@@ -27,6 +28,16 @@ def test_the_usual_calls_are_valid():
     fused = (compiling_ahead.other_fused_calls(each) for each in (_c.F32, _c.BF16, _c.F16))
     for call in sum(fused, compiling_ahead._usual_calls()):
         assert _native.unclaimed_kernels(launch.engine_for(torch.device("cpu")), call) == []
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("cores", "guesses"), [(2, set()), (8, {"attention", "attention_backward"})]
+)
+def test_only_many_cores_guess_at_attention(mode, announced, monkeypatch, dtype, cores, guesses):
+    monkeypatch.setattr(compiling_ahead, "_cores", lambda: cores)
+    torch.nn.Linear(3, 5, dtype=dtype)(torch.ones(7, 3, dtype=dtype))
+    assert set(announced) == {"product", *guesses}
 
 
 @pytest.mark.parametrize("prepared", [False, True])

@@ -1,8 +1,9 @@
 """Compiles kernels on spare cores before their calls come, so that a first step waits for few.
 
 A call that will have a backward pass names that pass's calls. It also shows that a model is being
-trained, so the small kernels that nearly every training step runs are compiled too. All of this
-happens only while kernels are missing from the cache, and nothing is loaded until a call needs it.
+trained, so the small kernels that nearly every training step runs are compiled too. With many
+cores, so are the large ones that a transformer is likely to need. All of this happens only while
+kernels are missing from the cache, and nothing is loaded until a call needs it.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ Later = Callable[[], Iterable[_c.Call]]
 UNALLOCATED = tuple(i << 56 for i in range(1, 11))
 
 _COLD_SECONDS = 10.0  # after a compilation, in which more are likely
+_MANY_CORES = 8  # with fewer, a wrong guess would hold up the right ones
 _USUAL_FUNCTIONS = "MUL DIV RSQRT CUBE POW SILU SILU_BACKWARD LERP ADDCMUL ADDCDIV"
 
 _queued: set[tuple[_native.Handle, tuple[str, int, int]]] = set()
@@ -78,9 +80,36 @@ def other_fused_calls(dtype: int) -> list[_c.Call]:
     ]
 
 
+def _cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def likely_calls(tokens: int, width: int, dtype: int, tier: int) -> Iterator[_c.Call]:
+    """Those of a transformer with such a linear layer: attention, and narrower and wider layers."""
+    if _cores() < _MANY_CORES:
+        return
+    types: dict[str, Any] = {"dtype": dtype, "tier": tier}
+    sizes = {"batch": 1, "heads": 1, "key_heads": 1, "queries": tokens, "keys": tokens}
+    for head_dim in 64, 128:
+        strides = tokens * head_dim, tokens * head_dim, head_dim
+        q, k, v, out, dq, dk, dv, dout = (_c.Heads(each, *strides) for each in UNALLOCATED[:8])
+        shared: dict[str, Any] = (
+            types | sizes | {"q": q, "k": k, "v": v, "out": out, "causal": True}
+        )
+        shared |= {"depth": head_dim, "value_depth": head_dim, "statistics": UNALLOCATED[8]}
+        yield _c.attention(**shared, scale=1)
+        yield _c.attention_backward(**shared, scale=1, dq=dq, dk=dk, dv=dv, dout=dout)
+    operands: dict[str, Any] = dict(zip(("out", "a", "b"), UNALLOCATED, strict=False))
+    gemm = functools.partial(_c.product, **types, **operands, out_dtype=dtype)
+    for outputs in max(width // 4, 1), 3 * width, 32000:
+        yield gemm(m=tokens, k=width, n=outputs, flags=_c.TRANSPOSE_B)
+        yield gemm(m=outputs, k=tokens, n=width, flags=_c.TRANSPOSE_A)
+        yield gemm(m=tokens, k=outputs, n=width)
+
+
 @functools.cache
 def _spare_cores() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) - 1, 1), "sgemm-bi compiler")
+    return ThreadPoolExecutor(max(_cores() - 1, 1), "sgemm-bi compiler")
 
 
 def _compile(engine: _native.Handle, kernel: tuple[str, int, int]) -> None:

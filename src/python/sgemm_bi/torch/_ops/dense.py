@@ -17,7 +17,7 @@ from sgemm_bi.torch._core.checks import (
     check_floating,
     check_type,
 )
-from sgemm_bi.torch._core.compiling_ahead import UNALLOCATED
+from sgemm_bi.torch._core.compiling_ahead import UNALLOCATED, likely_calls
 from sgemm_bi.torch._core.custom_ops import quick_op
 from sgemm_bi.torch._core.launch import address, aligned, launch, tier
 
@@ -79,8 +79,11 @@ def _batch_stride(tensor: Tensor | None) -> int:
     return tensor.stride(0) if tensor is not None and tensor.dim() == 3 else 0
 
 
-def _backward_gemms(a: Tensor, b: Tensor, tensor_cores: bool) -> list[_c.Call]:
-    """What PyTorch's autograd will run for a b. It gives each gradient its operand's layout."""
+def _later_calls(a: Tensor, b: Tensor, tensor_cores: bool) -> list[_c.Call]:
+    """What PyTorch's autograd will run for a b, and what a model with that layer probably will.
+
+    Autograd gives each gradient its operand's layout.
+    """
     if not torch.is_grad_enabled() or a.dim() != 2:
         return []
     (m, k), n, dtype, (out, first, second) = a.shape, b.shape[1], DTYPES[a.dtype], UNALLOCATED[:3]
@@ -97,7 +100,8 @@ def _backward_gemms(a: Tensor, b: Tensor, tensor_cores: bool) -> list[_c.Call]:
         calls = gemm(m=m, n=k, k=n, flags=_c.TRANSPOSE_B), gemm(m=k, n=n, k=m, flags=_c.TRANSPOSE_A)
     else:
         calls = gemm(m=m, n=k, k=n), gemm(m=n, n=k, k=m, flags=_c.TRANSPOSE_A)
-    return [call for call, operand in zip(calls, (a, b), strict=True) if operand.requires_grad]
+    certain = [call for call, operand in zip(calls, (a, b), strict=True) if operand.requires_grad]
+    return [*likely_calls(m, k, dtype, tier(dtype, tensor_cores)), *certain] if certain else []
 
 
 def product_into(
@@ -119,7 +123,7 @@ def product_into(
         return round_into(
             out, product_into(total, a, b, addend, alpha, beta, tensor_cores, segment)
         )
-    later = partial(_backward_gemms, a, b, tensor_cores)  # copies do not require gradients
+    later = partial(_later_calls, a, b, tensor_cores)  # copies do not require gradients
     a, lda, transposes_a = operand(a, m, k)
     b, ldb, transposes_b = operand(b, k, n)
     if transposes_a and transposes_b:
@@ -190,7 +194,7 @@ def quick_product(a: Tensor, b: Tensor, tensor_cores: bool) -> Tensor | None:
         tier=tier(dtype, tensor_cores),
         flags=transposes_a * _c.TRANSPOSE_A | transposes_b * _c.TRANSPOSE_B,
     )
-    launch(out, call, partial(_backward_gemms, a, b, tensor_cores))
+    launch(out, call, partial(_later_calls, a, b, tensor_cores))
     return out
 
 
