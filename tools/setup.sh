@@ -20,15 +20,18 @@ install_packages() {
     fi
     [ "$(id -u)" = 0 ] || sudo=(sudo)
     echo "Installing $*" >&2
-    "${sudo[@]}" apt-get update -qq
-    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@" >/dev/null
+    {
+        flock 9 # apt fails if another script is using it
+        "${sudo[@]}" apt-get update -qq
+        "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@" >/dev/null
+    } 9<"$root/tools/setup.sh"
 }
 
 need_compiler() {
     need cc=build-essential meson=meson ninja=ninja-build
 }
 
-# build FOLDER [MESON OPTION]...
+# build FOLDER [MESON OPTION]...: builds everything, or the words of $ninja_targets.
 build() {
     local folder=$1 again=()
     shift
@@ -36,7 +39,8 @@ build() {
     if [ ${#again[@]} = 0 ] || [ $# -gt 0 ]; then
         meson setup "${again[@]}" "$folder" "$root" "$@" >&2
     fi
-    ninja -C "$folder" >&2
+    # shellcheck disable=SC2086
+    ninja -C "$folder" ${ninja_targets:-} >&2
 }
 
 # fetch_wheel NAME FOLDER: unpacks a wheel from PyPI, unless it is already there.
