@@ -28,7 +28,7 @@ def test_a_sum_has_the_documented_order_along_any_dimension_and_with_padding(dev
     for total in (
         x.sum(1),
         x.T.contiguous().sum(0),
-        F.pad(x, (0, 337)).sum(1),
+        F.pad(x, (37, 300)).sum(1),
         torch.stack([row.sum() for row in x]),
     ):
         assert_same(total, expected)
@@ -49,9 +49,9 @@ def test_a_row_ignores_its_batch_and_its_device(device, mode, name, dtype):
         assert_all_same(alone, (y[41], dx[41]))
 
 
-def test_masked_padding_at_the_end_does_not_change_a_softmax(device, mode):
+def test_masked_padding_does_not_change_a_softmax(device, mode):
     x = randn(5, 300, dtype=torch.float32, device=device)
-    assert_same(F.pad(x, (0, 900), value=-torch.inf).softmax(-1)[:, :300], x.softmax(-1))
+    assert_same(F.pad(x, (101, 900), value=-torch.inf).softmax(-1)[:, 101:401], x.softmax(-1))
 
 
 def test_types_are_widened_before_a_sum_and_integers_stay_exact(device, mode):
