@@ -42,7 +42,7 @@ PyObject *sgb_read_memory(PyObject *Py_UNUSED(module), PyObject *arguments) {
 PyObject *sgb_read_stack(PyObject *Py_UNUSED(module), PyObject *address) {
     const void *from = PyLong_AsVoidPtr(address);
     SgbStack stack;
-    SgbValue values[16];
+    SgbValue values[16] = {0};
     if (PyErr_Occurred() || !copy_safely(&stack, from, sizeof stack))
         return NULL;
     const uintptr_t bytes = (uintptr_t)stack.end - (uintptr_t)stack.first;

@@ -128,7 +128,7 @@ static Share share_fold(const SgbRowArgs *args, int64_t length, bool in_one_fold
     const bool splits = terms > most * (in_one_fold ? 4 << MOST_FOLD_DEPTH : each);
     const int64_t threads = splits ? 8 : sgb_min(sgb_max(terms / 4, 1), most);
     const int64_t classes = splits ? terms / threads / each : 1;
-    return (Share){threads, classes, depth_for(terms / threads / classes), THREADS / threads};
+    return (Share){threads, classes, depth_for(splits ? each : terms / threads), THREADS / threads};
 }
 
 static int64_t count_fold_blocks(const SgbRowArgs *args, Share share) {
