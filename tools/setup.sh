@@ -86,6 +86,8 @@ prepare_example() {
 # SGB_TORCH and SGB_TRANSFORMERS pick other versions, which get an environment of their own.
 need_python() {
     venv=$root/build-venv${SGB_TORCH:+-$SGB_TORCH}${SGB_TRANSFORMERS:+-$SGB_TRANSFORMERS}
+    # Many tests start a process, and without byte code each would compile PyTorch's source again.
+    unset PYTHONDONTWRITEBYTECODE
     [ ! -f "$venv/ready" ] || return 0
     python3 -m ensurepip --version >/dev/null 2>&1 || install_packages python3-venv
     python3 -c 'import os, sysconfig; exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' ||
