@@ -203,6 +203,16 @@ static int announce(Build *build, int count) {
     return missing;
 }
 
+static SgbHash all_sources;
+
+static void hash_sources(void) {
+    all_sources = sgb_hash_start();
+    for (int i = 0; i < sgb_source_count; i++) {
+        sgb_hash_add_text(&all_sources, sgb_source_names[i]);
+        sgb_hash_add_text(&all_sources, sgb_source_texts[i]);
+    }
+}
+
 static void prepare(Build *build, const SgbDevice *device) {
     const int version = build->compiler->nvrtc.version;
     const SgbArchName target = sgb_target_name(device);
@@ -216,14 +226,12 @@ static void prepare(Build *build, const SgbDevice *device) {
     if (version >= NVRTC_WITH_CACHE)
         build->options[build->option_count++] = "--no-cache";
 
-    build->common_key = sgb_hash_start();
+    static pthread_once_t hashed = PTHREAD_ONCE_INIT;
+    pthread_once(&hashed, hash_sources);
+    build->common_key = all_sources;
     sgb_hash_add(&build->common_key, &version, sizeof version);
     for (int i = 0; i < build->option_count; i++)
         sgb_hash_add_text(&build->common_key, build->options[i]);
-    for (int i = 0; i < sgb_source_count; i++) {
-        sgb_hash_add_text(&build->common_key, sgb_source_names[i]);
-        sgb_hash_add_text(&build->common_key, sgb_source_texts[i]);
-    }
 }
 
 int32_t sgb_compile_kernels(const SgbCompiler *compiler, const SgbDevice *device, SgbKernelSpec *specs,
