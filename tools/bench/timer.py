@@ -19,7 +19,8 @@ Work = Callable[[], object]
 # device has finished. host: eager calls, without waiting for the device.
 Clock = Literal["graph", "gpu", "wall", "host"]
 
-_LEAST_SECONDS = 4e-3  # of one timing, which repeats a shorter call
+# Of one timing, which repeats a shorter call. Eager calls need longer for the host to get ahead.
+_LEAST_SECONDS: dict[Clock, float] = {"graph": 4e-3, "host": 4e-3, "gpu": 2e-2, "wall": 2e-2}
 _MOST_CALLS = 300
 
 mode = partial(sgemm_bi.set_batch_invariant_mode, strict=True, contract=2)
@@ -103,7 +104,7 @@ class _Runner:
             once = _seconds(contender.work, "wall", device)
             if device == "cuda":
                 self.peak_bytes = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-            self.calls = max(min(int(_LEAST_SECONDS / once), _MOST_CALLS), 1)
+            self.calls = max(min(int(_LEAST_SECONDS[clock] / once), _MOST_CALLS), 1)
             self.run: Work = partial(_repeat, contender.work, self.calls)
             if clock == "graph":
                 graph = torch.cuda.CUDAGraph()
