@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import sgemm_bi
 import torch
@@ -10,6 +12,11 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if "gpu" in item.keywords:
                 item.add_marker(pytest.mark.skip(reason="there is no GPU"))
+
+
+def pytest_collection_finish():
+    """Or every full collection would walk all of PyTorch and transformers again."""
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -61,6 +61,19 @@ def run_python(code, *arguments, **environment):
     return done.stdout.strip()
 
 
+def run_ranks(work, count, *arguments):
+    """In processes that are forked from one which has only imported PyTorch."""
+    torch.multiprocessing.set_forkserver_preload(["sgemm_bi.torch", "torch._dynamo"])
+    torch.multiprocessing.start_processes(
+        _on_loopback, (work, *arguments), count, start_method="forkserver"
+    )
+
+
+def _on_loopback(rank, work, *arguments):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    work(rank, *arguments)
+
+
 def small_llama(device, dtype=torch.bfloat16, **settings):
     import transformers
 

@@ -10,7 +10,7 @@ import sgemm_bi
 import torch
 import torch.distributed as dist
 from sgemm_bi import GradientAccumulator
-from support import DTYPES, assert_all_same, assert_same, randn
+from support import DTYPES, assert_all_same, assert_same, randn, run_ranks
 from torch import nn
 
 
@@ -163,11 +163,9 @@ def on_each_rank(rank, ranks, backend, device, rendezvous, expected):
         pytest.param(1, "nccl", "cuda", marks=pytest.mark.gpu),
     ],
 )
-def test_one_to_four_ranks_give_one_digest(mode, tmp_path, monkeypatch, ranks, backend, place):
-    for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
-        monkeypatch.setenv(name, "lo")
+def test_one_to_four_ranks_give_one_digest(mode, tmp_path, ranks, backend, place):
     arguments = ranks, backend, place, tmp_path / "rendezvous", trained("cpu")
-    torch.multiprocessing.spawn(on_each_rank, arguments, ranks)
+    run_ranks(on_each_rank, ranks, *arguments)
 
 
 def test_it_is_close_to_pytorchs_sum(device):

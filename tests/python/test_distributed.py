@@ -1,12 +1,13 @@
 """Ranks are processes on gloo and the CPU engine."""
 
 import copy
+import os
 
 import pytest
 import sgemm_bi
 import torch
 import torch.distributed as dist
-from support import assert_all_same, assert_same, gradients, randn
+from support import assert_all_same, assert_same, gradients, randn, run_ranks
 from torch import nn
 
 
@@ -59,6 +60,7 @@ def data_parallel_averages_gradients(group):
 
 
 def on_each_rank(rank, rendezvous):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=4)
     groups = {size: dist.new_subgroups(size)[0] for size in (1, 2, 4)}
     for group in groups.values():
@@ -70,7 +72,5 @@ def on_each_rank(rank, rendezvous):
     dist.destroy_process_group()
 
 
-def test_groups_of_one_two_and_four(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    torch.multiprocessing.spawn(on_each_rank, (tmp_path / "rendezvous",), nprocs=4)
+def test_groups_of_one_two_and_four(tmp_path):
+    run_ranks(on_each_rank, 4, tmp_path / "rendezvous")

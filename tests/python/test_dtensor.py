@@ -1,10 +1,12 @@
 """DTensors under the mode have the bits of whole tensors. Ranks are processes on gloo."""
 
+import os
+
 import pytest
 import sgemm_bi
 import torch
 import torch.distributed as dist
-from support import assert_same, gradients, randn
+from support import assert_same, gradients, randn, run_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn import functional as F
@@ -53,6 +55,8 @@ def check_all(device, ranks):
 
 
 def on_each_rank(rank, ranks, device, rendezvous):
+    if device == "cpu" and ranks > 1:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=ranks)
     try:
         check_all(device, ranks)
@@ -65,7 +69,5 @@ def test_one_rank(device, tmp_path, monkeypatch):
     on_each_rank(0, 1, device, tmp_path / "rendezvous")
 
 
-def test_two_ranks(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    torch.multiprocessing.spawn(on_each_rank, (2, "cpu", tmp_path / "rendezvous"), nprocs=2)
+def test_two_ranks(tmp_path):
+    run_ranks(on_each_rank, 2, 2, "cpu", tmp_path / "rendezvous")

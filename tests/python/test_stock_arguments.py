@@ -104,10 +104,10 @@ def test_named_tensors_keep_their_names_and_are_reported(device, call):
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 def test_attention_has_pytorchs_strides(device, dtype):
+    mask, calls = torch.ones(5, 5, dtype=torch.bool, device=device), []
     for order in itertools.permutations(range(4)):
         q = torch.empty_permuted((2, 4, 5, 8), order, device=device, dtype=dtype).normal_()
-        mask = torch.ones(5, 5, dtype=torch.bool, device=device)
-        for args, options in (
+        calls += [
             ((q, q, q), {}),
             ((q, q, q, mask), {}),
             ((q, q[:, :2], q[:, :2]), {"enable_gqa": True, "is_causal": True}),
@@ -115,10 +115,11 @@ def test_attention_has_pytorchs_strides(device, dtype):
             ((q, q[:1], q[:1]), {}),
             ((q[0], q[0], q[0]), {}),
             ((q[:, :, :1], q, q), {}),
-        ):
-            actual, expected = beside_stock(attention, *args, **options)
-            assert strides(actual) == strides(expected), (order, [a.shape for a in args])
-            torch.testing.assert_close(actual, expected, rtol=0.03, atol=0.03)
+        ]
+    results = beside_stock(lambda: [attention(*args, **options) for args, options in calls])
+    for (args, _), actual, expected in zip(calls, *results, strict=True):
+        assert strides(actual) == strides(expected), [(a.shape, a.stride()) for a in args]
+        torch.testing.assert_close(actual, expected, rtol=0.03, atol=0.03)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
