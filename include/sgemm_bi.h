@@ -15,6 +15,7 @@
 #include "sgemm_bi/elementwise.h"
 #include "sgemm_bi/engine.h"
 #include "sgemm_bi/gated.h"
+#include "sgemm_bi/gather.h"
 #include "sgemm_bi/grouped.h"
 #include "sgemm_bi/kernels.h"
 #include "sgemm_bi/plan.h"
@@ -25,6 +26,8 @@
 #include "sgemm_bi/rows.h"
 #include "sgemm_bi/scan.h"
 #include "sgemm_bi/scatter.h"
+#include "sgemm_bi/solve.h"
 #include "sgemm_bi/tokens.h"
+#include "sgemm_bi/wide.h"
 
 #endif

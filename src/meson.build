@@ -9,7 +9,7 @@ endif
 parts = []
 kernel_names = ['arch/barriers.cuh', 'arch/mma.cuh', 'arch/ptx.cuh', 'arch/ring.cuh', 'arch/tensor_map.h',
   'arch/tma.cuh', 'arch/wgmma.cuh', 'arch/wgmma_operands.cuh', 'common/basics.cuh', 'common/cells.cuh',
-  'common/eights.cuh', 'common/elementary.h',
+  'common/doubles.h', 'common/eights.cuh', 'common/elementary.h',
   'common/functions.h', 'common/numbers.h', 'common/packed.cuh', 'common/philox.h', 'common/runs.cuh',
   'common/views.h']
 subdir('ops')

@@ -11,7 +11,14 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
-CODES = {"uint64_t": "Q", "int64_t": "q", "uint32_t": "I", "int32_t": "i", "float": "f"}
+CODES = {
+    "uint64_t": "Q",
+    "int64_t": "q",
+    "uint32_t": "I",
+    "int32_t": "i",
+    "float": "f",
+    "double": "d",
+}
 CONSTANT = re.compile(r"#define SGB_(\w+) \(?(-?(?:0x)?[0-9A-F]+)U?\)?\s*$", re.MULTILINE)
 STRUCT = re.compile(r"typedef struct (\w+) \{(.*?)\}", re.DOTALL)
 PLANNED = re.compile(r"sgb_(\w+)_plan\(\s*const SgbEngine \*engine,\s*const (\w+) \*")
@@ -78,7 +85,7 @@ def parameter(field: Field) -> str:
         return f"{field.name}: tuple[int, ...] = (0,) * {field.count}"
     if field.type not in CODES:
         return f"{field.name}: {field.type[3:]} = _NO_{field.type[3:].upper()}"
-    return f"{field.name}: {'float' if field.type == 'float' else 'int'} = 0"
+    return f"{field.name}: {'float' if field.type in ('float', 'double') else 'int'} = 0"
 
 
 def python_module(interface: Interface) -> str:

@@ -43,6 +43,7 @@
 #define SGB_I32 5
 #define SGB_BOOL 6 /* a byte */
 #define SGB_I64 7
+#define SGB_U8 8
 
 #define SGB_TIER_SCALAR 0 /* chains of fmaf; the same bits everywhere */
 #define SGB_TIER_TENSOR 1 /* tensor cores, for bf16 and f16; the same bits within an arithmetic */

@@ -9,6 +9,10 @@ int32_t sgb_check_dtype(const char *name, int32_t dtype) {
     return SGB_OK;
 }
 
+int32_t sgb_check_wide_dtype(const char *name, int32_t dtype) {
+    return sgb_check_choice(name, dtype, SGB_F32, SGB_F64, "SGB_F32, SGB_BF16, SGB_F16 or SGB_F64");
+}
+
 int32_t sgb_check_not_negative(const char *name, int64_t value) {
     return value < 0 ? sgb_fail(SGB_ERR_INVALID_ARG, "%s is %" PRId64 ", below 0", name, value) : SGB_OK;
 }

@@ -7,6 +7,9 @@
 // SGB_F32, SGB_BF16 or SGB_F16.
 int32_t sgb_check_dtype(const char *name, int32_t dtype);
 
+// Those, or SGB_F64.
+int32_t sgb_check_wide_dtype(const char *name, int32_t dtype);
+
 int32_t sgb_check_not_negative(const char *name, int64_t value);
 
 // The tier must be known, and must take `dtype`.

@@ -91,6 +91,12 @@ void fill_matrix(const Case *c, void *to, int type, int64_t rows, int64_t length
                         seed, (uint64_t)(i << 32 | j));
 }
 
+void fill_wide(const Case *c, void *to, int type, int64_t count, Values kind, uint64_t seed) {
+    fill_matrix(c, to, type, type != SGB_F64, count, 0, kind, seed);
+    for (int64_t i = 0; type == SGB_F64 && i < count && !c->hollow; i++)
+        ((double *)to)[i] = random_double(kind, seed, (uint64_t)i);
+}
+
 void fill_bytes(const Case *c, void *to, int64_t count, uint64_t seed) {
     for (int64_t i = 0; i < count && !c->hollow; i += 8) {
         const uint64_t bits = random_bits(&seed);

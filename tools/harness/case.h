@@ -78,6 +78,8 @@ int64_t span_bytes(int64_t rows, int64_t length, int64_t pitch, int size);
 // These do nothing in a hollow case. An element's value depends on the seed, its row and its column.
 void fill_matrix(const Case *c, void *to, int type, int64_t rows, int64_t length, int64_t pitch, Values kind,
                  uint64_t seed);
+// A vector, whose type may also be f64.
+void fill_wide(const Case *c, void *to, int type, int64_t count, Values kind, uint64_t seed);
 void fill_bytes(const Case *c, void *to, int64_t count, uint64_t seed);
 // Quickly, for large buffers: ordinary values that repeat after some millions, from a start that the seed
 // picks.

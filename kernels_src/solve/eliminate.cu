@@ -1,0 +1,63 @@
+// Factors one panel, column by column. A block takes a matrix.
+#include "arch/ptx.cuh"
+#include "solve/args.h"
+
+constexpr int THREADS = SGB_SOLVE_THREADS, WARPS = THREADS / 32, AT_ONCE = 4;
+
+using Candidates = SgbPivot[WARPS];
+static_assert(sizeof(Candidates) <= SGB_SHARED_BYTES);
+
+SGB_INLINE int choose_row(const SgbSolveArgs &args, int64_t matrix, int j) {
+    Candidates &candidates = shared_at<Candidates>(shared_start());
+    SgbPivot best = sgb_find_pivot(&args, matrix, j, (int)threadIdx.x, THREADS);
+#pragma unroll
+    for (int distance = 16; distance; distance /= 2)
+        best = sgb_better_pivot(
+            best, {__shfl_xor_sync(~0U, best.size, distance), __shfl_xor_sync(~0U, best.row, distance)});
+    if (lane_index() == 0)
+        candidates[threadIdx.x / 32] = best;
+    __syncthreads();
+#pragma unroll
+    for (const SgbPivot &each : candidates)
+        best = sgb_better_pivot(best, each);
+    return best.row;
+}
+
+// Lanes go down the rows, and each warp takes a few of the columns.
+SGB_INLINE void update(const SgbSolveArgs &args, int64_t matrix, int j) {
+    static_assert(WARPS * AT_ONCE == SGB_SOLVE_PANEL);
+#pragma unroll 1
+    for (int row = j + 1 + (int)lane_index(); row < sgb_panel_end(&args); row += 32) {
+        const int first = j + 1 + (int)threadIdx.x / 32, end = args.pivots ? args.first + args.k : row + 1;
+        double values[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            values[i] =
+                first + i * WARPS < end ? sgb_eliminated(&args, matrix, j, row, first + i * WARPS) : 0.0;
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            if (first + i * WARPS < end)
+                sgb_grid_set(&args.c, matrix, row, first + i * WARPS, values[i]);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    SGB_KERNEL(const __grid_constant__ SgbSolveArgs args) {
+    pdl_wait();
+#pragma unroll 1
+    for (int64_t matrix = blockIdx.x; matrix < args.batch; matrix += gridDim.x)
+#pragma unroll 1
+        for (int j = args.first; j < args.first + args.k; j++) {
+            const int chosen = args.pivots ? choose_row(args, matrix, j) : j;
+            sgb_swap_rows(&args, matrix, j, chosen, (int)threadIdx.x, THREADS);
+            __syncthreads();
+            if (threadIdx.x == 0)
+                sgb_settle_pivot(&args, matrix, j, chosen);
+            __syncthreads();
+            for (int row = j + 1 + (int)threadIdx.x; row < sgb_panel_end(&args); row += THREADS)
+                sgb_divide_by_pivot(&args, matrix, j, row);
+            __syncthreads();
+            update(args, matrix, j);
+            __syncthreads();
+        }
+}

@@ -1,0 +1,2 @@
+op_sources += files('calls.c', 'cpu.c', 'plan.c', 'steps.c')
+op_kernels = ['args.h', 'eliminate.cu', 'multiply.cu', 'substitute.cu']
