@@ -22,6 +22,9 @@ typedef struct SgbRandom {
     int32_t distribution, dtype;
     float p, q;
     const char *force; /* a CPU's instruction set, as in SgbEngineOptions, for this call alone */
+
+    uint64_t positions;    /* int64 [count]: each element's index in a larger tensor; by default its own */
+    uint64_t seed_address; /* of a uint64_t that takes the place of `seed`, as a CUDA graph needs */
 } SgbRandom;
 
 SGB_API int32_t sgb_random(const SgbEngine *engine, const SgbRandom *call, const SgbLaunch *launch);

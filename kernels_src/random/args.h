@@ -14,7 +14,12 @@ typedef struct {
     uint64_t least, range; // of integers, where a range of 0 is 2^64. For truth values, p 2^32 is `range`.
     int32_t distribution, type;
     float p, q;
+    uint64_t positions, seed_address;
 } SgbRandomArgs;
+
+SGB_INLINE uint64_t sgb_seed(const SgbRandomArgs *args) {
+    return args->seed_address ? *(const uint64_t *)sgb_pointer(args->seed_address) : args->seed;
+}
 
 // Elements 4 group to 4 group + 3 have a word each. Integers and exponentials take a second draw too.
 SGB_INLINE SgbWords sgb_draw(uint64_t seed, int64_t group, uint32_t draw) {
@@ -51,6 +56,32 @@ SGB_INLINE uint64_t sgb_integer(const SgbRandomArgs *args, uint32_t low, uint32_
 SGB_INLINE float sgb_exponential(float rate, uint32_t low, uint32_t high) {
     const float unit = (float)(int64_t)(((uint64_t)(high & 0x3FFFFFFFU) << 32 | low) + 1) * 0x1p-62F;
     return -sgb_log1p(unit < 1.0F ? -unit : 0x1p-24F - 1.0F) / rate;
+}
+
+SGB_INLINE uint32_t sgb_word(SgbWords words, uint64_t position) {
+    return position & 2   ? (position & 1 ? words.at[3] : words.at[2])
+           : position & 1 ? words.at[1]
+                          : words.at[0];
+}
+
+// Element i, by its entry in `positions`. It uses a quarter of what it draws.
+SGB_INLINE void sgb_draw_at_position(const SgbRandomArgs *args, int distribution, uint64_t seed, int64_t i) {
+    const uint64_t at = ((const uint64_t *)sgb_pointer(args->positions))[i];
+    const SgbWords drawn = sgb_draw(seed, (int64_t)(at / 4), 0);
+    const int is_long = distribution == SGB_INTEGERS || distribution == SGB_EXPONENTIAL;
+    const uint32_t word = sgb_word(drawn, at),
+                   high = is_long ? sgb_word(sgb_draw(seed, (int64_t)(at / 4), 1), at) : 0;
+    if (distribution == SGB_INTEGERS)
+        ((uint64_t *)sgb_pointer(args->out))[i] = sgb_integer(args, word, high);
+    else if (distribution == SGB_BERNOULLI)
+        ((unsigned char *)sgb_pointer(args->out))[i] = word < args->range;
+    else
+        sgb_store(args->type, args->out + (uint64_t)(i * sgb_type_size(args->type)),
+                  distribution == SGB_UNIFORM ? sgb_uniform(args->type, args->p, args->q, word)
+                  : distribution == SGB_EXPONENTIAL
+                      ? sgb_exponential(args->p, word, high)
+                      : sgb_normal(args->p, args->q, sgb_word(drawn, at & 2), sgb_word(drawn, at | 1),
+                                   at & 1 ? 1.0 : 0.0));
 }
 
 #endif

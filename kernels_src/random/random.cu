@@ -5,11 +5,11 @@
 #include "common/runs.cuh"
 #include "random/args.h"
 
-SGB_INLINE void fill(const SgbRandomArgs &args, int64_t first) {
+SGB_INLINE void fill(const SgbRandomArgs &args, uint64_t seed, int64_t first) {
     const int count = clamped(args.count - first, 8);
-    const SgbWords drawn[] = {sgb_draw(args.seed, first / 4, 0), sgb_draw(args.seed, first / 4 + 1, 0)};
+    const SgbWords drawn[] = {sgb_draw(seed, first / 4, 0), sgb_draw(seed, first / 4 + 1, 0)};
     const auto word = [&](int i) { return drawn[i / 4].at[i % 4]; };
-    const auto high = [&](int i) { return sgb_draw(args.seed, first / 4 + i / 4, 1).at[i % 4]; };
+    const auto high = [&](int i) { return sgb_draw(seed, first / 4 + i / 4, 1).at[i % 4]; };
     Floats values;
     uint64_t truths = 0;
 #pragma unroll
@@ -34,5 +34,12 @@ SGB_INLINE void fill(const SgbRandomArgs &args, int64_t first) {
 
 extern "C" __global__ void __launch_bounds__(256) SGB_KERNEL(const __grid_constant__ SgbRandomArgs args) {
     pdl_wait();
-    for_each_cell(1, 1, (args.count + 7) / 8, [&](int64_t, int64_t, int64_t run) { fill(args, 8 * run); });
+    const uint64_t seed = sgb_seed(&args);
+    if (args.positions)
+        for_each_cell(1, 1, args.count, [&](int64_t, int64_t, int64_t i) {
+            sgb_draw_at_position(&args, SGB_DISTRIBUTION, seed, i);
+        });
+    else
+        for_each_cell(1, 1, (args.count + 7) / 8,
+                      [&](int64_t, int64_t, int64_t run) { fill(args, seed, 8 * run); });
 }

@@ -22,6 +22,11 @@ static bool make(Case *c, Draw *draw) {
     r->most = lap % 5 == 4 ? INT64_MAX : random_size(random, 40);
     case_describe(c, "%s, %d elements of type %d", NAMES[distribution], (int)r->count, dtype);
     case_output(c, "out", &r->out, r->count * size, lap % 2 * size);
+    if (draw->row->option) {
+        fill_bytes(c, case_input(c, "seed", &r->seed_address, 8, 0), 8, random_bits(random));
+        if (lap % 4)
+            fill_bytes(c, case_input(c, "positions", &r->positions, 8 * r->count, 0), 8 * r->count, 3);
+    }
     c->label = (Label){NAMES[distribution], SGB_F32, SGB_TIER_SCALAR,       draw->shape.m,
                        draw->shape.k,       1,       .bytes = case_bytes(c)};
     return true;
@@ -29,6 +34,7 @@ static bool make(Case *c, Draw *draw) {
 
 const Row random_rows[] = {
     {"random lengths", EACH_VARIANT, make, 30 * DISTRIBUTIONS, 41},
+    {"positions and stored seeds", COMPARED, make, 12 * DISTRIBUTIONS, 21, .option = 1},
     {"digest", DIGESTED, make, 10 * DISTRIBUTIONS},
     {"random", TIMED, make, DISTRIBUTIONS, .shapes = (const Shape[]){{4096, 4096, 1}, {0}}},
     {NULL}};

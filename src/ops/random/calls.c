@@ -35,8 +35,11 @@ static int32_t check(const void *descriptor, void *problem, SgbOutline *outline)
     SGB_TRY(check_parameters(r));
     outline->guarantee = sgb_fixed_order(SGB_TIER_SCALAR, SGB_F32);
     const uint64_t range = truths ? (uint64_t)(r->p * 0x1p32F) : (uint64_t)r->most - (uint64_t)r->least + 1;
-    *(SgbRandomArgs *)problem = (SgbRandomArgs){
-        r->out, r->seed, r->count, (uint64_t)r->least, range, r->distribution, r->dtype, r->p, r->q};
+    *(SgbRandomArgs *)problem =
+        (SgbRandomArgs){r->out,   r->seed, r->count, (uint64_t)r->least, range,          r->distribution,
+                        r->dtype, r->p,    r->q,     r->positions,       r->seed_address};
+    SGB_TRY(sgb_reads(outline, sgb_optional_vector("positions", r->positions, 8, r->count)));
+    SGB_TRY(sgb_reads(outline, sgb_optional_vector("seed_address", r->seed_address, 8, 1)));
     return sgb_writes(outline, sgb_matrix_region("out", r->out,
                                                  truths     ? 1
                                                  : integers ? 8
@@ -87,11 +90,20 @@ static void fill_run(const void *problem, int64_t run) {
     sgb_store_run(args.type, args.out + (uint64_t)(first * size), size, count, values);
 }
 
+static void fill_by_position(const void *problem, int64_t run) {
+    const SgbRandomArgs args = *(const SgbRandomArgs *)problem;
+    for (int64_t i = run * SGB_CPU_RUN; i < sgb_min((run + 1) * SGB_CPU_RUN, args.count); i++)
+        sgb_draw_at_position(&args, args.distribution, args.seed, i);
+}
+
 SGB_FUSED_TASK(fill_run)
+SGB_FUSED_TASK(fill_by_position)
 
 static int32_t on_cpu(const SgbCpu *cpu, const void *problem) {
-    sgb_cpu_for(cpu, sgb_ceil_div(((const SgbRandomArgs *)problem)->count, SGB_CPU_RUN), 4 * SGB_CPU_RUN,
-                fill_run_for(cpu), problem);
+    SgbRandomArgs args = *(const SgbRandomArgs *)problem;
+    args.seed = sgb_seed(&args);
+    sgb_cpu_for(cpu, sgb_ceil_div(args.count, SGB_CPU_RUN), 4 * SGB_CPU_RUN,
+                args.positions ? fill_by_position_for(cpu) : fill_run_for(cpu), &args);
     return SGB_OK;
 }
 
@@ -100,7 +112,7 @@ static void emit(SgbSink *sink, const void *problem, const void *choice) {
     SgbStep step;
     (void)choice;
     sgb_start_step(&step, args->distribution, args, sizeof *args);
-    sgb_spread_over_cells(&step, 1, 1, sgb_ceil_div(args->count, 8));
+    sgb_spread_over_cells(&step, 1, 1, sgb_ceil_div(args->count, args->positions ? 1 : 8));
     sgb_emit(sink, SGB_FAMILY_RANDOM, &step);
 }
 
@@ -117,7 +129,7 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     return true;
 }
 
-SGB_DESCRIPTOR(SgbRandom, force, offsetof(SgbRandom, force), .out = 1);
+SGB_DESCRIPTOR(SgbRandom, force, offsetof(SgbRandom, force), .out = 1, .positions = 1, .seed_address = 1);
 SGB_OPERATION(random, SgbRandom, SgbRandomArgs, SGB_FAMILY_RANDOM, check, on_cpu, NULL, emit);
 
 static const SgbKernelTable kernels = {count_slots, describe, sgb_no_variant};
