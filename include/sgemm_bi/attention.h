@@ -75,6 +75,11 @@ typedef struct SgbAttention {
     SgbHeads new_k,
         new_v; /* [batch, key_heads, new_keys, head_dim], which are first written at key_lengths */
     int64_t new_keys;
+
+    /* Lengths and pages that do not fit the tensors are clamped. With 1 here, the CPU refuses them instead,
+     * and a GPU fails a device-side assertion. */
+    int32_t checked;
+    int32_t reserved; /* must be 0 */
 } SgbAttention;
 
 /* Writes `out`, and `statistics` if they are given. A mask needs 16 bytes of workspace a row. */

@@ -17,7 +17,7 @@ enum { SGB_LONGEST_SEQUENCE = 1 << 28, SGB_NO_ORIGIN = 1 << 30 };
 enum { SGB_BOOLEAN = -1 };
 
 // The jobs of the support kernel.
-enum { SGB_APPEND_KEYS, SGB_SCAN_MASK, SGB_PREPARE_BACKWARD };
+enum { SGB_APPEND_KEYS, SGB_SCAN_MASK, SGB_PREPARE_BACKWARD, SGB_CHECK_LENGTHS };
 enum { SGB_PREPARED_QUERIES = 16 }; // by one warp
 
 typedef struct {
@@ -35,7 +35,7 @@ typedef struct {
     int32_t diagonal, end_aligned, lookahead, window; // with no limit, the last two are SGB_NO_ORIGIN / 2
     int32_t type, mask_type, on_tensor_cores;
     int32_t aligned; // every row that is read starts on 16 bytes, and is whole chunks of 16
-    int32_t job, splits;
+    int32_t job, splits, checked;
     int32_t own_columns, stages; // of a block that decodes
     float scale, softcap, dropout;
     float prescale, unit; // whose product is `scale`; the second is positive and moderate
@@ -124,6 +124,36 @@ SGB_INLINE uint64_t sgb_key_row(const SgbAttentionArgs *args, const SgbHeadsView
     if (args->block_table)
         entry = sgb_between(sgb_page_entry(args, s->number, &slot), 0, args->pages - 1);
     return sgb_element_of(view, entry, kv_head, slot);
+}
+
+SGB_INLINE int sgb_spans(uint64_t offsets, int number, int32_t total, int32_t longest) {
+    const int32_t *ends = (const int32_t *)sgb_pointer(offsets) + number;
+    return ends[0] >= 0 && ends[0] <= ends[1] && ends[1] <= total && ends[1] - ends[0] <= longest;
+}
+
+// What would have to be clamped in a sequence, or 0. It looks at every `step`-th of the pages in use, from
+// `first`.
+SGB_INLINE const char *sgb_misfit(const SgbAttentionArgs *args, int number, int first, int step) {
+    if (args->cu_seqlens_q && !sgb_spans(args->cu_seqlens_q, number, args->total_queries, args->queries))
+        return "cu_seqlens_q must ascend within the queries, by at most max_seqlen_q";
+    if (args->cu_seqlens_k &&
+        !sgb_spans(args->cu_seqlens_k, number, args->block_table ? 0x7FFFFFFF : args->total_keys, args->keys))
+        return "cu_seqlens_k must ascend within the keys, by at most max_seqlen_k";
+    const int32_t length = args->key_lengths ? ((const int32_t *)sgb_pointer(args->key_lengths))[number] : 0;
+    if (length < 0 || length > args->keys - args->new_keys)
+        return "a sequence's length, with its new keys, must fit in the cache";
+    const SgbSequence s = sgb_sequence(args, number);
+    if (args->key_starts && ((const int32_t *)sgb_pointer(args->key_starts))[number] != s.first_key)
+        return "a sequence's left padding must lie within its length";
+    const int32_t size = (int32_t)args->page_size.value;
+    const int32_t oldest = s.first_key + sgb_between(s.diagonal - args->window + 1, 0, s.keys);
+    for (int page = oldest / size + first;
+         args->block_table && s.queries && page * size < s.first_key + s.keys; page += step) {
+        int slot = page * size;
+        if ((uint32_t)sgb_page_entry(args, number, &slot) >= (uint32_t)args->pages)
+            return "the block table must name pages of the cache";
+    }
+    return 0;
 }
 
 // Copies columns `first`, `first` + `step` and so on of one new key and its value, if the cache has a place

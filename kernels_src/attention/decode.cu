@@ -5,6 +5,7 @@
 // a team of four shares out a K tile by keys, and another a V tile by columns. So each chain stays in one
 // warp. Under split-K a block takes every gridDim.y-th segment. gridDim.z blocks share out the atoms of V.
 #include "arch/ring.cuh"
+#include "attention/checking.cuh"
 #include "attention/softmax.cuh"
 
 constexpr int TEAM = 128, TILE = STEP * 128, QUERY_ATOM = ROWS * 128, OWN_ATOMS = SLICE / 64;
@@ -386,8 +387,12 @@ extern "C" __global__ void __launch_bounds__(2 * TEAM + 64, BLOCKS_TOGETHER)
     __syncthreads();
     pdl_wait();
     unit.sequence = sgb_sequence(&args, unit.sequence.number);
+    const auto check = [&] { // last, where it keeps no register from the others and delays nothing
+        if (SGB_CHECKS && args.checked && warp == 9)
+            assert_fit(args, unit.sequence.number);
+    };
     if (!unit.has_row(args, 0))
-        return;
+        return check();
     TileRing ring(args, warp < 4 || warp == 9);
     if (warp < 4) {
         for (Turn turn; turn.advance(args, unit);)
@@ -403,5 +408,6 @@ extern "C" __global__ void __launch_bounds__(2 * TEAM + 64, BLOCKS_TOGETHER)
         }
         commit_copies();
         await_copies<0>();
+        check();
     }
 }

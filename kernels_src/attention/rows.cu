@@ -1,5 +1,6 @@
 // The jobs of attention in which a warp takes one row, or a few.
 #include "arch/ptx.cuh"
+#include "attention/checking.cuh"
 #include "attention/order.h"
 
 struct Place {
@@ -106,6 +107,9 @@ extern "C" __global__ void __launch_bounds__(128, 8)
     pdl_wait();
     if (args.job == SGB_SCAN_MASK) {
         scan_mask(args, index);
+    } else if (args.job == SGB_CHECK_LENGTHS) {
+        if (index < args.batch)
+            assert_fit(args, (int)index);
     } else if (args.job == SGB_APPEND_KEYS) {
         const Place at = locate(index, args.num_kv_heads, args.new_keys);
         if (at.entry < args.batch)

@@ -42,6 +42,9 @@ __device__ unsigned __reduce_max_sync(unsigned mask, unsigned value);
 __device__ unsigned atomicAdd(unsigned *address, unsigned value);
 __device__ unsigned atomicMax(unsigned *address, unsigned value);
 __device__ void __syncwarp();
+__device__ int __ffs(int value);
+__device__ void __assertfail(const char *message, const char *file, unsigned line, const char *function,
+                             unsigned long character_bytes);
 template <class T>
 __device__ T __shfl_xor_sync(unsigned mask, T value, int distance);
 template <class T>

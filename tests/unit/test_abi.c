@@ -158,6 +158,7 @@ TEST(random_keeps_its_layout) {
     typedef SgbRandom Struct;
     AT(size, 0, 8); AT(out, 8, 8); AT(seed, 16, 8); AT(count, 24, 8); AT(least, 32, 8); AT(most, 40, 8);
     AT(distribution, 48, 4); AT(dtype, 52, 4); AT(p, 56, 4); AT(q, 60, 4); AT(force, 64, 8);
+    AT(positions, 72, 8); AT(seed_address, 80, 8);
 }
 
 TEST(scatter_keeps_its_layout) {
@@ -207,7 +208,7 @@ TEST(attention_keeps_its_layout) {
     AT(cu_seqlens_q, 512, 8); AT(cu_seqlens_k, 520, 8); AT(total_queries, 528, 8); AT(total_keys, 536, 8);
     AT(key_lengths, 544, 8); AT(key_starts, 552, 8); AT(first_positions, 560, 8); AT(block_table, 568, 8);
     AT(block_table_stride, 576, 8); AT(pages, 584, 8); AT(page_size, 592, 8); AT(new_k, 600, 32);
-    AT(new_v, 632, 32); AT(new_keys, 664, 8);
+    AT(new_v, 632, 32); AT(new_keys, 664, 8); AT(checked, 672, 4); AT(reserved, 676, 4);
 }
 
 TEST(grouped_product_keeps_its_layout) {
@@ -261,7 +262,63 @@ TEST(copy_keeps_its_layout) {
     AT(value, 80, 4); AT(reserved, 84, 4); AT(force, 88, 8);
 }
 
+TEST(wide_map_keeps_its_layout) {
+    typedef SgbWideMap Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(a, 16, 24); AT(b, 40, 24); AT(c, 64, 24); AT(count, 88, 8);
+    AT(function, 96, 4); AT(out_dtype, 100, 4);
+}
+
+TEST(wide_fold_keeps_its_layout) {
+    typedef SgbWideFold Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(x, 16, 8); AT(rows, 24, 8); AT(length, 32, 8); AT(inner, 40, 8);
+    AT(dtype, 48, 4); AT(out_dtype, 52, 4); AT(multiplies, 56, 4); AT(running, 60, 4);
+}
+
+TEST(gather_sum_keeps_its_layout) {
+    typedef SgbGather Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(x, 16, 8); AT(starts, 24, 8); AT(sources, 32, 8); AT(weights, 40, 8);
+    AT(rows, 48, 8); AT(length, 56, 8); AT(out_length, 64, 8); AT(terms, 72, 8); AT(inner, 80, 8);
+    AT(dtype, 88, 4); AT(out_dtype, 92, 4);
+}
+
+TEST(wide_product_keeps_its_layout) {
+    typedef SgbWideProduct Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(a, 16, 32); AT(b, 48, 32); AT(batch, 80, 8); AT(m, 88, 8);
+    AT(k, 96, 8); AT(n, 104, 8);
+}
+
+TEST(factor_keeps_its_layout) {
+    typedef SgbFactor Struct;
+    AT(size, 0, 8); AT(a, 8, 8); AT(pivots, 16, 8); AT(info, 24, 8); AT(batch, 32, 8); AT(m, 40, 8);
+    AT(n, 48, 8);
+}
+
+TEST(solve_triangular_keeps_its_layout) {
+    typedef SgbTriangular Struct;
+    AT(size, 0, 8); AT(b, 8, 8); AT(a, 16, 32); AT(batch, 48, 8); AT(m, 56, 8); AT(n, 64, 8);
+    AT(upper, 72, 4); AT(unit, 76, 4);
+}
+
+TEST(wide_operand_keeps_its_layout) {
+    typedef SgbWideOperand Struct;
+    AT(base, 0, 8); AT(value, 8, 8); AT(dtype, 16, 4); AT(repeats, 20, 4);
+}
+
+TEST(doubles_keeps_its_layout) {
+    typedef SgbDoubles Struct;
+    AT(base, 0, 8); AT(batch_stride, 8, 8); AT(row_stride, 16, 8); AT(column_stride, 24, 8);
+}
+
 TEST(constants_keep_their_values) {
+    IS(SGB_U8, 8); IS(SGB_FAMILY_GATHER, 524288); IS(SGB_FAMILY_SOLVE, 1048576);
+    IS(SGB_FAMILY_WIDE, 262144); IS(SGB_WIDE_FMA, 0); IS(SGB_WIDE_EXP, 1); IS(SGB_WIDE_EXPM1, 2);
+    IS(SGB_WIDE_LOG, 3); IS(SGB_WIDE_LOG2, 4); IS(SGB_WIDE_LOG10, 5); IS(SGB_WIDE_LOG1P, 6);
+    IS(SGB_WIDE_POW, 7); IS(SGB_WIDE_LOGADDEXP, 8); IS(SGB_WIDE_SIGMOID, 9); IS(SGB_WIDE_LOGIT, 10);
+    IS(SGB_WIDE_SINH, 11); IS(SGB_WIDE_COSH, 12); IS(SGB_WIDE_TANH, 13); IS(SGB_WIDE_ASINH, 14);
+    IS(SGB_WIDE_ACOSH, 15); IS(SGB_WIDE_ATANH, 16); IS(SGB_WIDE_SIN, 17); IS(SGB_WIDE_COS, 18);
+    IS(SGB_WIDE_TAN, 19); IS(SGB_WIDE_ASIN, 20); IS(SGB_WIDE_ACOS, 21); IS(SGB_WIDE_ATAN2, 22);
+    IS(SGB_WIDE_HYPOT, 23); IS(SGB_WIDE_LGAMMA, 24); IS(SGB_WIDE_DIGAMMA, 25); IS(SGB_WIDE_TRIGAMMA, 26);
+    IS(SGB_WIDE_FMOD, 27); IS(SGB_WIDE_REMAINDER, 28); IS(SGB_WIDE_FLOOR_DIVIDE, 29); IS(SGB_WIDE_SQRT, 30);
     IS(SGB_FAMILY_ACCUMULATE, 65536); IS(SGB_ACCUMULATE_TENSORS, 12); IS(SGB_FAMILY_COPY, 131072);
     IS(SGB_RANDOM_EXPONENTIAL, 4);
     IS(SGB_FAMILY_GATED, 8192); IS(SGB_FAMILY_ROPE, 16384); IS(SGB_FAMILY_TOKENS, 32768);
@@ -329,6 +386,14 @@ int main(void) {
         cmocka_unit_test(sample_keeps_its_layout),
         cmocka_unit_test(accumulate_keeps_its_layout),
         cmocka_unit_test(copy_keeps_its_layout),
+        cmocka_unit_test(wide_map_keeps_its_layout),
+        cmocka_unit_test(wide_fold_keeps_its_layout),
+        cmocka_unit_test(gather_sum_keeps_its_layout),
+        cmocka_unit_test(wide_product_keeps_its_layout),
+        cmocka_unit_test(factor_keeps_its_layout),
+        cmocka_unit_test(solve_triangular_keeps_its_layout),
+        cmocka_unit_test(wide_operand_keeps_its_layout),
+        cmocka_unit_test(doubles_keeps_its_layout),
         cmocka_unit_test(constants_keep_their_values),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -13,6 +13,11 @@ static int32_t check_backward(const void *given, void *problem, SgbOutline *outl
 
 static int32_t on_cpu(const SgbCpu *cpu, const void *problem) {
     const SgbAttentionProblem *p = problem;
+    for (int i = 0; p->args.checked && i < p->args.batch; i++) {
+        const char *rule = sgb_misfit(&p->args, i, 0, 1);
+        if (rule)
+            return sgb_fail(SGB_ERR_INVALID_ARG, "in sequence %d, %s", i, rule);
+    }
     return (p->backward ? sgb_cpu_attention_backward : sgb_cpu_attention)(cpu, &p->args);
 }
 

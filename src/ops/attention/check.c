@@ -62,6 +62,8 @@ static int32_t check_options(const SgbAttention *a) {
     SGB_TRY(sgb_check_not_negative("window", a->window));
     SGB_TRY(sgb_check_not_negative("lookahead", a->lookahead));
     SGB_TRY(sgb_check_choice("end_aligned", a->end_aligned, 0, 1, "a truth value"));
+    SGB_TRY(sgb_check_choice("checked", a->checked, 0, 1, "a truth value"));
+    SGB_TRY(sgb_check_reserved(a->reserved));
     if (!(a->dropout >= 0 && a->dropout <= 1))
         return sgb_fail(SGB_ERR_INVALID_ARG, "dropout is %g, outside 0 to 1", a->dropout);
     if (sgb_to_bits(a->softcap) << 1 && !(a->softcap >= 0x1p-40F && a->softcap <= 0x1p40F))
@@ -222,6 +224,8 @@ int32_t sgb_check_attention(SgbAttention given, bool backward, SgbAttentionProbl
                            .type = a->dtype,
                            .mask_type = a->mask_kind == SGB_MASK_BOOLEAN ? SGB_BOOLEAN : a->mask_dtype,
                            .on_tensor_cores = a->tier == SGB_TIER_TENSOR,
+                           .checked = a->checked && (a->cu_seqlens_q || a->cu_seqlens_k || a->key_lengths ||
+                                                     a->key_starts || a->block_table),
                            .scale = a->scale,
                            .softcap = a->softcap,
                            .dropout = a->dropout,

@@ -23,6 +23,11 @@ typedef struct {
     SgbAttentionKind kind;
 } SgbAttentionVariant;
 
+// Decoding has no time for another launch. Other GPUs and wider heads would spill registers for it.
+static inline bool sgb_checks_lengths_itself(const SgbDevice *device, const SgbAttentionVariant *v) {
+    return v->kind == SGB_DECODING_KIND && device->target == 90 && v->head_dim <= 128;
+}
+
 // In the planner's order of preference, up to one with no name.
 extern const SgbAttentionVariant sgb_attention_variants[];
 
