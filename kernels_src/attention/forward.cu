@@ -138,7 +138,8 @@ struct Forward : LaneRows, Softmax<TOTALS_AT> {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             if (args.splits) {
-                store_segment(half, start);
+                // Keeping `start` would spill a register there.
+                store_segment(half, __CUDA_ARCH__ >= 1000 ? turn.own_segment() : start);
             } else if (taken[half]) {
                 store_outputs(SGB_SCALAR ? args.type : FORMAT,
                               sgb_row_address(&args.out, &unit.sequence, row(half)), args.v_head_dim,

@@ -9,6 +9,9 @@ constexpr int HELD = SGB_HELD, SLOTS = 16 / sizeof(Real), WARPS = SGB_QR_HOLDING
 using Values = Vector<Real, SLOTS>;
 using Column = Real[HELD];
 
+// With no registers to spare, it then finds its addresses afresh.
+constexpr bool CROWDED = __CUDA_ARCH__ >= 1200 && SGB_DOUBLE && HELD > 16;
+
 // A panel that is short for this kernel passes each reflector through shared memory, which has two places for
 // it. Others read it from the matrix.
 constexpr bool SHORT = 32 * HELD < SGB_QR_CHUNK;
@@ -33,7 +36,7 @@ struct Holder {
     SGB_METHOD Holder(const SgbQrArgs &arguments, int64_t index) : args(arguments), matrix(index) {}
 
     SGB_METHOD void load(Column &column, int j) const {
-        const Real *from = sgb_real_at(&args.v, matrix, top, j);
+        const Real *from = sgb_real_at(&args.v, matrix, CROWDED ? (int)pinned(top) : top, j);
         const int present = j < args.reflectors ? count : 0;
 #pragma unroll
         for (int i = 0; i < HELD; i++)
@@ -188,7 +191,8 @@ struct Holder {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, HELD > 16 ? 1 : 2)
+extern "C" __global__ void
+__launch_bounds__(32 * WARPS, HELD > 16 || (__CUDA_ARCH__ >= 1200 && SGB_DOUBLE && HELD == 16) ? 1 : 2)
     SGB_KERNEL(const __grid_constant__ SgbQrArgs args) {
     pdl_wait();
 #pragma unroll 1

@@ -139,7 +139,7 @@ struct Row {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS)
+extern "C" __global__ void __launch_bounds__(32 * WARPS, __CUDA_ARCH__ < 1000 ? 0 : 1)
     SGB_KERNEL(const __grid_constant__ SgbSampleArgs args) {
     Row row = {args, shared_at<Shared>(shared_start()), sgb_address(&args.logits, 0, blockIdx.x, 0)};
     int token = -1;
