@@ -663,13 +663,15 @@ static void parse_options(int argc, char **argv) {
                    {"--sample-batch", NULL, &sample_batch, 1, 4096},
                    {"--seed", NULL, &seed, 0, INT32_MAX},
                    {NULL}};
-    for (int i = 1; i < argc; i++) {
+    for (int i = 1, has_text = 0; i < argc; i++) {
         const struct Option *option = OPTIONS;
         while (option->name && strcmp(option->name, argv[i]) != 0)
             option++;
         if (strcmp(argv[i], "--help") == 0)
             exit(fputs(USAGE, stdout) < 0);
-        if (argv[i][0] != '-')
+        if (argv[i][0] != '-' && has_text++)
+            fail(2, argv[i], "is a second text file, and only one is taken; try --help");
+        else if (argv[i][0] != '-')
             text_path = argv[i];
         else if (!option->name || ++i == argc)
             fail(2, option->name ? option->name : argv[i],

@@ -32,6 +32,7 @@ expect 1 'will not be overwritten' "${train[@]}" windows.txt --save windows.txt
 expect 1 'nowhere/lm.bin.*No such file' "${train[@]}" windows.txt --save nowhere/lm.bin
 expect 1 'cut short' "${generate[@]}" cut.bin
 expect 1 'is not a saved model' "${generate[@]}" windows.txt
+expect 2 'second text file' "$lm" missing.txt "$licence"
 expect 2 'multiple of 64' "$lm" --width 100
 expect 2 'needs a number from 1' "$lm" --batch 0
 expect 2 'lacks its value' "$lm" --steps
