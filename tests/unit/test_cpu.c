@@ -59,6 +59,7 @@ TEST(the_model_reproduces_the_published_gpus) {
     if (!folder)
         skip();
     assert_reproduces(folder, "a100", SGB_ARITHMETIC_AMPERE);
+    assert_reproduces(folder, "a2", SGB_ARITHMETIC_AMPERE);
     assert_reproduces(folder, "ada", SGB_ARITHMETIC_AMPERE);
     assert_reproduces(folder, "h100", SGB_ARITHMETIC_HOPPER);
     assert_reproduces(folder, "b200", SGB_ARITHMETIC_HOPPER);
