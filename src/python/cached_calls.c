@@ -91,6 +91,7 @@ bool sgb_add_tensor(SgbTensorCall *call, SgbTensor tensor) {
             return false;
         memcpy(&number, sgb_pointer(l->address), l->span);
         sgb_add_word(call, number);
+        sgb_add_word(call, sgb_is_number(tensor, l->dtype));
     }
     call->count++;
     return true;

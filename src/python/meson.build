@@ -9,7 +9,7 @@ if meson.version().version_compare('>= 1.3')
     install_dir: [python.get_install_dir() / 'sgemm_bi', false])
   # sgb is inside the extension too, so that a wheel holds NVRTC at most once.
   python.extension_module('_native', 'native.c', 'cached_calls.c', 'cached_functions.c', 'cached_operators.c',
-    'named_tensors.c', 'probes.c', 'torch_library.c', '../cuda/nvrtc_linked.c', interface[1], command_sources,
+    'gates.c', 'named_tensors.c', 'probes.c', 'torch_library.c', '../cuda/nvrtc_linked.c', interface[1], command_sources,
     c_args: nvrtc_choice,
     include_directories: tool_headers,
     link_whole: parts,
@@ -27,6 +27,7 @@ if meson.version().version_compare('>= 1.3')
   install_subdir('sgemm_bi', install_dir: python.get_install_dir(),
     exclude_directories: byte_code,
     exclude_files: '_c.py') # the linter keeps a copy there while it runs
+  python.install_sources('_sgemm_bi_startup.py', 'sgemm_bi.pth')
 else
   error('The Python package needs Meson 1.3 or later. `pip install .` fetches it.')
 endif

@@ -13,6 +13,7 @@
 #include "cached_calls.h"
 #include "cached_functions.h"
 #include "cached_operators.h"
+#include "gates.h"
 #include "named_tensors.h"
 #include "probes.h"
 #include "runtime/loading.h"
@@ -276,6 +277,14 @@ static PyObject *sgb(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return PyErr_Occurred() ? NULL : PyLong_FromLong(status);
 }
 
+static PyObject *gated_kernel(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    uint64_t functor = 0, python = 0, stock = 0;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&", to_unsigned, &functor, to_unsigned, &python, to_unsigned,
+                          &stock))
+        return NULL;
+    return PyLong_FromUnsignedLongLong(sgb_gated_kernel(functor, python, stock));
+}
+
 static PyObject *named_tensor_kernel(PyObject *Py_UNUSED(module), PyObject *arguments) {
     uint64_t python = 0, has_names = 0, find_stock = 0;
     if (!PyArg_ParseTuple(arguments, "O&O&O&", to_unsigned, &python, to_unsigned, &has_names, to_unsigned,
@@ -346,6 +355,7 @@ static PyMethodDef methods[] = {{"caching_function", caching_function, METH_VARA
                                 {"do_not_cache", do_not_cache, METH_NOARGS},
                                 {"forget_calls", forget_calls, METH_NOARGS},
                                 {"info", info, METH_O},
+                                {"gated_kernel", gated_kernel, METH_VARARGS},
                                 {"layer", layer, METH_VARARGS},
                                 {"mark_for_caching", mark_for_caching, METH_VARARGS},
                                 {"named_tensor_kernel", named_tensor_kernel, METH_VARARGS},

@@ -4,6 +4,11 @@
 
 SgbTorch sgb_torch;
 
+enum { LONG = 4, HALF = 5, DOUBLE = 7 }; // PyTorch's numbers of those types
+
+// Tensors with no dimensions, of the narrowest types. Only a number is promoted to those.
+static SgbTensor byte, half;
+
 const char *sgb_find_torch(const char *path) {
     void *library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
     if (!library)
@@ -14,7 +19,15 @@ const char *sgb_find_torch(const char *path) {
     SGB_TORCH_FUNCTIONS(FIND)
     *(void **)&sgb_torch.stream = dlsym(library, "aoti_torch_get_current_cuda_stream");
     *(void **)&sgb_torch.has_names = dlsym(library, "_ZN2at4impl9has_namesEPKN3c1010TensorImplE");
-    return NULL;
+    const bool made =
+        half || (sgb_torch.empty(0, NULL, NULL, SGB_TORCH_BYTE, SGB_TORCH_CPU, -1, &byte) == 0 &&
+                 sgb_torch.empty(0, NULL, NULL, HALF, SGB_TORCH_CPU, -1, &half) == 0);
+    return made ? NULL : "tensors with no dimensions";
+}
+
+bool sgb_is_number(SgbTensor tensor, int32_t dtype) {
+    return (dtype == LONG || dtype == DOUBLE) &&
+           sgb_torch.result_type(dtype == LONG ? byte : half, tensor) != dtype;
 }
 
 bool sgb_is_defined(SgbTensor tensor) {

@@ -29,6 +29,7 @@ typedef void **SgbTensor; // an at::Tensor *, which points to a pointer to its T
     X(bool, grad_mode, "aoti_torch_grad_mode_is_enabled", void)                                              \
     X(bool, requires_grad, "_ZNK3c1010TensorImpl13requires_gradEv", void *)                                  \
     X(SgbTensor, tangent, "_ZNK3c1010TensorImpl8_fw_gradEmRKN2at10TensorBaseE", void *, uint64_t, SgbTensor) \
+    X(int8_t, result_type, "_ZN2at6native11result_typeERKNS_6TensorES3_", SgbTensor, SgbTensor)              \
     X(void *, wrap, "_Z16THPVariable_WrapRKN2at10TensorBaseE", SgbTensor)                                    \
     X(int, threads, "_ZN2at15get_num_threadsEv", void)                                                       \
     X(void *, context, "_ZN2at13globalContextEv", void)                                                      \
@@ -58,6 +59,9 @@ typedef struct {
 } SgbTensorLayout;
 
 bool sgb_is_defined(SgbTensor tensor);
+
+// Whether a tensor of this type stands for a number of Python's, as the second operand of `x * 0.1` does.
+bool sgb_is_number(SgbTensor tensor, int32_t dtype);
 
 // False for a tensor with names, with too many dimensions or with no memory.
 bool sgb_read_layout(SgbTensor tensor, SgbTensorLayout *layout);

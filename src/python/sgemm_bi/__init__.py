@@ -8,6 +8,8 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import _sgemm_bi_startup
+
 from sgemm_bi import _native
 from sgemm_bi.engine import Engine as Engine
 from sgemm_bi.engine import get_cpu_arithmetic as get_cpu_arithmetic
@@ -47,3 +49,6 @@ if not TYPE_CHECKING:
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *_SUBMODULES, *_HOMES})
+
+
+_sgemm_bi_startup.register()  # where the package lies in a folder whose .pth files are not run

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.checks import BadInputError, check_beside, needs_gradient, refuse_tangents
 from sgemm_bi.torch._ops.attention import Arrays, Inputs, Options, attend
 from sgemm_bi.torch.mode import current_settings
@@ -46,6 +47,7 @@ def _options(
         softcap=max(softcap, 0.0),
         dropout=dropout,
         tensor_cores=settings is None or settings.tensor_cores,
+        checked=True,
     )
 
 
@@ -80,7 +82,9 @@ def _rotated(
             f"and {list(starts.shape)}, not [positions, at most {x.shape[3] // 2}] and [{len(x)}]"
         )
     steps = torch.arange(x.shape[2] if advances else 1, device=x.device)
-    positions, half = (starts[:, None, None] + steps).clamp(0, len(cos) - 1), cos.shape[1]
+    positions, half = starts[:, None, None] + steps, cos.shape[1]
+    inside = ((positions >= 0) & (positions < len(cos))).all()
+    private.require(inside, "a position lies beyond the rows of rotary_cos")
     cos, sin, wide = cos[positions].float(), sin[positions].float(), x[..., : 2 * half].float()
     first, second = (wide[..., ::2], wide[..., 1::2]) if interleaved else wide.chunk(2, -1)
     pair = first * cos - second * sin, first * sin + second * cos

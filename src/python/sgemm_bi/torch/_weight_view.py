@@ -20,6 +20,8 @@ _READ_ONLY = (
 class WeightView(Tensor):
     """It has a shape, a type and a device, but no memory: each use dequantises the codes."""
 
+    _is_hf_initialized = True  # or transformers would draw new values for it
+
     source: QuantizedWeight
 
     def __new__(cls, source: QuantizedWeight, dtype: torch.dtype) -> WeightView:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import sys
 import warnings
 from collections.abc import Callable, Collection
 from difflib import get_close_matches
@@ -164,6 +166,16 @@ class QuantizedLinear(PackedLayer, nn.Linear):  # type: ignore[misc]
         return layer
 
     @classmethod
+    def shaped_like(cls, linear: nn.Module, format: str, group_size: int) -> QuantizedLinear:
+        """One on the meta device, for a state to be loaded into."""
+        if (weight := _weight_of(linear)) is None:
+            raise BadInputError(f"the layer is a {type(linear).__name__}, not a linear layer")
+        has_bias = getattr(linear, "bias", None) is not None
+        layer = cls(weight.shape[1], weight.shape[0], has_bias, "meta", format, group_size)
+        layer._weight_dtype = weight.dtype
+        return layer
+
+    @classmethod
     def from_torch(
         cls, linear: nn.Module, format: str = "fp8", group_size: int = 128, *, device: Device = None
     ) -> QuantizedLinear:
@@ -188,12 +200,30 @@ def _warn_of_unknown(skipped: set[str], model: nn.Module) -> None:
     names = {
         spelling
         for name, layer in model.named_modules(remove_duplicate=False)
-        if isinstance(layer, nn.Linear) or _weight_of(layer) is not None
+        if isinstance(layer, nn.Linear)
+        or _weight_of(layer) is not None
+        or hasattr(layer, "num_experts")
         for spelling in (name, name.rpartition(".")[2])
     }
     for name in sorted(skipped - names):
         hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(name, names, 1))
         warnings.warn(f"skip has {name!r}, which names no linear layer.{hint}", stacklevel=3)
+
+
+def _warn_of_experts(skipped: set[str], model: nn.Module) -> None:
+    names = [
+        name
+        for name, layer in model.named_modules()
+        if hasattr(layer, "num_experts")
+        and any(each.ndim == 3 for each in layer.parameters(recurse=False))
+        and not skipped & {name, name.rpartition(".")[2]}
+    ]
+    if names:
+        warnings.warn(
+            f"quantize_model converts only linear layers, so these experts keep their type: "
+            f"{', '.join(names)}. Name them in skip to silence this.",
+            stacklevel=3,
+        )
 
 
 def quantize_model(
@@ -211,6 +241,7 @@ def quantize_model(
     """
     skipped = {skip} if isinstance(skip, str) else set(skip)
     _warn_of_unknown(skipped, model)
+    _warn_of_experts(skipped, model)
     places = []
     for name, layer in model.named_modules(remove_duplicate=False):
         weight = _weight_of(layer)
@@ -232,4 +263,6 @@ def quantize_model(
             return converted[identity]
         parent, _, child = name.rpartition(".")
         setattr(model.get_submodule(parent), child, converted[identity])
+    if "transformers.modeling_utils" in sys.modules:  # or it holds no model of that library's
+        importlib.import_module("sgemm_bi.transformers.quantized_models").record(model)
     return model

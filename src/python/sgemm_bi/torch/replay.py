@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,13 +13,15 @@ import torch
 from sgemm_bi import _c, _native
 from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch._core.launch import engine_for
+from sgemm_bi.torch._core.reports import uncovered_operations
 from sgemm_bi.torch.mode import current_settings
 
 
 def fingerprint(device: torch.device | str | int | None = None) -> dict[str, Any]:
     """Plain values that say which bits `device` gives: by default the GPU in use, else the CPU.
 
-    To replay on a CPU, pass its "arithmetic" to `set_cpu_arithmetic`.
+    To replay on a CPU, pass its "arithmetic" to `set_cpu_arithmetic`. Its "uncovered" lists what
+    has been left to PyTorch so far, so take it at the end of a run.
     """
     if device is None:
         device = "cuda" if torch.cuda.is_initialized() else "cpu"
@@ -34,9 +37,12 @@ def fingerprint(device: torch.device | str | int | None = None) -> dict[str, Any
         "verified": info["verified"],
         "gradient_segment": _c.GRADIENT_SEGMENT,
         "mode": settings and {"tensor_cores": settings.tensor_cores},
+        "allow": list(settings.allow) if settings else [],
+        "uncovered": sorted(uncovered_operations()),
         "device": info["name"],
         "version": _native.version(),
         "torch": str(torch.__version__),
+        "transformers": getattr(sys.modules.get("transformers"), "__version__", None),
     }
 
 

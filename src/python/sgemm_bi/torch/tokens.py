@@ -48,6 +48,16 @@ def _check_options(temperature: float, top_k: int, top_p: float) -> None:
         raise BadInputError(f"top_p is {top_p}, not above 0 and up to 1")
 
 
+def _signed(seeds: Tensor | Sequence[int]) -> Tensor:
+    """Seeds have 64 bits, and those from 2**63 up become negative, as in `torch.manual_seed`."""
+    if isinstance(seeds, Tensor):
+        return seeds.view(torch.int64) if seeds.dtype == torch.uint64 else seeds
+    numbers = [operator.index(each) for each in seeds]
+    if beyond := [each for each in numbers if not -(2**63) <= each < 2**64]:
+        raise BadInputError(f"the seed {beyond[0]} does not fit in 64 bits")
+    return torch.tensor([(each + 2**63) % 2**64 - 2**63 for each in numbers], dtype=torch.int64)
+
+
 def sample(
     logits: Tensor,
     seeds: Tensor,
@@ -63,7 +73,7 @@ def sample(
     """
     _check_logits(logits)
     _check_options(temperature, top_k, top_p)
-    seeds, positions = seeds.to(logits.device), positions.to(logits.device)
+    seeds, positions = _signed(seeds).to(logits.device), positions.to(logits.device)
     for name, numbers in ("seeds", seeds), ("positions", positions):
         check_beside(name, numbers, torch.int64, "logits", logits)
         if logits.dim() != 2 or numbers.shape != logits.shape[:1]:
@@ -91,7 +101,7 @@ class Sampler:
         top_p: float = 1.0,
     ) -> None:
         _check_options(temperature, top_k, top_p)
-        self.seeds = torch.as_tensor(seeds)
+        self.seeds = _signed(seeds)
         self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
         self._prompt_length, self._position = 0, 0
 

@@ -9,6 +9,10 @@ EXPERT_GATE, FIRST_POSITIONS = "_apply_gate", "_prepare_position_ids_for_generat
 
 IS_STATEFUL, OWN_LOSS, WRAPPED_FORWARD = "_is_stateful", "_loss_function", "_old_forward"
 
+INITIALISE = "_init_weights"  # which also computes the buffers that are not stored
+
+MIXED_FORWARD, ACTIVE_ADAPTERS = "_mixed_batch_forward", "_active_adapter"  # of PEFT's layers
+
 MAKE_PROCESSOR = "_create_batch_processor"  # of 5.17's manager of continuous batching
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.transformers.attention import attention
 from sgemm_bi.transformers.masks import LazyMask
 from sgemm_bi.transformers.patching import globals_of, is_replaced, replace
@@ -22,8 +23,7 @@ def _attend(module: Any, heads: Any, cache: Any, mask: Tensor | None, **options:
 
 
 @functools.cache
-def _bloom_slopes(kind: Any, heads: int, device: torch.device) -> Tensor:
-    build = globals_of(kind)["build_alibi_tensor"]
+def _bloom_slopes(build: Any, heads: int, device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # a later call may save them for its backward pass
         slopes: Tensor = build(torch.ones(1, 2, device=device), heads, torch.float32)[:, 0, 1]
         return slopes.contiguous()
@@ -48,7 +48,9 @@ def _bloom(
         attention_mask,
         dropout=module.attention_dropout.p * module.training,
         scaling=module.inv_norm_factor,
-        alibi_slopes=_bloom_slopes(kind, module.num_heads, hidden_states.device),
+        alibi_slopes=_bloom_slopes(
+            globals_of(kind)["build_alibi_tensor"], module.num_heads, hidden_states.device
+        ),
         output_attentions=output_attentions,
     )
     return residual + functional.dropout(
@@ -89,6 +91,15 @@ def _forward_for(module: nn.Module) -> Any:
     return kind.__module__.startswith("transformers.") and _FORWARDS.get(kind.__name__)
 
 
+def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Ours stands only for the code that transformers has, with its usual dropout."""
+    kind, dropout = type(module), getattr(module, "attention_dropout", None)
+    plain = dropout is None or type(dropout) is nn.Dropout
+    if not (plain and kind.forward.__module__ == kind.__module__ and is_routed(module)):
+        raise BadInputError(f"{kind.__name__} has been changed, so a prepared model cannot run it")
+    return _forward_for(module)(module, *args, **kwargs)
+
+
 def is_routed(module: nn.Module) -> bool:
     return bool(_forward_for(module))
 
@@ -98,5 +109,5 @@ def route(model: nn.Module) -> bool:
     layers = [each for each in model.modules() if is_routed(each)]
     for layer in layers:
         if not is_replaced(layer):
-            replace(layer, "forward", _forward_for(layer))
+            replace(layer, "forward", _forward)
     return bool(layers)

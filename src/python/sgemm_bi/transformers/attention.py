@@ -111,7 +111,11 @@ def _of_given_lengths(
             arrays["first_positions"] = (first - ends.diff() + starts.diff()).int()
     if is_capturing(x.q):  # a replay may have longer sequences, which the kernels would cut short
         longest[1] = 0
-    options = options._replace(most_queries=int(longest[0] or 0), most_keys=int(longest[1] or 0))
+    options = options._replace(
+        most_queries=int(longest[0] or 0),
+        most_keys=int(longest[1] or 0),
+        checked="read_index" not in given,
+    )
     return _run(x, options, rule, Layout(arrays))
 
 
@@ -158,7 +162,8 @@ def attention(
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     rule = pattern and pattern.rule
     if given.get("cu_seq_lens_q") is not None and (
-        attention_mask is None or (rule and pattern and pattern.padding is None)
+        attention_mask is None
+        or (rule and pattern and pattern.padding is None and position_bias is None)
     ):
         window = given.get("sliding_window") or getattr(module, "sliding_window", None)
         rule = rule or Rule(causal or "read_index" in given, window or 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dis
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextvars import ContextVar
 from types import MethodType
 from typing import Any
 
@@ -12,71 +12,171 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from sgemm_bi.torch._core import private
+from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch._core.reports import PADDING
-from sgemm_bi.transformers import _private, alibi
-from sgemm_bi.transformers.limits import report_limit, require_mode
+from sgemm_bi.transformers import _private, alibi, packing
+from sgemm_bi.transformers.adapters import adapt_peft
+from sgemm_bi.transformers.limits import makes_masks, report_limit, require_mode
 from sgemm_bi.transformers.masks import LazyMask
-from sgemm_bi.transformers.patching import add_pre_hook, code_of, parameters_of, uncompiled
-from sgemm_bi.transformers.patterns import has_early_padding, has_gaps
+from sgemm_bi.transformers.packing import Packing
+from sgemm_bi.transformers.patching import Bound, add_pre_hook, code_of, parameters_of, uncompiled
+from sgemm_bi.transformers.patterns import has_early_padding, has_gaps, is_capturing
 from sgemm_bi.transformers.routing import BY_HAND, NAMES
 
 # Finds padding in a mask that the model cannot ignore, and says why.
 Limit = tuple[Callable[[Tensor], Tensor], str]
 
 
-@dataclass(eq=False)
-class _Watch:
+class _Forward(Bound):
     """Takes the place of a model's `forward`, which PEFT calls without running its hooks."""
 
-    model: nn.Module
-    inner: Callable[..., Any] | None  # another library's replacement
-    names: list[str]
-    first_position: int | None
-    limits: list[Limit]
-    has_own_window: bool = False  # which ends at the last key, even of a static cache
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__(model)
+        self.inner = vars(model).get("forward")  # another library's replacement
 
     @property
     def __wrapped__(self) -> Any:
         """Also gives `inspect` the model's signature."""
-        return self.inner or MethodType(type(self.model).forward, self.model)
+        return self.inner or MethodType(type(self.module).forward, self.module)
+
+
+class _Relay(_Forward):
+    """Of a model that holds another, and that may drop a collator's arguments on the way to it."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__(model)
+        drops_positions = "position_ids" not in parameters_of(model)
+        self.relayed = ("cu_seq_lens_q", *["position_ids"] * drops_positions)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = self.completed(args, kwargs)
-        return self.__wrapped__(*args, **kwargs)
+        offered = {name: kwargs[name] for name in self.relayed if kwargs.get(name) is not None}
+        if not offered or "read_index" in kwargs:
+            return self.__wrapped__(*args, **kwargs)
+        return _call_with(packing.offered, offered, self.__wrapped__, args, kwargs)
+
+
+@uncompiled
+def _call_with(variable: ContextVar[Any], value: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    token = variable.set(value)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        variable.reset(token)
+
+
+class _Watch(_Forward):
+    """Of a model that makes its layers' masks."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__(model)
+        self.names = parameters_of(model)
+        self.reads_mask = _reads_mask(model)
+        self.first_position = first_position(model) if "position_ids" in self.names else None
+        self.limits = list(_limits_of(model, self.names))
+        self.has_own_window = _has_own_window(model)  # which ends at a static cache's last key
+        self.packing_limit = _packing_limit(model, self.names)
+        self.is_causal = makes_masks(model, "causal") and getattr(
+            model.config, "is_decoder", True
+        ) | (not makes_masks(model, "bidirectional"))
+        self.takes_text = "input_ids" in self.names
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs, found = self.completed(args, kwargs)
+        if found is None:
+            return self.__wrapped__(*args, **kwargs)
+        return _call_with(packing.current, found, self.__wrapped__, args, kwargs)
 
     @uncompiled
-    def completed(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def completed(self, args: Any, kwargs: Any) -> tuple[Any, Any, Packing | None]:
         require_mode()
+        adapt_peft()
+        if not self.takes_text:  # the lengths are those of the text that this model's wrapper has
+            kwargs = {
+                name: each for name, each in kwargs.items() if name not in packing.LENGTH_ARGUMENTS
+            }
+        if not self.reads_mask:
+            return args, kwargs, None
         given = dict(zip(self.names, args, strict=False)) | kwargs
-        mask = given.get("attention_mask")
-        cache: Any = given.get("cache", given.get("past_key_values"))
-        is_static = getattr(cache, "is_compileable", False)
+        tokens = given.get("input_ids")
+        tokens = given.get("inputs_embeds") if tokens is None else tokens
+        cache = given.get("cache", given.get("past_key_values"))
+        found = self._packing(
+            (packing.offered.get() or {})
+            | {name: each for name, each in given.items() if each is not None},
+            tokens,
+            cache,
+        )
+        if found is None:
+            changes = self._for_padding(given, tokens, cache)
+        else:
+            changes = self._for_packing(given, found)
+        for name, value in changes.items():
+            if name in self.names[: len(args)]:
+                place = self.names.index(name)
+                args = (*args[:place], value, *args[place + 1 :])
+            else:
+                kwargs = kwargs | {name: value}
+        return args, kwargs, found
+
+    def _packing(self, given: dict[str, Any], tokens: Any, cache: Any) -> Packing | None:
+        """Continuous batching has a cache of its own, and gives the layers all that they need."""
+        paged = "read_index" in given or (
+            cache is not None and not hasattr(cache, "get_seq_length")
+        )
+        if tokens is None or paged or not self.takes_text:
+            return None
+        mask, positions = given.get("attention_mask"), given.get("position_ids")
+        if given.get("cu_seq_lens_q") is not None:
+            if cache is not None and cache.get_seq_length():
+                raise BadInputError("cu_seq_lens_q cannot go with a cache that holds tokens")
+            if mask is not None and getattr(mask, "shape", None) != tokens.shape[:2]:
+                raise BadInputError("cu_seq_lens_q can go only with a mask of [batch, tokens]")
+            return packing.of_lengths(given, tokens, mask)
+        if mask is not None or positions is None or positions.ndim != 2 or positions.shape[1] < 2:
+            return None
+        if is_capturing(tokens) or (cache is not None and cache.get_seq_length()):
+            return None
+        return packing.of_positions(positions, tokens)
+
+    def _for_packing(self, given: dict[str, Any], found: Packing) -> dict[str, Any]:
+        limit = self.packing_limit
+        if found.offsets is None and not self.is_causal:
+            limit = "an encoder attends across them without cu_seq_lens_q"
+        if limit:
+            report_limit(PADDING, f"packed sequences, where {limit}")
+        changes: dict[str, Any] = {"attention_mask": None}
+        if (
+            self.first_position is not None
+            and given.get("position_ids") is None
+            and found.offsets is not None
+        ):
+            changes["position_ids"] = found.positions() + self.first_position
+        return changes
+
+    def _for_padding(self, given: dict[str, Any], tokens: Any, cache: Any) -> dict[str, Any]:
+        mask, is_static = given.get("attention_mask"), getattr(cache, "is_compileable", False)
         if is_static and self.has_own_window:
-            report_limit(PADDING, f"a static cache, where {type(self.model).__name__} has a window")
+            report_limit(
+                PADDING, f"a static cache, where {type(self.module).__name__} has a window"
+            )
         if isinstance(mask, dict):  # of a static cache, by the type of layer
             mask = next(iter(mask.values()), None)
         real = mask.pattern.given["attention_mask"] if isinstance(mask, LazyMask) else mask
         if not isinstance(real, Tensor) or real.dim() != 2:
-            return args, kwargs
+            return {}
         for shows, reason in self.limits:
             if shows(real.bool()):
                 report_limit(PADDING, reason)
-        tokens = given.get("input_ids")
-        tokens = given.get("inputs_embeds") if tokens is None else tokens
         if self.first_position is None or tokens is None or given.get("position_ids") is not None:
-            return args, kwargs
+            return {}
         positions = (real.bool().cumsum(1) - 1).clamp_(min=0).to(
             tokens.device
         ) + self.first_position
         if is_static:  # its mask may be as long as the cache
-            positions = positions[
-                :, torch.arange(tokens.shape[1], device=tokens.device) + cache.get_seq_length()
-            ]
-        positions = positions[:, -tokens.shape[1] :]
-        place = self.names.index("position_ids")
-        if place < len(args):
-            return (*args[:place], positions, *args[place + 1 :]), kwargs
-        return args, kwargs | {"position_ids": positions}
+            steps = torch.arange(tokens.shape[1], device=tokens.device)
+            positions = positions[:, steps + cache.get_seq_length()]
+        return {"position_ids": positions[:, -tokens.shape[1] :]}
 
 
 def first_position(model: nn.Module) -> int:
@@ -139,6 +239,19 @@ def _limits_of(model: PreTrainedModel, names: list[str]) -> Iterator[Limit]:
         yield has_gaps, f"padding inside a sequence, where {kind} measures distances by index"
 
 
+def _packing_limit(model: PreTrainedModel, names: list[str]) -> str:
+    """Why a packed sequence may differ from that sequence alone, as one after padding may."""
+    kind = type(model).__name__
+    for shows, reason in _limits_of(model, names):
+        if shows is not has_gaps:
+            return reason.partition("where ")[2]
+    if _private.attention_of(model) == BY_HAND or not makes_masks(model):
+        return f"{kind} has attention of its own"
+    if model.config.is_encoder_decoder or getattr(model.config, "add_cross_attention", False):
+        return f"{kind} attends to another sequence too"
+    return ""
+
+
 class _ModeCheck:
     """A hook, which leaves `forward` to the trainers that wrap it."""
 
@@ -147,13 +260,14 @@ class _ModeCheck:
         require_mode()
 
 
+def is_watched(model: nn.Module) -> bool:
+    return any(isinstance(each, _ModeCheck) for each in private.pre_hooks_of(model))
+
+
 def watch(model: PreTrainedModel) -> None:
     """A model that holds another one leaves the mask to that."""
     if not add_pre_hook(model, _ModeCheck()):  # it has been prepared
         return
     models = [each for each in model.modules() if isinstance(each, PreTrainedModel)][1:]
-    if _reads_mask(model) and not any("attention_mask" in parameters_of(each) for each in models):
-        names, inner = parameters_of(model), vars(model).get("forward")
-        first = first_position(model) if "position_ids" in names else None
-        limits = list(_limits_of(model, names))
-        model.forward = _Watch(model, inner, names, first, limits, _has_own_window(model))
+    holds = any("attention_mask" in parameters_of(each) for each in models)
+    model.forward = _Relay(model) if holds else _Watch(model)

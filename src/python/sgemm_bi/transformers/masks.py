@@ -11,6 +11,7 @@ from transformers import masking_utils
 
 from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.reports import LENGTH, PADDING
+from sgemm_bi.transformers import packing
 from sgemm_bi.transformers.limits import report_limit
 from sgemm_bi.transformers.patching import uncompiled
 from sgemm_bi.transformers.patterns import Pattern
@@ -143,9 +144,8 @@ class LazyMask(Tensor):
 
 @uncompiled
 def lazy_mask(additive: bool, for_kernels: bool, **given: Any) -> Tensor:
-    pattern = Pattern(
-        _DEFAULTS | given, given.get("dtype", torch.float32) if additive else torch.bool
-    )
+    dtype = given.get("dtype", torch.float32) if additive else torch.bool
+    pattern = Pattern(_DEFAULTS | given, dtype, packing.current.get())
     hollow = torch.empty((), dtype=pattern.dtype, device=pattern.device)
     mask = hollow.expand(pattern.batch, 1, pattern.queries, pattern.keys).as_subclass(LazyMask)
     mask.pattern, mask.for_kernels = pattern, for_kernels

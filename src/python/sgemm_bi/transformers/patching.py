@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import weakref
 from collections.abc import Callable
 from functools import partial
 from types import CodeType
@@ -22,8 +23,39 @@ def uncompiled(function: Function) -> Function:
     return cast(Function, torch.compiler.disable(function))
 
 
-class Method(partial):  # type: ignore[type-arg]
-    """A function of ours, bound to a module."""
+class Bound:
+    """Belongs to a module, and holds it weakly, so that `del model` frees the weights."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)
+
+    @property
+    def module(self) -> Any:
+        module = self._module()
+        if module is None:
+            raise ReferenceError("a prepared model's method was called after the model was deleted")
+        return module
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_module": self.module}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _module=weakref.ref(state["_module"]))
+
+
+class Method(Bound):
+    """A function of ours, which takes the module, the options, and then the method's arguments."""
+
+    def __init__(self, function: Callable[..., Any], module: nn.Module, *options: Any) -> None:
+        super().__init__(module)
+        self.function, self.options = function, options
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(partial(self.function, None, *self.options))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(self.module, *self.options, *args, **kwargs)
 
 
 def _slot(module: nn.Module, name: str) -> str:
@@ -40,8 +72,13 @@ def is_replaced(module: nn.Module, name: str = "forward") -> bool:
     return own is not None and getattr(own, "__func__", None) is not getattr(type(module), name)
 
 
+def is_as_it_came(module: nn.Module) -> bool:
+    """Whether calling it runs its class's `forward`, or ours for that, and nothing else."""
+    own = vars(module).get("forward")
+    return (own is None or isinstance(own, Method)) and not private.has_hooks(module)
+
+
 def replace(module: nn.Module, name: str, function: Callable[..., Any], *options: Any) -> None:
-    """`function` takes the module, the options, and then the method's arguments."""
     setattr(module, _slot(module, name), Method(function, module, *options))
 
 
@@ -57,7 +94,7 @@ def stand_in(module: nn.Module, **members: Any) -> Any:
     """An instance of its class with its settings and these members, but no hooks or parameters."""
     twin = object.__new__(type(module))
     nn.Module.__init__(twin)
-    settings = {name: each for name, each in vars(module).items() if not isinstance(each, Method)}
+    settings = {name: each for name, each in vars(module).items() if not isinstance(each, Bound)}
     vars(twin).update({**settings, **vars(twin), **members})
     return twin
 

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch._core.reports import PADDING
 from sgemm_bi.transformers.limits import report_limit
+from sgemm_bi.transformers.packing import Packing
 
 
 class Rule(NamedTuple):
@@ -94,10 +96,28 @@ def has_early_padding(real: Tensor) -> Tensor:
     return (real[:, 1:] > real[:, :-1]).any()
 
 
+def _with_packing(given: dict[str, Any], packing: Packing) -> dict[str, Any]:
+    """It takes the place of whatever packing transformers has found."""
+    if not given["q_length"] == given["kv_length"] == packing.sequences.shape[1]:
+        raise BadInputError("packed sequences need as many keys as tokens, so no static cache")
+    parts = [
+        each
+        for name, _, each in _parts(given["mask_function"])
+        if name != "packed_sequence_mask_function"
+    ]
+    own = masking_utils.packed_sequence_mask_function(packing.sequences)
+    return given | {"mask_function": masking_utils.and_masks(*parts, own), "attention_mask": None}
+
+
 class Pattern:
     """One mask, as the arguments of `sdpa_mask`. All layers share what is derived from them."""
 
-    def __init__(self, given: dict[str, Any], dtype: torch.dtype) -> None:
+    def __init__(
+        self, given: dict[str, Any], dtype: torch.dtype, packing: Packing | None = None
+    ) -> None:
+        self.offsets = None
+        if packing is not None:
+            given, self.offsets = _with_packing(given, packing), packing.offsets
         if isinstance(given["q_offset"], Tensor):  # a static cache goes on to change it
             given["q_offset"] = given["q_offset"].clone()
         self.given, self.rule = given, _rule_of(given["mask_function"])
@@ -163,6 +183,8 @@ class Pattern:
         return torch.zeros(self.batch, dtype=torch.int32, device=self.device).add_(number)
 
     def _find_layout(self, rule: Rule, for_backward: bool) -> Layout:
+        if self.offsets is not None:
+            return Layout({"cu_seqlens_q": self.offsets, "cu_seqlens_k": self.offsets})
         if rule.sequences is not None:
             starts = rule.sequences.diff(prepend=rule.sequences[:, :1] - 1).flatten().nonzero()
             offsets = torch.nn.functional.pad(

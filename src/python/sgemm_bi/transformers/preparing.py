@@ -6,7 +6,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from sgemm_bi.torch._core.checks import BadInputError
-from sgemm_bi.transformers import fusion, inputs, limits, loss, routing
+from sgemm_bi.transformers import buffers, configs, fusion, inputs, limits, loss, routing
 from sgemm_bi.transformers.decoding import generation
 
 
@@ -19,7 +19,10 @@ def prepare(root: nn.Module) -> None:
             f"the model is a {type(root).__name__}, which holds no PreTrainedModel of transformers"
         )
     limits.report_layers(modules)  # first, so that a refused model stays as it was
+    if not all(map(inputs.is_watched, models)):
+        configs.unshare(root)
     for model in models:
+        buffers.rebuild(model)
         routing.route(model)
         loss.fuse(model)
     for model in models:

@@ -95,7 +95,8 @@ def _sdpa(
         run = partial(
             _sdpa, settings, dropout=dropout, causal=causal, scale=scale, enable_gqa=enable_gqa
         )
-        return _on_shards(run, q, k, v, mask)
+        # Dropout counts sequences and heads from 0, so each rank must have them all.
+        return on_shards(run, (q, k, v, mask), ()) if dropout else _on_shards(run, q, k, v, mask)
     factor = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
 
     def run_op(

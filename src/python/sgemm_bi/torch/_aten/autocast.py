@@ -69,6 +69,8 @@ def overrides() -> Iterator[Override]:
         on_cpu, on_cuda = (
             private_dispatcher.has_own_kernel(name, key) for key in (AUTOCAST, "AutocastCUDA")
         )
+        if name == "aten::grid_sampler":  # which both know, with other rules
+            yield Override(name, partial(_widest, find_operator(name)), keys=(AUTOCAST,))
         if on_cpu == on_cuda or not name.startswith("aten::"):
             continue
         packet, operator = name.removeprefix("aten::").partition(".")[0], find_operator(name)

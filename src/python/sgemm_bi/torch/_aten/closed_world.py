@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sgemm_bi.torch._aten.forms import DEVICES
@@ -39,13 +40,21 @@ def _report(settings: Settings, *args: Any, **kwargs: Any) -> None:
 
 def _report_floats(settings: Settings, *args: Any, **kwargs: Any) -> None:
     for each in private.tree_leaves((args, kwargs)):
-        if isinstance(each, Tensor) and (each.is_floating_point() or each.is_complex()):
+        dtype = each.dtype if isinstance(each, Tensor) else each
+        if isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex):
             raise NotCovered(_REASON)
     raise NotCovered
 
 
 def _one_by_one(operator: Any, settings: Settings, *args: Any, **kwargs: Any) -> Any:
     return private_dispatcher.run_shared_kernel(operator, *args, **kwargs)
+
+
+def _one_by_one_if_complex(operator: Any, settings: Settings, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch itself goes one by one unless all lists have the types of the first."""
+    if not any(map(Tensor.is_complex, args[0])):
+        raise NotCovered
+    return _one_by_one(operator, settings, *args, **kwargs)
 
 
 def _own_keys(name: str) -> tuple[str, ...]:
@@ -67,6 +76,16 @@ def overrides(covered: Iterable[Override]) -> Iterator[Override]:
         exact_for_integers = {base, f"{base}.{name.partition('.')[2]}"} & kinds[
             "exact_for_integers"
         ]
+        if (
+            base in kinds["exact"]
+            and name.startswith(private_dispatcher.FOREACH)
+            and keys
+            and base not in ("_foreach_copy", "_foreach_zero")
+        ):
+            yield Override(
+                name, partial(_one_by_one_if_complex, find_operator(name)), keys=keys, traced=False
+            )
+            continue
         if name in taken or (base in kinds["exact"] and not exact_for_integers):
             continue
         if private_dispatcher.is_shared(name):

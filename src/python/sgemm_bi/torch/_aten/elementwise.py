@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,6 +14,7 @@ from torch import Tensor
 from sgemm_bi import _c
 from sgemm_bi.torch._aten.forms import Function, each_overload, every_form
 from sgemm_bi.torch._aten.overrides import Override, require_covered_type
+from sgemm_bi.torch._aten.special import of_floats
 from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.checks import DTYPES, BadInputError, fit_out
 from sgemm_bi.torch._core.reports import NotCovered
@@ -88,8 +90,14 @@ def _with_rounded_threshold(operator: Function, place: int, *args: Any) -> Tenso
 def _div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Formula | Tensor:
     """A true division, where CUDA's would multiply by a number's reciprocal."""
     dtype = _promoted(a, b)
+    if rounding_mode == "floor":
+        return of_floats(_c.WIDE_FLOOR_DIVIDE, a, b)
     if rounding_mode:
-        raise NotCovered() if _is_integral(dtype) else NotCovered("a rounding mode")
+        if rounding_mode != "trunc" or not dtype.is_floating_point:
+            raise NotCovered
+        wide = torch.promote_types(dtype, torch.float32)
+        a, b = (each.to(dtype).to(wide) if isinstance(each, Tensor) else each for each in (a, b))
+        return torch.div(a, b).trunc().to(dtype)
     if dtype == torch.float64:
         if isinstance(a, Tensor) and a.is_cuda and not (isinstance(b, Tensor) and b.is_cuda):
             return a / a.new_full((), float(b), dtype=dtype)
@@ -148,10 +156,12 @@ def _log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def in_float32(function: Callable[..., Tensor]) -> Function:
-    """For a function that is made of other operators, and whose result is rounded once."""
+    """For a function made of other operators, whose result is rounded once. float64 stays."""
 
     def run(*args: Any) -> Tensor:
         dtype = _promoted(*(each for each in args if isinstance(each, Tensor)))
+        if dtype == torch.float64:
+            return function(*args)
         require_covered_type(dtype)
         wide = (each.float() if isinstance(each, Tensor) else each for each in args)
         return function(*wide).to(dtype)
@@ -222,20 +232,29 @@ def _linspace(start: float, end: float, steps: int, *, out: Tensor) -> Tensor:
     return _filled(out, torch.where(2 * index < steps, index * step + start, from_end))
 
 
+def narrowed(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """PyTorch rounds float64 to float16 at once on aarch64, and by way of float32 elsewhere."""
+    return values.float() if dtype == torch.float16 else values
+
+
 def _filled(out: Tensor, values: Tensor) -> Tensor:
     if out.numel() != values.numel():
         fit_out(out, values.shape)
-    return out.copy_(values.view(out.shape))
+    return out.copy_(narrowed(values, out.dtype).view(out.shape))
 
 
 def overrides() -> Iterator[Override]:
-    # CUDA's kernels for these are exact, so only the CPU needs ours.
-    yield from every_form("add", partial(_add, 1), ("CPU",), cached=True)
-    yield from every_form("sub", partial(_add, -1), ("CPU",), cached=True)
-    yield from every_form(
-        "mul", lambda a, b: _as_on_cuda(_c.FUNCTION_MUL, a, b, 1), ("CPU",), cached=True
-    )
-    yield from every_form("sqrt", partial(_of_any_number, _c.FUNCTION_SQRT), ("CPU",), cached=True)
+    # CUDA's kernels for these are exact, apart from the few calls that pass a gate.
+    exact: dict[str, Function] = {
+        "add": partial(_add, 1),
+        "sub": partial(_add, -1),
+        "mul": lambda a, b: _as_on_cuda(_c.FUNCTION_MUL, a, b, 1),
+        "sqrt": partial(_of_any_number, _c.FUNCTION_SQRT),
+    }
+    for name, function in exact.items():
+        yield from every_form(name, function, ("CPU",), cached=True)
+        for each in every_form(name, function, ("CUDA",)):
+            yield dataclasses.replace(each, gated=True)
     for name, place in ("threshold", 1), ("threshold_backward", 2):
         yield from every_form(
             name, partial(_with_rounded_threshold, getattr(torch.ops.aten, name), place), ("CPU",)

@@ -74,7 +74,58 @@ def _with_cudas_gradient(reduce: Function, settings: Settings, x: Tensor) -> Any
     return reduce(x)
 
 
+class _SharedGradient(torch.autograd.Function):
+    """That of a value which some of the elements have, likewise as on CUDA."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, choose: Function) -> Tensor:
+        value: Tensor = choose(x)
+        ctx.save_for_backward((x == value) | (x.isnan() & value.isnan()))
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (mask,) = ctx.saved_tensors
+        return mask * (grad / mask.sum()), None
+
+
+def _with_shared_gradient(choose: Function, settings: Settings, x: Tensor) -> Any:
+    if (
+        not (torch.is_grad_enabled() and x.requires_grad)
+        or private.in_func_transform()
+        or private.in_forward_ad()
+    ):
+        raise NotCovered
+    function: Any = _SharedGradient
+    return function.apply(x, choose)
+
+
+def _hardtanh_backward(grad: Tensor, x: Tensor, least: float, most: float) -> Tensor:
+    """As on CUDA, a NaN lets the gradient through."""
+    if not x.is_floating_point():
+        raise NotCovered
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return torch.where((wide <= least) | (wide >= most), 0, grad)
+
+
+def _unique_slices(operator: Function, settings: Settings, x: Tensor, *args: Any) -> Any:
+    """Which of two zeros is kept, and where a NaN goes, depends on the sort."""
+    if not x.is_floating_point() or is_inside_report():
+        raise NotCovered
+    if x.isnan().any():
+        raise NotCovered("a NaN")
+    positive_zeros = x + 0.0
+    with inside_report():
+        return operator(positive_zeros, *args)
+
+
 def overrides() -> Iterator[Override]:
+    unique = partial(_unique_slices, torch.ops.aten.unique_dim.default)
+    yield Override("unique_dim", unique, traced=False)
+    for name, choose in ("median", torch.median), ("nanmedian", torch.nanmedian):
+        yield Override(
+            name, partial(_with_shared_gradient, choose), keys=("AutogradCPU",), traced=False
+        )
     on_cpu: dict[str, Function] = {
         "clamp": _clamp,
         "clamp_min": _clamp,
@@ -84,6 +135,7 @@ def overrides() -> Iterator[Override]:
         "fmax": partial(_ignoring_nan, _clamp),
         "fmin": partial(_ignoring_nan, _clamp_max),
         "relu": _relu,
+        "hardtanh_backward": _hardtanh_backward,
     }
     for packet, function in on_cpu.items():
         yield from every_form(packet, function, ("CPU",))

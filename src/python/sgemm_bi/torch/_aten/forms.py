@@ -31,6 +31,8 @@ def _write(result: Tensor | Formula, out: Tensor, in_place: bool) -> Tensor:
         return evaluate(result, out, in_place)
     if out.device != result.device:
         raise BadInputError(f"out is on {out.device}, but the result is on {result.device}")
+    if in_place and out.shape != result.shape:
+        raise BadInputError(f"the result is {list(result.shape)}, but self is {list(out.shape)}")
     fit_out(out, result.shape)
     return out.copy_(result)
 

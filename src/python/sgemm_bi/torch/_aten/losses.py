@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from sgemm_bi import _c
-from sgemm_bi.torch._aten.elementwise import in_float32
+from sgemm_bi.torch._aten.elementwise import formula, in_float32
 from sgemm_bi.torch._aten.forms import every_form
 from sgemm_bi.torch._aten.overrides import Override, require_covered_type
 from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.checks import BadInputError
-from sgemm_bi.torch._ops.elementwise import Formula, evaluate
+from sgemm_bi.torch._ops.elementwise import evaluate
 
 _NONE, _MEAN = 0, 1  # reductions
 
@@ -108,16 +108,14 @@ def _smooth_l1_backward(
 def _bce(x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN) -> Tensor:
     for values in x, target:
         private.require(((values >= 0) & (values <= 1)).all(), "probabilities must lie from 0 to 1")
-    losses = evaluate(Formula(_c.FUNCTION_BCE, (x, target)))
+    losses = evaluate(formula(_c.FUNCTION_BCE, x, target))
     return _reduced(losses if weight is None else losses * weight, reduction)
 
 
 def _bce_backward(
     grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN
 ) -> Tensor:
-    slopes = evaluate(
-        Formula(_c.FUNCTION_BCE_BACKWARD, (1 if weight is None else weight, x, target))
-    )
+    slopes = evaluate(formula(_c.FUNCTION_BCE_BACKWARD, 1 if weight is None else weight, x, target))
     return _shared(grad, slopes, reduction)
 
 

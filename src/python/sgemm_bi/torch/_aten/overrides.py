@@ -46,6 +46,8 @@ class Override:
     # What `run` does depends only on types, layouts and numbers, and it changes nothing that it has
     # launched a kernel on. So cached_operators.c may repeat a single launch, or a quiet refusal.
     cached: bool = False
+    # `run` gives PyTorch's bits, or declines, unless gates.c would let the call through to it.
+    gated: bool = False
 
     @property
     def qualified_name(self) -> str:
@@ -65,6 +67,12 @@ def require_covered_type(dtype: torch.dtype) -> None:
         raise (
             NotCovered(str(dtype)) if dtype.is_floating_point or dtype.is_complex else NotCovered()
         )
+
+
+def require_real_type(dtype: torch.dtype) -> None:
+    """For an override that also takes float64."""
+    if dtype != torch.float64:
+        require_covered_type(dtype)
 
 
 def is_ordinary(*tensors: torch.Tensor | None) -> bool:

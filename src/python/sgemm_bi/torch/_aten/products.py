@@ -28,7 +28,7 @@ from sgemm_bi.torch._ops.dense import (
 from sgemm_bi.torch._ops.grouped import grouped_op, grouped_product
 
 # By the operator's name: the dimensions of its two factors.
-_RANKS = {
+RANKS = {
     "mm": (2, 2),
     "bmm": (3, 3),
     "mv": (2, 1),
@@ -87,10 +87,10 @@ def _multiply(
     in_place: bool = False,
 ) -> Tensor:
     require_covered_type(first.dtype)
-    if (first.dim(), second.dim()) != _RANKS[name]:
+    if (first.dim(), second.dim()) != RANKS[name]:
         raise BadInputError(
             f"{name} got {list(first.shape)} and {list(second.shape)}, but takes "
-            f"{_RANKS[name][0]} and {_RANKS[name][1]} dimensions"
+            f"{RANKS[name][0]} and {RANKS[name][1]} dimensions"
         )
     if name == "addmv" and addend is not None and not in_place:  # only this one casts
         addend = addend.to(first.dtype)
@@ -217,7 +217,7 @@ def _grouped_mm(
 
 
 def overrides() -> Iterator[Override]:
-    for name in _RANKS:
+    for name in RANKS:
         yield from _product_overrides(name)
     yield Override("linear", _linear, composite=True, cached=True)
     yield Override(private_dispatcher.GROUPED_MM, _grouped_mm, cached=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sgemm_bi.torch._aten.extremes import with_positive_zeros
 from sgemm_bi.torch._aten.forms import each_overload, every_form, from_in_place
-from sgemm_bi.torch._aten.overrides import Override, require_covered_type
+from sgemm_bi.torch._aten.overrides import Override, require_real_type
 from sgemm_bi.torch._core import private, private_dispatcher
 from sgemm_bi.torch._core.checks import BadInputError, check_beside
 from sgemm_bi.torch._core.reports import NotCovered
@@ -20,12 +20,21 @@ from sgemm_bi.torch._ops.scatter import add_rows
 
 
 def _places(x: Tensor, dim: int) -> Tensor:
-    """Indexing this with PyTorch's own operator checks an index as PyTorch does."""
     return torch.arange(x.shape[dim], device=x.device)
 
 
+def _checked(index: Tensor, x: Tensor, size: int, wraps: bool) -> Tensor:
+    """As int64 on x's device. PyTorch checks it, on a stand-in that takes no memory."""
+    hollow = x.new_empty((), dtype=torch.bool).expand(size)
+    if not wraps:
+        hollow.gather(0, index.flatten())
+        return index.long()
+    hollow[index.flatten()]
+    return index.to(x.device, torch.int64) % max(size, 1)
+
+
 def _check_source(x: Tensor, source: Tensor) -> None:
-    require_covered_type(x.dtype)
+    require_real_type(x.dtype)
     check_beside("the source", source, x.dtype, "self", x)
 
 
@@ -37,7 +46,7 @@ def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: flo
             f"self is {list(x.shape)}, the index {list(index.shape)} and the source "
             f"{list(source.shape)}, which do not match along dimension {dim}"
         )
-    add_rows(out, 1, _places(out, 0).index_select(0, index), terms, alpha)
+    add_rows(out, 1, _checked(index, out, len(out), False), terms, alpha)
     return x
 
 
@@ -65,9 +74,8 @@ def _scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
         rank -= 1
     for _ in range(rank, out.ndim):
         index = index[..., 0]
-    along = [-1 if i == dim else 1 for i in range(rank)]
-    targets = _places(out, dim).view(along).expand(out.shape[:rank]).gather(dim, index)
-    targets *= math.prod(out.shape[dim + 1 : rank])
+    out.new_empty((), dtype=torch.bool).expand(out.shape[:rank]).gather(dim, index)  # checks it
+    targets = index.long() * math.prod(out.shape[dim + 1 : rank])
     for i in set(range(rank)) - {dim}:
         offsets = _places(index, i) * math.prod(out.shape[i + 1 : rank])
         targets += offsets.view(-1, *[1] * (rank - i - 1))
@@ -110,9 +118,13 @@ def _index_put(
     dims = [dim for dim, index in enumerate(by_dim) if index is not None]
     if not dims or len(by_dim) > x.ndim:
         raise IndexError(f"{len(dims)} of {len(by_dim)} indices are given for {list(x.shape)}")
-    targets = _places(x, dims[0])[by_dim[dims[0]]]
-    for dim in dims[1:]:
-        targets = targets * x.shape[dim] + _places(x, dim)[by_dim[dim]]
+    targets, *later = (
+        _checked(index, x, x.shape[dim], True)
+        for dim, index in enumerate(by_dim)
+        if index is not None
+    )
+    for dim, index in zip(dims[1:], later, strict=True):
+        targets = targets * x.shape[dim] + index
     out = x.movedim(dims, list(range(len(dims))))
     # Adjacent indices keep their place in the values, and others come first.
     rest, first = out.shape[len(dims) :], dims[0] if dims[-1] - dims[0] < len(dims) else 0
@@ -130,14 +142,14 @@ def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> 
         raise IndexError(
             f"the index is {list(index.shape)}, but the source is {list(source.shape)}"
         )
-    add_rows(x, x.ndim, torch.arange(x.numel(), device=x.device).take(index), source)
+    add_rows(x, x.ndim, _checked(index, x, x.numel(), True), source)
     return x
 
 
 def _embedding_backward(
     grad: Tensor, index: Tensor, rows: int, padding: int, by_frequency: bool
 ) -> Tensor:
-    require_covered_type(grad.dtype)
+    require_real_type(grad.dtype)
     out = grad.new_zeros(rows, grad.shape[-1])
     check_beside("the index", index, index.dtype, "the gradient", grad)
     if grad.numel() != index.numel() * grad.shape[-1]:
@@ -146,13 +158,15 @@ def _embedding_backward(
         )
     if by_frequency:
         counts = index.flatten().bincount()[index]
-        grad = grad.float() / counts.view(*grad.shape[:-1], 1)
+        grad = grad.to(torch.promote_types(grad.dtype, torch.float32)) / counts.view(
+            *grad.shape[:-1], 1
+        )
     add_rows(out, 1, index if padding < 0 else index.masked_fill(index == padding, -1), grad)
     return out
 
 
 def _unfold_backward(grad: Tensor, shape: Sequence[int], dim: int, size: int, step: int) -> Tensor:
-    require_covered_type(grad.dtype)
+    require_real_type(grad.dtype)
     out = grad.new_zeros(shape)
     if not out.ndim:
         return out.add_(grad.sum(dtype=grad.dtype))
@@ -162,7 +176,7 @@ def _unfold_backward(grad: Tensor, shape: Sequence[int], dim: int, size: int, st
 
 
 def _max_pool_backward(rank: int, grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
-    require_covered_type(grad.dtype)
+    require_real_type(grad.dtype)
     out = grad.new_zeros(x.shape)
     _scatter_add(out.flatten(-rank), -1, rest[-1].flatten(-rank), grad.flatten(-rank))
     return out.contiguous(memory_format=private.suggested_memory_format(x))

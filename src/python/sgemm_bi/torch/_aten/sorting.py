@@ -1,15 +1,18 @@
-"""The mode's overrides of `sort` and `topk`, in which equal values keep their order."""
+"""The mode's overrides of sorts, `topk` and medians, in which equal values keep their order."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sgemm_bi.torch._aten.forms import every_form
 from sgemm_bi.torch._aten.overrides import Override
+from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.checks import DTYPES, BadInputError
 from sgemm_bi.torch._core.reports import NotCovered, inside_report, is_inside_report
 
@@ -61,6 +64,26 @@ def _topk(
         raise NotCovered
     if not 0 <= k <= (length := x.size(dim) if x.ndim else 1):
         raise BadInputError(f"k is {k}, outside dimension {dim} of {list(x.shape)}")
+    if x.is_cpu and 0 < 8 * k < length:
+        indices = _first_few(x.movedim(dim, -1), k, largest).movedim(-1, dim)
+        indices = indices.clone(memory_format=torch.contiguous_format)
+        return x.gather(dim, indices), indices
+    return _first_by_keys(x, k, dim, largest)
+
+
+def _first_few(x: Tensor, k: int, largest: bool) -> Tensor:
+    """PyTorch's own choice is the only one in a row whose first k + 1 values all differ."""
+    with inside_report():
+        values, indices = x.topk(k + 1, -1, largest)
+    earlier, later = values[..., :-1], values[..., 1:]
+    tied, indices = ~(earlier > later if largest else earlier < later).all(-1), indices[..., :k]
+    if tied.any():
+        indices[tied] = _first_by_keys(x[tied], k, -1, largest)[1]
+    return indices
+
+
+def _first_by_keys(x: Tensor, k: int, dim: int, largest: bool) -> tuple[Tensor, ...]:
+    length = x.size(dim) if x.ndim else 1
     if x.dtype in DTYPES and _LONGEST_SORTED < length < 2**31:
         indices = _first_of_long_rows(x.movedim(dim, -1), k, largest).movedim(-1, dim)
         indices = indices.clone(memory_format=torch.contiguous_format)
@@ -71,6 +94,45 @@ def _topk(
     )
 
 
+def _ranked(x: Tensor, dim: int, keepdim: bool, ranks: Tensor | int) -> tuple[Tensor, Tensor]:
+    """The elements at those places in ascending order, and their indices."""
+    rows, dim = torch.atleast_1d(x), private.canonicalize_dim(x.ndim, dim)
+    if not rows.shape[dim]:
+        raise IndexError(f"dimension {dim} of {list(x.shape)} has no elements")
+    order = rows.argsort(stable=True, dim=dim)
+    indices = order.narrow(dim, ranks, 1) if isinstance(ranks, int) else order.gather(dim, ranks)
+    found = rows.gather(dim, indices), indices
+    first, second = (
+        (each if keepdim and x.ndim else each.squeeze(dim)).clone(
+            memory_format=torch.contiguous_format
+        )
+        for each in found
+    )
+    return first, second
+
+
+def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    if not 1 <= k <= torch.atleast_1d(x).size(dim):
+        raise BadInputError(f"k is {k}, outside dimension {dim} of {list(x.shape)}")
+    return _ranked(x, dim, keepdim, k - 1)
+
+
+def _median(skips_nan: bool, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The lower of two. Unless NaNs are skipped, it is the first of them."""
+    if dim is None:
+        if not x.numel():
+            raise NotCovered
+        return _median(skips_nan, x.flatten(), 0)[0]
+    rows = torch.atleast_1d(x)
+    numbers = (rows == rows).sum(dim, True)
+    middle = (numbers - 1).clamp(min=0) // 2
+    ranks = middle if skips_nan else torch.where(numbers < rows.size(dim), numbers, middle)
+    return _ranked(x, dim, keepdim, ranks)
+
+
 def overrides() -> Iterator[Override]:
+    yield from every_form("kthvalue", _kthvalue)
+    yield from every_form("median", partial(_median, False))
+    yield from every_form("nanmedian", partial(_median, True))
     yield from every_form("sort", _sort)
     yield from every_form("topk", _topk)

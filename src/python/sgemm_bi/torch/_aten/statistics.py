@@ -12,7 +12,12 @@ from torch.nn import functional
 
 from sgemm_bi import _c
 from sgemm_bi.torch._aten.forms import every_form
-from sgemm_bi.torch._aten.overrides import Override, require_covered_type, require_ordinary
+from sgemm_bi.torch._aten.overrides import (
+    Override,
+    require_covered_type,
+    require_ordinary,
+    require_real_type,
+)
 from sgemm_bi.torch._aten.rows import reduce
 from sgemm_bi.torch._core import private, private_dispatcher
 from sgemm_bi.torch._core.checks import DTYPES, BadInputError
@@ -214,7 +219,32 @@ def _batch_norm(
     return result
 
 
+def _other_dims(v: Tensor, dim: int) -> list[int]:
+    require_real_type(v.dtype)
+    return [each for each in range(v.ndim + 1) if each != dim % v.ndim]
+
+
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
+    """The further dimension gives a vector something to reduce."""
+    wide = torch.promote_types(v.dtype, torch.float32)
+    norms = torch.linalg.vector_norm(v[..., None], 2, _other_dims(v, dim), True, dtype=wide)[..., 0]
+    return (v.to(wide) * (g.view(norms.shape) / norms)).to(v.dtype), norms.view(g.shape).clone()
+
+
+def _weight_norm_backward(
+    grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    slope, wide = grad.to(norms.dtype), v.to(norms.dtype)
+    sums = (slope * wide)[..., None].sum(_other_dims(v, dim), True)[..., 0]
+    norms = norms.view(sums.shape)
+    along = sums / norms
+    dv = (slope - wide * (along / norms)) * (g.view(sums.shape) / norms)
+    return dv.to(v.dtype), along.view(g.shape).to(g.dtype, copy=True)
+
+
 def overrides() -> Iterator[Override]:
+    yield from every_form(private_dispatcher.WEIGHT_NORM, _weight_norm)
+    yield from every_form(f"{private_dispatcher.WEIGHT_NORM}_backward", _weight_norm_backward)
     for name, root in ("var", False), ("std", True):
         moments = partial(_moments, root)
         yield from every_form(f"{name}_mean", moments)

@@ -12,6 +12,7 @@ from sgemm_bi import _c
 from sgemm_bi.torch._core import private
 
 DTYPES = {torch.float32: _c.F32, torch.bfloat16: _c.BF16, torch.float16: _c.F16}
+WIDE_DTYPES = {**DTYPES, torch.float64: _c.F64}
 
 
 class BadInputError(ValueError, RuntimeError):

@@ -15,6 +15,43 @@ from sgemm_bi.torch._core.checks import needs_gradient, refuse_tangents
 Function = Callable[..., Any]
 
 
+def _for_transforms(
+    name: str, op: Any, save: Function | None, backward: Function | None
+) -> Function:
+    """The op as `torch.func` needs it. Under `vmap` it runs once for each entry."""
+
+    def refuse(ctx: Any, *grads: Any) -> None:
+        raise NotImplementedError(f"sgemm-bi's {name} has no derivative")
+
+    def vmap(info: Any, dims: Any, *args: Any) -> Any:
+        def entry(i: int) -> Any:
+            return private.tree_map(
+                lambda x, dim: x if dim is None else x.select(dim, i), args, dims
+            )
+
+        results = [apply(*entry(i)) for i in range(info.batch_size)]
+        stacked = private.tree_map(lambda *each: torch.stack(each), *results)
+        return stacked, private.tree_map(lambda _: 0, stacked)
+
+    methods: dict[str, Function] = {
+        "forward": lambda *args: op(*args),
+        "setup_context": save or (lambda ctx, inputs, output: None),
+        "backward": backward or refuse,
+        "vmap": vmap,
+    }
+    members = {key: staticmethod(each) for key, each in methods.items()}
+    function: Any = type(name, (torch.autograd.Function,), members)
+    apply: Function = function.apply
+    return apply
+
+
+def gradients_by(formula: Function, inputs: tuple[Any, ...], grad: Tensor) -> tuple[Any, ...]:
+    """For a backward pass that is differentiated. `formula` is the op in PyTorch's operators."""
+    result, pull_back = torch.func.vjp(formula, *inputs)[:2]
+    gradients: tuple[Any, ...] = pull_back(grad.to(result.dtype))
+    return gradients
+
+
 def quick_op(
     name: str,
     run: Function,
@@ -32,7 +69,7 @@ def quick_op(
     """
     op = torch.library.custom_op(f"sgemm_bi::{name}", run, mutates_args=mutates, schema=schema)
     op.register_fake(empty)
-    quick = cached(run)
+    quick, transformable = cached(run), _for_transforms(name, op, save, backward)
     differentiable: Function = op
     if backward is not None:
         op.register_autograd(backward, setup_context=save)
@@ -49,11 +86,14 @@ def quick_op(
 
     def call(*args: Any) -> Any:
         tensors = [each for each in args if isinstance(each, Tensor)]
+        if private.in_func_transform() and not mutates and not torch.compiler.is_compiling():
+            refuse_tangents(*tensors)
+            return transformable(*args)
         if mutates or not private.are_plain(*tensors):
             return op(*args)
         refuse_tangents(*tensors)
         if not needs_gradient(*tensors):
             return quick(*args)
-        return op(*args) if private.in_func_transform() else differentiable(*args)
+        return differentiable(*args)
 
     return call

@@ -23,7 +23,8 @@ _engines: dict[tuple[int, int], _native.Handle] = {}
 _creating = threading.Lock()
 
 _pools: dict[int, int] = {}  # by device, where the CPU is -1
-os.register_at_fork(after_in_child=_pools.clear)  # OpenMP's threads do not survive a fork
+_FIRST_PROCESS = os.getpid()  # OpenMP's threads do not survive a fork
+os.register_at_fork(after_in_child=_pools.clear)
 
 
 def engine_for(device: torch.device) -> _native.Handle:
@@ -42,7 +43,8 @@ def _engine(gpu: int) -> _native.Handle:
 @contextlib.contextmanager
 def on_pytorchs_threads() -> Iterator[None]:
     """Lets the CPU engine use PyTorch's OpenMP threads, if it has any, in place of its own."""
-    _pools[-1] = private.address_of("GOMP_parallel")
+    if os.getpid() == _FIRST_PROCESS:
+        _pools[-1] = private.address_of("GOMP_parallel")
     try:
         yield
     finally:

@@ -6,10 +6,11 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import multiprocessing
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch._prims_common import canonicalize_dim as canonicalize_dim
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 _PLAIN_TYPES = Tensor, nn.Parameter
@@ -99,6 +101,13 @@ def traced_tensor_types() -> tuple[type, ...]:
     return Tensor, nn.Parameter, FakeTensor
 
 
+def is_being_traced(tensor: Tensor) -> bool:
+    """For the graphs of both passes."""
+    from torch._subclasses.functional_tensor import FunctionalTensor
+
+    return isinstance(tensor, FunctionalTensor)
+
+
 def extension_path() -> str:
     return torch._C.__file__
 
@@ -117,6 +126,11 @@ def suggested_memory_format(tensor: Tensor) -> torch.memory_format:
 def require(condition: Tensor, message: str) -> None:
     """Raises on a CPU. On a GPU it is a device-side assertion, as PyTorch's own checks are."""
     torch.ops.aten._assert_async.msg(condition, message)
+
+
+def check_lapack_info(info: Tensor, name: str, a: Tensor) -> None:
+    """Raises PyTorch's own error for a factorisation that failed."""
+    torch.ops.aten._linalg_check_errors(info, name, is_matrix=a.ndim == 2)
 
 
 def cdist_by_differences(a: Tensor, b: Tensor, p: float) -> Tensor:
@@ -143,6 +157,71 @@ def _on_every_thread(module: str, values: Mapping[str, object]) -> Iterator[None
     finally:
         for name, value in before.items():
             entries[name].env_value_force = value
+
+
+@contextlib.contextmanager
+def replaced(owner: object, **members: object) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in members}
+    try:
+        for name, each in members.items():
+            setattr(owner, name, each)
+        yield
+    finally:
+        for name, each in before.items():
+            if getattr(owner, name) is members[name]:
+                setattr(owner, name, each)
+
+
+@contextlib.contextmanager
+def drawing_dtensors_with(handlers: dict[Any, Any], region: Callable[..., Any]) -> Iterator[None]:
+    """Handlers run operators on DTensors. Factories draw inside `region` of the result's spec."""
+    from torch.distributed.tensor import DTensor, _random
+
+    own = DTensor._op_dispatcher._custom_op_handlers
+    before = {each: own[each] for each in handlers if each in own}
+    tracker = SimpleNamespace(_distribute_region=region, distribute_region_enabled=True)
+    try:
+        own.update(handlers)
+        with replaced(_random, _rng_tracker=tracker):
+            yield
+    finally:
+        for each in handlers:
+            own.pop(each, None)
+        own.update(before)
+
+
+def current_autograd_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def inherit_in_workers(name: str, value: object) -> None:
+    """multiprocessing pickles the value with each process that it starts."""
+    multiprocessing.current_process()._config[name] = value  # type: ignore[attr-defined]
+
+
+def is_transient(module: nn.Module, buffer: str) -> bool:
+    """Whether that buffer stays out of the state_dict."""
+    return buffer in module._non_persistent_buffers_set
+
+
+def member_names(module: nn.Module) -> list[str]:
+    """Of its parameters, buffers and children, even those that are None."""
+    return [*module._parameters, *module._buffers, *module._modules]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Its own, or those for every module."""
+    every = nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every._global_forward_hooks
+        or every._global_forward_pre_hooks
+        or every._global_backward_hooks
+        or every._global_backward_pre_hooks
+    )
 
 
 def cache_key_tag_on_every_thread(tag: str) -> AbstractContextManager[None]:

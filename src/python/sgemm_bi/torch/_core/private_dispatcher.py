@@ -6,7 +6,7 @@ import contextlib
 import functools
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -31,6 +31,12 @@ MAY_NEST = "_nested_tensor_from_mask_left_aligned"
 INDEX_PUT, CDIST, CDIST_BACKWARD = "_index_put_impl_", "_cdist_forward", "_cdist_backward"
 
 FUSED_ADAM, FUSED_ADAMW, FUSED_SGD = "_fused_adam_", "_fused_adamw_", "_fused_sgd_"
+
+FOURIER = "_fft_c2c", "_fft_r2c", "_fft_c2r"
+
+LINALG = "_linalg_solve_ex", "_linalg_det", "_linalg_slogdet", "_cholesky_solve_helper"
+
+RESIZE, WEIGHT_NORM = "_upsample", "_weight_norm_interface"
 
 FOREACH = "aten::_foreach_"
 
@@ -107,6 +113,34 @@ def plain_dispatch_keys() -> int:
     return int(functools.reduce(torch.DispatchKeySet.__or__, keys).raw_repr())
 
 
+def bit_of_key(key: str) -> int:
+    """Of one that is the same for every device."""
+    return int(torch.DispatchKeySet(torch._C._dispatch_key_parse(key)).raw_repr())
+
+
+@contextlib.contextmanager
+def traced_as(decompositions: Mapping[Any, Callable[..., Any] | None]) -> Iterator[None]:
+    """Replaces or removes what PyTorch runs above autograd for those operators while it traces."""
+    keys = torch.DispatchKey.Autograd, torch.DispatchKey.CompositeImplicitAutograd
+    before = {
+        each: {key: each.py_kernels[key] for key in keys if key in each.py_kernels}
+        for each in decompositions
+    }
+    try:
+        for operator, function in decompositions.items():
+            for key in before[operator]:
+                del operator.py_kernels[key]
+            operator.py_kernels.update(
+                dict.fromkeys(before[operator], function) if function else {}
+            )
+            operator._dispatch_cache.clear()
+        yield
+    finally:
+        for operator, kernels in before.items():
+            operator.py_kernels.update(kernels)
+            operator._dispatch_cache.clear()
+
+
 def run_shared_kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return operator._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
 
@@ -175,7 +209,8 @@ def release_entries(entries: set[Entry]) -> None:
 def entries_of_other_libraries(entries: set[Entry]) -> set[Entry]:
     """A newer PyTorch has Python kernels of its own, which are left out."""
     own = getattr(sys.modules.get("torch._native.registry"), "_graphs", ())
-    others = entries - {(f"{namespace}::{name}", key) for namespace, name, key in own}
+    # Its first versions left the namespace out.
+    others = entries - {("::".join(("aten", *names)[-2:]), key) for *names, key in own}
     return {entry for entry in others if _name_of(entry) in torch.library._impls}
 
 

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 
 # What `prepare_model` reports, by names that `allow` takes.
 PADDING, RECURRENCE, LENGTH = MODEL_LIMITS = "model::padding", "model::recurrence", "model::length"
+FLUSHING = "cpu::flush_denormal"  # likewise, of the mode
 
 _counts: Counter[str] = Counter()
 _counting = threading.Lock()

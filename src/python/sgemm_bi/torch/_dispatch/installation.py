@@ -14,13 +14,16 @@ import torch
 
 import sgemm_bi
 from sgemm_bi import _native
-from sgemm_bi.torch._aten.catalog import computing, every_override
+from sgemm_bi.torch._aten.catalog import computing, decompositions, every_override
 from sgemm_bi.torch._aten.overrides import COMPOSITE, Override, find_operator
 from sgemm_bi.torch._core import private, private_dispatcher
 from sgemm_bi.torch._core.launch import on_pytorchs_threads
+from sgemm_bi.torch._core.seeds import watching_captures
 from sgemm_bi.torch._core.settings import Settings
 from sgemm_bi.torch._dispatch.interception import Interception
 from sgemm_bi.torch._dispatch.kernels import make_kernel, make_tracing_rule
+from sgemm_bi.torch._dispatch.sharded_draws import drawing_by_global_position
+from sgemm_bi.torch._dispatch.subnormals import watching_subnormals
 
 # Others replace these too, which keeps calls from ever reaching the mode's operators.
 _ABOVE_OURS = ("matmul", "softmax", "softmax.int", "log_softmax", "log_softmax.int")
@@ -101,7 +104,9 @@ class Installation:
         }
         for entry, override in latest.items():
             if entry not in self._made:
-                self._made[entry] = Interception(*entry, partial(make_kernel, override))
+                self._made[entry] = Interception(
+                    *entry, partial(make_kernel, override), override.gated
+                )
         return {self._made[entry]: override for entry, override in latest.items()}
 
     def apply(self, settings: Settings | None) -> set[str]:
@@ -134,6 +139,9 @@ class Installation:
         self._undo.callback(private_dispatcher.release_entries, claimed)
         self._undo.enter_context(_separate_compiled_code(settings))
         self._undo.enter_context(on_pytorchs_threads())
+        self._undo.enter_context(watching_captures())
+        self._undo.enter_context(watching_subnormals(settings))
+        self._undo.enter_context(drawing_by_global_position())
         self._trace_with(dataclasses.replace(settings, tracing=True), chosen.values())
         return contested
 
@@ -141,6 +149,7 @@ class Installation:
         from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
         self._undo.enter_context(private.compiling_operators_as_they_are())
+        self._undo.enter_context(private_dispatcher.traced_as(decompositions()))
         rules: dict[Any, Callable[..., Any]] = dict.fromkeys(_seeded_operators(), _draw_once)
         rules |= {
             each.operator: make_tracing_rule(each, settings)

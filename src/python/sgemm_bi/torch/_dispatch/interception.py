@@ -51,7 +51,7 @@ def _taking_numbers(stock: Callable[..., Any]) -> Callable[..., Any]:
 class Registration:
     """The kernel must pass a call on to `stock` while `settings` is None."""
 
-    def __init__(self, operator: Any, key: str, make_kernel: KernelMaker) -> None:
+    def __init__(self, operator: Any, key: str, make_kernel: KernelMaker, gated: bool) -> None:
         def missing(*args: Any, **kwargs: Any) -> None:  # as for `out_dtype` on a CPU
             raise NotImplementedError(f"PyTorch has no {operator.name()} for {key}")
 
@@ -66,7 +66,7 @@ class Registration:
         self.plain_arguments = private_dispatcher.count_plain_arguments(operator) * (
             key != AUTOCAST
         )
-        self.route = Route(operator, key, make_kernel(self), self.plain_arguments > 0)
+        self.route = Route(operator, key, make_kernel(self), self.plain_arguments > 0, gated)
 
     def step_aside(self) -> None:
         """PyTorch puts the kernel back in the table when another library's is removed."""
@@ -87,8 +87,9 @@ class Interception:
     Over a Python kernel it ends with the mode, since that kernel's owner may remove it.
     """
 
-    def __init__(self, operator: Any, key: str, make_kernel: KernelMaker) -> None:
+    def __init__(self, operator: Any, key: str, make_kernel: KernelMaker, gated: bool) -> None:
         self.operator, self.key, self._make_kernel = operator, key, make_kernel
+        self._gated = gated
         self._lasting: Registration | None = None
         self._open: Registration | None = None
 
@@ -104,7 +105,7 @@ class Interception:
             if lasting is not None and not lasting.route.is_displaced():
                 self._open = lasting
             else:
-                self._open = Registration(self.operator, self.key, self._make_kernel)
+                self._open = Registration(self.operator, self.key, self._make_kernel, self._gated)
                 self._lasting = lasting if self._open.route.covers_python_kernel else self._open
         self._open.settings = settings
         self._open.route.send(to_python=True)

@@ -19,14 +19,14 @@ from sgemm_bi.torch._core.reports import (
     report,
 )
 from sgemm_bi.torch._core.settings import Settings
+from sgemm_bi.torch._dispatch.allowing import allow_gradients, is_allowed
 from sgemm_bi.torch._dispatch.interception import Registration
 
 
 def _declined(override: Override, settings: Settings, why: NotCovered) -> None:
     if why.args and not is_inside_report():
         name = override.qualified_name
-        allowed = name in settings.allow or name.partition(".")[0] in settings.allow
-        report(name, why, settings.strict and not allowed)
+        report(name, why, settings.strict and not is_allowed(name, settings.allow))
 
 
 def make_kernel(override: Override, registration: Registration) -> Callable[..., Any]:
@@ -72,7 +72,10 @@ def make_kernel(override: Override, registration: Registration) -> Callable[...,
             return result
         _declined(override, settings, declined)
         with inside_report():
-            return stock(keys, *args, **kwargs)
+            result = stock(keys, *args, **kwargs)
+        if override.composite and settings.strict:
+            allow_gradients(result, (args, kwargs))
+        return result
 
     # Eager stretches of a compiled function get here with Dynamo still watching for frames.
     private.hide_from_dynamo(kernel.__code__)

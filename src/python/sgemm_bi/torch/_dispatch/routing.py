@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sgemm_bi import _native
-from sgemm_bi.torch._aten.overrides import COMPOSITE
+from sgemm_bi.torch._aten.overrides import AUTOCAST, COMPOSITE
 from sgemm_bi.torch._core import private_dispatcher
 from sgemm_bi.torch._core.cached_calls import CACHES
 from sgemm_bi.torch._core.fast_paths import warn_off
@@ -46,7 +46,9 @@ def _note_failure(why: OSError) -> None:
 class Route:
     """Without a `Table`, every call reaches the Python kernel, which must pass it on by itself."""
 
-    def __init__(self, operator: Any, key: str, kernel: Callable[..., Any], caches: bool) -> None:
+    def __init__(
+        self, operator: Any, key: str, kernel: Callable[..., Any], caches: bool, gated: bool
+    ) -> None:
         self._operator, self._key, self._number = operator, key, next(_numbers)
         self._ours: Sequence[int] = ()
         self.stock_function = 0  # PyTorch's boxed one, if its calls can be cached
@@ -58,8 +60,9 @@ class Route:
         self.kernel = computed_kernel(operator, key)
         if self._table is not None:
             try:
-                self._table.find(self.kernel)
-                self._choose_functions(self._table, caches)
+                bit = private_dispatcher.bit_of_key(key) if key == AUTOCAST else 0
+                self._table.find(self.kernel, bit)
+                self._choose_functions(self._table, caches, gated)
             except OSError as why:
                 self._table = None
                 _note_failure(why)
@@ -75,12 +78,14 @@ class Route:
         source = private_dispatcher.source_of_kernel(self._operator, _shown_by(self._key), True)
         return bool(source) and not re.search(r"\.(cpp|cu|h):", source)
 
-    def _choose_functions(self, table: Table, caches: bool) -> None:
+    def _choose_functions(self, table: Table, caches: bool, gated: bool) -> None:
         self.covers_python_kernel, boxed = table.covers_python_kernel, table.boxed
         stock = [functions[0] for functions in table.stock.values()]
         if stock and can_read_stacks():
             boxed = named_tensors.guarded(self._operator.name(), table.functor, boxed, stock[0])
-            if caches and CACHES:
+            if gated and CACHES and len(set(stock)) == 1:
+                boxed = _native.gated_kernel(table.functor, boxed, stock[0])
+            elif caches and CACHES:
                 boxed = _caching_kernel(boxed)
                 self.stock_function = stock[0] if len(set(stock)) == 1 else 0
         self._ours = boxed, 0, 0
@@ -96,3 +101,4 @@ class Route:
         if self._table is not None:
             for start, stock in self._table.stock.items():
                 self._table.write(start, self._ours if to_python else stock)
+            self._table.skip_key(not to_python)

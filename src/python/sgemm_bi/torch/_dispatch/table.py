@@ -71,14 +71,19 @@ class Table:
         self._before = _words(node, _usable_size(node) // _WORD)
         self._words = (ctypes.c_size_t * len(self._before)).from_address(node)
 
-    def find(self, kernel: object) -> None:
-        """Takes the registered kernel, as `torch.library.get_kernel` gives it."""
+    def find(self, kernel: object, key_bit: int = 0) -> None:
+        """Takes the registered kernel, as `torch.library.get_kernel` gives it.
+
+        Where calls used to skip the key, registering has set `key_bit` in the operator's masks.
+        """
         entry, words, before = _members(kernel, 4), self._words[:], self._before
         self.functor, self.boxed, self._before = entry[0], entry[1], []
         expect(not any(entry[2:]), "a Python kernel has unboxed functions")
         starts = itertools.compress(itertools.count(), map(self.functor.__eq__, words))
         self.starts = [i for i in starts if words[i : i + 4] == entry]
         expect(bool(self.starts), "a kernel is not in its operator's table")
+        self._key_bit = key_bit
+        self._masks = [i for i, word in enumerate(before) if key_bit and words[i] - word == key_bit]
         compiled = set(filter(_is_empty_functor, {before[i] for i in self.starts}))
         # The functions of the compiled kernels that it covers, by the entry's start.
         self.stock = {i: before[i + 1 : i + 4] for i in self.starts if before[i] in compiled}
@@ -88,6 +93,12 @@ class Table:
     def is_displaced(self) -> bool:
         """Whether a later registration has taken its place."""
         return all(self._words[i] != self.functor for i in self.starts)
+
+    def skip_key(self, skips: bool) -> None:
+        """A thread that has read a mask before this still finds our kernel in the entry."""
+        if self._masks and not self.is_displaced():
+            for i in self._masks:
+                self._words[i] = self._words[i] & ~self._key_bit | self._key_bit * (not skips)
 
     def write(self, start: int, functions: Sequence[int]) -> None:
         if self._words[start] == self.functor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,12 @@ def _padded(numbers: Sequence[int]) -> tuple[int, ...]:
     return (*numbers, *(0,) * (_c.ACCUMULATE_TENSORS - len(numbers)))
 
 
+def _unmark(parameter: Tensor) -> None:
+    """A backward pass has added to the gradient."""
+    if parameter.grad is not None:
+        vars(parameter.grad).pop(_FINISHED, None)
+
+
 class Sums:
     """Those of one C call's parameters. `words` has the sums, and then their bounds."""
 
@@ -29,16 +36,29 @@ class Sums:
         self.words = self.parameters[0].new_zeros(
             sum(self.counts) + 2 * len(numbered), dtype=torch.int64
         )
-        self.bounds = self.words[sum(self.counts) :: 2]
-        self.gpu = self.words.get_device()
+        self._hooks: list[Any] = []
         self.used = [False] * len(numbered)  # by this rank, since the last finish()
         self.fields: dict[str, Any] = {
-            "sums": self.words.data_ptr(),
-            "bounds": self.bounds.data_ptr(),
             "counts": _padded(self.counts),
             "tensors": len(numbered),
             "resolution": resolution,
         }
+
+    @property
+    def bounds(self) -> Tensor:
+        return self.words[-2 * len(self.counts) :: 2]
+
+    @functools.cached_property
+    def gpu(self) -> int:
+        return self.words.get_device()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy's parameters have no hooks, and it may be loaded on another device."""
+        return {name: each for name, each in vars(self).items() if name != "gpu"} | {"_hooks": []}
+
+    def __del__(self) -> None:
+        for hook in vars(self).get("_hooks", ()):
+            hook.remove()
 
     def gradients(self) -> list[Tensor | None]:
         grads = [each.grad for each in self.parameters]
@@ -69,7 +89,9 @@ class Sums:
     def _run(self, call: Any, grads: Sequence[Tensor | None]) -> None:
         addresses = [0 if each is None else each.data_ptr() for each in grads]
         dtypes = [_c.F32 if each is None else DTYPES[each.dtype] for each in grads]
-        launch(self.words, call(grads=_padded(addresses), dtypes=_padded(dtypes), **self.fields))
+        sums, end = self.words.data_ptr(), self.words.nbytes - 16 * len(grads)
+        fields = self.fields | {"sums": sums, "bounds": sums + end}
+        launch(self.words, call(grads=_padded(addresses), dtypes=_padded(dtypes), **fields))
 
     def add(self, grads: Sequence[Tensor | None]) -> None:
         self._run(_c.accumulate, [None if each is None else dense(each) for each in grads])
@@ -86,6 +108,11 @@ class Sums:
             grads.append(each.new_empty(each.shape, dtype=dtype) if wanted else None)
         self._run(_c.accumulate_finish, grads)
         self.used = [False] * len(grads)
+        self._hooks = self._hooks or [
+            each.register_post_accumulate_grad_hook(_unmark)
+            for each in self.parameters
+            if each.requires_grad
+        ]
         for each, grad in zip(self.parameters, grads, strict=True):
             if grad is not None:  # fused optimisers want the parameter's strides
                 alike = each.is_contiguous()

@@ -69,6 +69,7 @@ class Options(NamedTuple):
     tensor_cores: bool = True
     most_queries: int = 0  # in a packed sequence
     most_keys: int = 0
+    checked: bool = False
 
 
 # A custom op takes no named tuples, so its arguments are their fields, and then one of its own.
@@ -76,7 +77,7 @@ _SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? new_k, Tensor? new_v, "
     "Tensor?[] arrays, float scale, bool causal, bool end_aligned, SymInt lookahead, "
     "SymInt window, float softcap, float dropout, bool tensor_cores, SymInt most_queries, "
-    "SymInt most_keys"
+    "SymInt most_keys, bool checked"
 )
 
 
@@ -198,7 +199,7 @@ def _fields(x: Inputs, options: Options) -> tuple[dict[str, Any], list[object]]:
         keys *= table.shape[1]
     if x.arrays.cu_seqlens_q is not None:
         fields.update(total_queries=queries, total_keys=keys if table is None else 0)
-        queries, keys = min(queries, options.most_queries), min(keys, options.most_keys)
+        queries, keys = min(queries, max(options.most_queries, 1)), min(keys, options.most_keys)
     if x.arrays.alibi_slopes is not None and x.arrays.alibi_slopes.dim() == 2:
         fields.update(alibi_stride=q.shape[1])
     if new_k is not None and new_k.shape[2]:
@@ -223,6 +224,7 @@ def _fields(x: Inputs, options: Options) -> tuple[dict[str, Any], list[object]]:
         window=options.window,
         softcap=options.softcap,
         dropout=options.dropout,
+        checked=options.checked,
     )
     return fields, [q, k, v, new_k, new_v, mask, arrays]
 
@@ -257,6 +259,14 @@ def _backward_calls(x: Inputs, fields: dict[str, Any]) -> list[_c.Call]:
     return [_c.attention_backward(**fields | gradients)]
 
 
+def _launch_checked(*args: Any) -> None:
+    """The CPU engine refuses lengths that do not fit."""
+    try:
+        launch(*args)
+    except ValueError as error:
+        raise BadInputError(*error.args) from None
+
+
 def _attend(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Gives the result, in that `order` in memory, the statistics, and the log-sum-exp."""
     x, options, _ = _split(args)
@@ -265,7 +275,7 @@ def _attend(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     fields, _copies = _fields(x, options)
     fields.update(out=heads_of(out), statistics=statistics.data_ptr())
     later = partial(_backward_calls, x, fields)
-    launch(out, _c.attention(**fields, lse=lse.data_ptr()), later)
+    _launch_checked(out, _c.attention(**fields, lse=lse.data_ptr()), later)
     return results
 
 
@@ -276,7 +286,7 @@ def _attend_alone(x: Inputs, options: Options, order: list[int]) -> Tensor:
     out = empty_heads(x.q, (*x.q.shape[:3], x.v.shape[3]), order)
     _start_results(x, out)
     fields, _copies = _fields(x, options)
-    launch(out, _c.attention(**fields, out=heads_of(out)))
+    _launch_checked(out, _c.attention(**fields, out=heads_of(out)))
     return out
 
 
@@ -295,6 +305,7 @@ def _empty_gradients(
 def _gradients(grad: Tensor, out: Tensor, statistics: Tensor, *args: Any) -> tuple[Tensor, ...]:
     """Those of the mask and of the sinks have a term for every query."""
     x, options, _ = _split(args)
+    options = options._replace(checked=False)  # as the forward pass was
     if not options.dropout:  # without which the origin only groups the terms
         x = x.with_arrays(first_positions=None)
     dq, dk, dv, dmask, dsinks = results = _empty_gradients(grad, out, statistics, *args)

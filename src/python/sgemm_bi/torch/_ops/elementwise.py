@@ -43,7 +43,7 @@ def _spread(shape: Sizes, strides: Sizes, full: Sizes) -> list[int]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _result_layout(*layouts: tuple[Sizes, Sizes]) -> tuple[Sizes, Sizes]:
+def result_layout(*layouts: tuple[Sizes, Sizes]) -> tuple[Sizes, Sizes]:
     """As in PyTorch, the first operand that tells two dimensions apart decides their order."""
     shape = tuple(torch.broadcast_shapes(*(each for each, _ in layouts)))
     spread = [_spread(*each, shape) for each in layouts]
@@ -122,7 +122,7 @@ def evaluate(formula: Formula, out: Tensor | None = None, in_place: bool = False
         out if out is not None else next((each for each in tensors if each.is_cuda), tensors[0])
     )
     operands = [_prepared(each, beside) for each in formula.operands]
-    shape, strides = _result_layout(*[(each.shape, each.stride()) for each in tensors])
+    shape, strides = result_layout(*[(each.shape, each.stride()) for each in tensors])
     if out is not None and out.shape != shape:
         if in_place:
             raise BadInputError(f"the result is {list(shape)}, but self is {list(out.shape)}")

@@ -1,12 +1,15 @@
 """Gated activations on tensors, such as SwiGLU. Callers check devices, types and shapes."""
 
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from sgemm_bi import _c
 from sgemm_bi.torch._core.checks import DTYPES
-from sgemm_bi.torch._core.custom_ops import quick_op
+from sgemm_bi.torch._core.custom_ops import gradients_by, quick_op
 from sgemm_bi.torch._core.launch import address, dense, launch
 
 
@@ -58,8 +61,21 @@ def _save_for_gate(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
 
 
+def _as_operators(activation: int, halves: bool, *inputs: Tensor) -> Tensor:
+    gate, *up = inputs[0].chunk(2, -1) if halves else inputs
+    formula = "none" if activation == _c.ACTIVATION_GELU else "tanh"
+    is_silu = activation == _c.ACTIVATION_SILU
+    y = functional.silu(gate) if is_silu else functional.gelu(gate, approximate=formula)
+    return y * up[0] if up else y
+
+
 def _gate_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, up = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        given = (x,) if up is None else (x, up)
+        return (*gradients_by(partial(_as_operators, *ctx.options), given, grad), None, None, None)[
+            :4
+        ]
     dx, dup = _gate_gradients_op(grad, x, up, *ctx.options)
     return dx, None if up is None else dup, None, None
 

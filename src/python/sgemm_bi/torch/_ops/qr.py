@@ -104,7 +104,7 @@ def _empty_factors(a: Tensor, mode: str) -> tuple[Tensor, Tensor]:
     return a.new_empty(0) if mode == "r" else _by_columns(a, m, inner), _by_columns(a, inner, n)
 
 
-def _qr(a: Tensor, mode: str) -> tuple[Tensor, Tensor]:
+def factors(a: Tensor, mode: str) -> tuple[Tensor, Tensor]:
     q, r = _empty_factors(a, mode)
     packed, tau = _geqrf(a)
     (m, n), inner = a.shape[-2:], r.shape[-2]
@@ -159,7 +159,7 @@ def _qr_backward(ctx: Any, grad_q: Tensor, grad_r: Tensor) -> tuple[Tensor, None
 
 factor = quick_op("geqrf", _geqrf, _empty_packed)
 apply_reflectors = quick_op("ormqr", _ormqr, _empty_applied)
-_qr_op = quick_op("qr", _qr, _empty_factors, _save_factors, _qr_backward)
+_qr_op = quick_op("qr", factors, _empty_factors, _save_factors, _qr_backward)
 
 
 class _EagerQr(torch.autograd.Function):
@@ -167,7 +167,7 @@ class _EagerQr(torch.autograd.Function):
 
     @staticmethod
     def forward(a: Tensor, mode: str) -> tuple[Tensor, Tensor]:
-        q, r = _qr(a, mode)
+        q, r = factors(a, mode)
         return q.detach(), r.detach()
 
     @staticmethod

@@ -17,7 +17,7 @@ from sgemm_bi.torch._core.checks import (
     check_type,
 )
 from sgemm_bi.torch._core.compiling_ahead import UNALLOCATED, Later, other_fused_calls
-from sgemm_bi.torch._core.custom_ops import quick_op
+from sgemm_bi.torch._core.custom_ops import gradients_by, quick_op
 from sgemm_bi.torch._core.launch import address, dense, launch
 
 
@@ -371,12 +371,20 @@ def _rms_gradients(
 def _save_for_rms_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
+    ctx.epsilon = inputs[2]
     ctx.save_for_backward(*inputs[:2], output[1])
 
 
 def _rms_backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,) * 4
+    if torch.is_grad_enabled():
+
+        def as_operators(x: Tensor, weight: Tensor) -> Tensor:
+            unit: Tensor = x.float() * (x.float().square().mean(-1, True) + ctx.epsilon).rsqrt()
+            return unit * weight
+
+        return *gradients_by(as_operators, ctx.saved_tensors[:2], grad), None, None
     dx, dweight = _rms_gradients_op(grad, *ctx.saved_tensors, ctx.needs_input_grad[1])
     return dx, dweight if ctx.needs_input_grad[1] else None, None, None
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sgemm_bi import _c
 from sgemm_bi.torch._core.checks import DTYPES
-from sgemm_bi.torch._core.custom_ops import quick_op
+from sgemm_bi.torch._core.custom_ops import gradients_by, quick_op
 from sgemm_bi.torch._core.launch import aligned, dense, launch, single
 from sgemm_bi.torch._ops.dense import as_rows
 
@@ -83,6 +83,16 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
+    if torch.is_grad_enabled():
+        logits, tokens, _ = ctx.saved_tensors
+
+        def as_operators(logits: Tensor) -> Tensor:
+            scores = (logits.float() / ctx.temperature).log_softmax(-1)
+            return torch.where(
+                tokens < 0, 0, scores.gather(-1, tokens.clamp(min=0)[..., None])[..., 0]
+            )
+
+        return gradients_by(as_operators, (logits,), grad)[0], None, None
     return _gradient_op(grad, *ctx.saved_tensors, ctx.temperature), None, None
 
 

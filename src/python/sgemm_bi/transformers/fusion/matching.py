@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.reports import inside_report
 from sgemm_bi.torch._core.sharded import is_sharded
+from sgemm_bi.transformers.fusion.snapshots import Code
 
 Types = tuple[torch.dtype, torch.dtype]
 
@@ -22,7 +24,12 @@ def trial_values(*shape: int, dtype: torch.dtype, seed: int = 0) -> Tensor:
 
 
 def agree(theirs: Callable[..., Any], ours: Callable[..., Any], *args: Tensor) -> bool:
-    with torch.no_grad(), torch.autocast("cpu", enabled=False), inside_report():
+    with (
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        inside_report(),
+        torch.random.fork_rng([]),
+    ):
         try:
             results = [each(*map(Tensor.clone, args)) for each in (theirs, ours)]
         except Exception:  # it is something else
@@ -36,7 +43,9 @@ def agree(theirs: Callable[..., Any], ours: Callable[..., Any], *args: Tensor) -
 
 def suit_kernels(first: Tensor, *rest: Tensor) -> bool:
     gpu = first.get_device()
-    ordinary = (first.is_cuda or first.is_cpu) and not is_sharded(first, *rest)
+    ordinary = (first.is_cuda or first.is_cpu) and not (
+        is_sharded(first, *rest) or private.in_forward_ad()
+    )
     return ordinary and first.numel() > 0 and all(each.get_device() == gpu for each in rest)
 
 
@@ -47,4 +56,10 @@ def settings_of(module: nn.Module) -> tuple[Any, ...]:
         for name, each in vars(module).items()
         if isinstance(each, bool | int | float | str)
     }
-    return type(module), *sorted(numbers.items())
+    code = Code(type(module), "forward")
+    return (
+        type(module),
+        code.function,
+        *(id(each) for _, _, each in code.read),
+        *sorted(numbers.items()),
+    )

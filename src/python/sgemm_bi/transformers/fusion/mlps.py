@@ -13,7 +13,8 @@ from sgemm_bi.torch._core.checks import DTYPES
 from sgemm_bi.torch._ops.gated import gated
 from sgemm_bi.transformers import _private
 from sgemm_bi.transformers.fusion.matching import agree, settings_of, suit_kernels, trial_values
-from sgemm_bi.transformers.patching import parameters_of, replace, stand_in
+from sgemm_bi.transformers.fusion.snapshots import Snapshot
+from sgemm_bi.transformers.patching import is_as_it_came, parameters_of, replace, stand_in
 
 _ACTIVATIONS = (
     _c.ACTIVATION_SILU,
@@ -68,33 +69,53 @@ def _can_activate(kind: int, x: Tensor, *up: Tensor) -> bool:
     return x.dtype in DTYPES and x.dim() > 0 and alike and not widens and suit_kernels(x, *up)
 
 
-def _activation_forward(module: nn.Module, kind: int, input: Tensor) -> Any:
+class _Gate:
+    """A module's gated activation, as it was when it was matched."""
+
+    def __init__(self, module: nn.Module, method: str, activation: str, kind: int) -> None:
+        self.activation, self.kind = activation, kind
+        self.outer, self.inner = Snapshot(module, method), Snapshot(getattr(module, activation))
+
+    def holds(self, module: nn.Module) -> bool:
+        activation = getattr(module, self.activation)
+        return (
+            self.outer.holds(module) and self.inner.holds(activation) and is_as_it_came(activation)
+        )
+
+    def of_halves(self, module: nn.Module, x: Tensor) -> Any:
+        if x.shape[-1] % 2 == 0 and _can_activate(self.kind, x):
+            return _activate(self.kind, x, None, True)
+        gate, up = x.chunk(2, -1)
+        return getattr(module, self.activation)(gate) * up
+
+
+def _activation_forward(module: nn.Module, matched: Snapshot, kind: int, input: Tensor) -> Any:
     return (
         _activate(kind, input)
-        if _can_activate(kind, input)
+        if matched.holds(module) and _can_activate(kind, input)
         else type(module).forward(module, input)
     )
 
 
-def _gate_halves(module: nn.Module, activation: str, kind: int, x: Tensor) -> Any:
-    if x.shape[-1] % 2 == 0 and _can_activate(kind, x):
-        return _activate(kind, x, None, True)
-    gate, up = x.chunk(2, -1)
-    return getattr(module, activation)(gate) * up
+def _gate_experts(module: nn.Module, gate: _Gate, x: Tensor) -> Any:
+    if not gate.holds(module):
+        return getattr(type(module), _private.EXPERT_GATE)(module, x)
+    return gate.of_halves(module, x)
 
 
 def _mlp_forward(
-    module: nn.Module, names: tuple[str, ...], kind: int, *args: Any, **kwargs: Any
+    module: nn.Module, gate: _Gate, layers: tuple[str, ...], *args: Any, **kwargs: Any
 ) -> Any:
-    (x,), (down, activation, gate, *up) = (*args, *kwargs.values()), names
-    gates = getattr(module, gate)(x)
+    if not gate.holds(module):
+        return type(module).forward(module, *args, **kwargs)
+    (x,), (down, first, *up) = (*args, *kwargs.values()), (getattr(module, each) for each in layers)
+    gates = first(x)
     if not up:
-        return getattr(module, down)(_gate_halves(module, activation, kind, gates))
-    ups = getattr(module, up[0])(x)
-    fuses = _can_activate(kind, gates, ups)
-    return getattr(module, down)(
-        _activate(kind, gates, ups) if fuses else getattr(module, activation)(gates) * ups
-    )
+        return down(gate.of_halves(module, gates))
+    ups = up[0](x)
+    if _can_activate(gate.kind, gates, ups):
+        return down(_activate(gate.kind, gates, ups))
+    return down(getattr(module, gate.activation)(gates) * ups)
 
 
 class _Formula:
@@ -150,19 +171,28 @@ def fuse_mlp(module: nn.Module) -> None:
                     kind := _activation_of(getattr(module, name))
                 ) is not None:
                     replace(
-                        module, "forward", _mlp_forward, (down, name, gate, *(up or ())[:1]), kind
+                        module,
+                        "forward",
+                        _mlp_forward,
+                        _Gate(module, "forward", name, kind),
+                        (down, gate, *(up or ())[:1]),
                     )
 
 
 def fuse_experts(module: nn.Module) -> None:
     match _gate_in(_formula_of(module, _private.EXPERT_GATE)):
         case (name, (), None) if (kind := _activation_of(getattr(module, name))) is not None:
-            replace(module, _private.EXPERT_GATE, _gate_halves, name, kind)
+            replace(
+                module,
+                _private.EXPERT_GATE,
+                _gate_experts,
+                _Gate(module, _private.EXPERT_GATE, name, kind),
+            )
 
 
 def fuse_activation(module: nn.Module) -> bool:
     """Whether it is GPT-2's GELU. The other activations are one kernel already."""
     fuses = _activation_of(module) == _c.ACTIVATION_GELU_NEW
     if fuses:
-        replace(module, "forward", _activation_forward, _c.ACTIVATION_GELU_NEW)
+        replace(module, "forward", _activation_forward, Snapshot(module), _c.ACTIVATION_GELU_NEW)
     return fuses

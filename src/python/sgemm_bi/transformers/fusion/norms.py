@@ -19,6 +19,7 @@ from sgemm_bi.transformers.fusion.matching import (
     suit_kernels,
     trial_values,
 )
+from sgemm_bi.transformers.fusion.snapshots import Snapshot
 from sgemm_bi.transformers.patching import replace, stand_in
 
 
@@ -37,8 +38,10 @@ class _Norm(NamedTuple):
 
 
 def _norm_forward(
-    module: Any, form: _Norm, types: frozenset[Types], *args: Any, **kwargs: Any
+    module: Any, matched: Snapshot, form: _Norm, types: frozenset[Types], *args: Any, **kwargs: Any
 ) -> Any:
+    if not matched.holds(module) or module.weight is None:
+        return type(module).forward(module, *args, **kwargs)
     (x,), weight = (*args, *kwargs.values()), module.weight
     if (
         (x.dtype, weight.dtype) in types
@@ -54,11 +57,15 @@ _norms: dict[tuple[Any, ...], tuple[_Norm, frozenset[Types]]] = {}
 
 def _match_norm(module: nn.Module, epsilon: str, width: int) -> tuple[_Norm, frozenset[Types]]:
     def matches(form: _Norm, types: Types) -> bool:
-        twin = stand_in(module, weight=trial_values(width, dtype=types[1], seed=1))
+        weight = trial_values(width, dtype=types[1], seed=1)
+        twins = [stand_in(module, weight=weight, training=each) for each in (False, True)]
         x = trial_values(1, 3 + 512 // width, width, dtype=types[0])
         x[0, 0] *= 2.0**-10  # where epsilon shows
-        return agree(
-            functools.partial(type(module).forward, twin), functools.partial(form.run, twin), x
+        return all(
+            agree(
+                functools.partial(type(module).forward, twin), functools.partial(form.run, twin), x
+            )
+            for twin in twins[: 1 + (types[0] == types[1])]
         )
 
     forms = _Norm(epsilon, True, False), _Norm(epsilon, False, False), _Norm(epsilon, False, True)
@@ -85,4 +92,6 @@ def fuse_norm(module: nn.Module) -> None:
     if key not in _norms:
         _norms[key] = _match_norm(module, epsilons[0], width)
     if _norms[key][1]:
-        replace(module, "forward", _norm_forward, *_norms[key])
+        replace(
+            module, "forward", _norm_forward, Snapshot(module, free=(epsilons[0],)), *_norms[key]
+        )

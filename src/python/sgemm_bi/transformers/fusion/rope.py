@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from sgemm_bi.torch._core.checks import DTYPES
 from sgemm_bi.torch._ops.rope import rope
 from sgemm_bi.transformers.fusion.matching import Types, agree, suit_kernels, trial_values
+from sgemm_bi.transformers.fusion.snapshots import Code
 from sgemm_bi.transformers.patching import code_of, globals_of, replace
 
 _ROTATE = "apply_rotary_pos_emb"
@@ -76,19 +77,20 @@ def _with_global(function: Any, name: str, value: Any) -> Any:
     return copy
 
 
-_rotating: dict[type, Callable[..., Any] | None] = {}
+_rotating: dict[type, tuple[Code, Callable[..., Any] | None]] = {}
 
 
-def _rotating_forward(kind: Any) -> Callable[..., Any] | None:
-    if kind not in _rotating:
+def _match(kind: Any) -> Callable[..., Any] | None:
+    if kind not in _rotating or not _rotating[kind][0].holds():
         stock = globals_of(kind).get(_ROTATE)
         rotate = stock and _fused_rotation(stock)
-        _rotating[kind] = rotate and _with_global(kind.forward, _ROTATE, rotate)
-    return _rotating[kind]
+        forward = rotate and _with_global(kind.forward, _ROTATE, rotate)
+        _rotating[kind] = Code(kind, "forward"), forward
+    return _rotating[kind][1]
 
 
 def _attention_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return (_rotating_forward(type(module)) or type(module).forward)(module, *args, **kwargs)
+    return (_match(type(module)) or type(module).forward)(module, *args, **kwargs)
 
 
 def rotates(module: nn.Module) -> bool:
@@ -96,5 +98,5 @@ def rotates(module: nn.Module) -> bool:
 
 
 def fuse_rotation(module: nn.Module) -> None:
-    if _rotating_forward(type(module)):
+    if _match(type(module)):
         replace(module, "forward", _attention_forward)
