@@ -4,6 +4,7 @@ import inspect
 
 import torch
 import transformers
+from sgemm_bi.transformers.inputs import first_position
 from support import assert_same
 
 VOCABULARY = 120
@@ -118,7 +119,25 @@ def decodes_alike(model, place=0, steps=4, **options):
         assert_same(logits, forced[0, -steps - 1 : -1].float())
 
 
+def ignores_packing(model, *kept):
+    """The model gets a collator's tokens, and those of its arguments that start like these."""
+    sequences = sequences_of(37, 22, device=model.device)
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    batch = collate([{"input_ids": each.tolist()} for each in sequences])
+    batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+    batch["position_ids"] += first_position(model)
+    inputs = {
+        name: each.to(model.device) if torch.is_tensor(each) else each
+        for name, each in batch.items()
+        if name.startswith(("input_ids", *kept))
+    }
+    together = run(model, **inputs)
+    assert_same(together, torch.cat([run(model, input_ids=each[None]) for each in sequences], 1))
+
+
 TRIALS = {
+    "lengths": lambda model: ignores_packing(model, "cu_seq_lens", "max_length", "attention_mask"),
+    "positions": lambda model: ignores_packing(model, "position_ids"),
     "right": lambda model: ignores_padding(model, 99),
     "left": lambda model: ignores_padding(model, 0),
     "middle": lambda model: ignores_padding(model, 9),

@@ -21,9 +21,13 @@ UNSUITED = ("empty", "new_empty", "resize", "to_sparse", "sparse.", "jiterator",
 # In float64 these draw other numbers, or the samples do not survive a cast. bfloat16 has ties, and
 # the last two gradients cancel between operators.
 NOT_COMPARABLE = re.compile(
-    "rand|normal($|[ .])|uniform|exponential|bernoulli|multinomial|dropout|attention|as_strided"
-    r"|(sort|topk|normalize|triplet_margin\w+) torch.bfloat16"
+    "rand|normal($|[ .])|uniform|exponential|cauchy|geometric|bernoulli|multinomial|dropout"
+    "|attention|as_strided"
+    r"|(sort|topk|median|kthvalue|normalize|triplet_margin\w+) torch.bfloat16"
+    "|hardsigmoid torch.float64"  # whose slope PyTorch keeps in float32
+    "|^cov torch.float64"  # whose weights are float32
 )
+TOLERANCES = {"torch.float64": 1e-10, "torch.float32": 1e-4, "torch.bfloat16": 2**-3}
 OPERATIONS = [op for op in op_db if not op.name.startswith(UNSUITED)]
 
 
@@ -107,7 +111,7 @@ def is_far(name, op, arguments, results):
         return False
     exact = results_of(op, widened(moved(arguments, "cpu")))
     pairs = zip(results, exact, strict=False)  # gradients may have been reported
-    return not all(is_close(*pair, 1e-4 if "float32" in name else 2**-3) for pair in pairs)
+    return not all(is_close(*pair, TOLERANCES[name.split()[1]]) for pair in pairs)
 
 
 if __name__ == "__main__":
@@ -116,7 +120,7 @@ if __name__ == "__main__":
     with mode():
         walked = [
             (name, op, arguments, outcome(op, moved(arguments, "cpu")))
-            for name, op, arguments in samples_of([torch.float32, torch.bfloat16], 5)
+            for name, op, arguments in samples_of([torch.float32, torch.bfloat16, torch.float64], 5)
         ]
     digests = {name: digest_of(results) for name, _, _, results in walked}
     print(json.dumps({"digests": digests, "far": [each[0] for each in walked if is_far(*each)]}))

@@ -13,24 +13,32 @@ DECODERS = """
     bloom codegen cohere cohere2 falcon gemma gemma2 gemma3_text glm4 gpt2 gpt_bigcode gpt_neo
     gpt_neox gptj granite llama mistral mpt olmo2 opt phi phi3 qwen2 qwen3 roberta smollm3
     stablelm starcoder2 xglm deepseek_v3 glm4_moe gpt_oss granitemoe mixtral olmoe qwen2_moe
-    qwen3_moe
+    qwen3_moe deepseek_v2 llama4_text
 """
 ENCODERS = "albert bert deberta-v2 distilbert electra modernbert mpnet roberta mobilebert"
 PADDING, EARLY = ("right", "left", "middle"), {"left", "middle"}
+PACKING = {"lengths", "positions"}
 TEXT = [
     *((name, "ForCausalLM", tuple(TRIALS)) for name in DECODERS.split()),
-    *((name, "ForMaskedLM", PADDING) for name in ENCODERS.split()),
-    *((name, "ForSeq2SeqLM", (*PADDING, "cache", "rollout")) for name in ("t5", "longt5", "bart")),
+    *((name, "ForMaskedLM", (*PADDING, *PACKING)) for name in ENCODERS.split()),
+    *(
+        (name, "ForSeq2SeqLM", (*PADDING, *PACKING, "cache", "rollout"))
+        for name in ("t5", "longt5", "bart")
+    ),
 ]
 REPORTED = {
     "gpt_neo": {"middle", "static"},
     "t5": {"middle"},
     "mpnet": {"middle"},
     "bart": EARLY,
+    "llama4_text": EARLY | {"rollout", "static"},
     "longt5": EARLY,
     "deberta-v2": EARLY,
     "mobilebert": set(PADDING),
 }
+NOT_PACKED = """
+    codegen falcon gpt_neo gptj xglm llama4_text deberta-v2 mpnet mobilebert t5 longt5 bart
+"""
 SETTINGS = {
     "t5": {"decoder_start_token_id": 0},
     "longt5": {"decoder_start_token_id": 0},
@@ -57,14 +65,11 @@ def test_text(device, name, auto, trials):
                 assert "model::padding" in str(error)
                 reported.add(trial)
     assert distance(result, expected) < 1e-4
-    assert reported == REPORTED.get(name, set())
-
-
-@pytest.mark.parametrize("name", ["deepseek_v2", "llama4_text"])
-def test_complex_rope_is_reported(device, mode, name):
-    model = sgemm_bi.prepare_model(tiny(name, "ForCausalLM", device))
-    with pytest.raises(sgemm_bi.UncoveredError, match="aten::polar"):
-        model(sequences_of(5, device=device)[0][None])
+    assert reported - PACKING == REPORTED.get(name, set())
+    may_be_reported = (
+        PACKING if name in NOT_PACKED.split() else {"positions"} if auto == "ForMaskedLM" else set()
+    )
+    assert reported & PACKING <= may_be_reported
 
 
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
@@ -120,8 +125,7 @@ def test_vision_and_audio(device, name):
     if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = torch.stack(sequences_of(5, 5, 5, device=device))
     expected = model(**inputs)[0]
-    allowed = ["aten::_weight_norm_interface"] * (name == "wav2vec2")  # which sees no input
-    with sgemm_bi.set_batch_invariant_mode(strict=True, allow=allowed):
+    with sgemm_bi.set_batch_invariant_mode():
         together = sgemm_bi.prepare_model(model)(**inputs)[0]
         assert_same(model(**{key: each[1:2] for key, each in inputs.items()})[0], together[1:2])
         if name == "wav2vec2":
@@ -175,7 +179,7 @@ VISION_SIZES = {
     [("llava", {"vision_feature_layer": -1}), ("gemma3", {"mm_tokens_per_image": 4})],
 )
 @torch.no_grad()
-@sgemm_bi.set_batch_invariant_mode(strict=True, allow=["avg_pool2d"])  # Gemma 3's
+@sgemm_bi.set_batch_invariant_mode(strict=True)  # Gemma 3's
 def test_a_prompt_with_an_image(device, name, settings):
     text = TEXT_SIZES | {"sliding_window": 9} if name == "gemma3" else TEXT_SIZES
     model = tiny(

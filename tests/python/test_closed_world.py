@@ -60,26 +60,30 @@ def test_the_table_lists_what_the_mode_runs():
     table, overrides = closed_world.table(), catalog.computing()
     assert table["ours"] == {closed_world.base_name(each.qualified_name) for each in overrides}
     on_cpu = {
-        closed_world.base_name(each.qualified_name) for each in overrides if "CUDA" not in each.keys
+        closed_world.base_name(each.qualified_name)
+        for each in overrides
+        if "CUDA" not in each.keys or each.gated
     }
-    assert table["ours"] & table["exact"] == on_cpu
+    in_some_cases = {"round", "unique_dim"}
+    gradients = {"prod", "cumprod", "median", "nanmedian"}
+    assert table["ours"] & table["exact"] == (on_cpu | in_some_cases) - gradients
 
 
 def test_a_report_names_the_operator_and_how_to_allow_it(device):
     x = torch.rand(5, device=device)
-    expected = x.lgamma()
+    expected = x.i0()
     with set_batch_invariant_mode(strict=True):
-        with pytest.raises(UncoveredError, match=re.escape('allow=["aten::lgamma"]')):
-            x.lgamma()
-        for work in x.double().exp, x.long().lgamma, x.prod, lambda: torch._foreach_lgamma([x]):
+        with pytest.raises(UncoveredError, match=re.escape('allow=["aten::i0"]')):
+            x.i0()
+        for work in x.double().erf, x.long().i0, x.sinc, lambda: torch._foreach_erfc([x]):
             with pytest.raises(UncoveredError):
                 work()
         assert x.long().prod() == 0 and x.double().add(1).reciprocal().max() <= 1
     with (
-        set_batch_invariant_mode(strict=True, allow=["lgamma"]),
+        set_batch_invariant_mode(strict=True, allow=["i0"]),
         pytest.warns(UncoveredWarning),
     ):
-        assert_same(x.lgamma(), expected)
+        assert_same(x.i0(), expected)
     assert list(sgemm_bi.uncovered_operations().values()) == [1]
 
 

@@ -21,7 +21,7 @@ torch.set_flush_denormal(True)  # which the pool inherits as it starts
 before = threads()
 tiny = torch.full([1 << 22], 5, dtype=torch.int32).view(torch.float32)
 pool, a = threads() - before, torch.ones(1024, 1024, dtype=torch.bfloat16)
-with sgemm_bi.set_batch_invariant_mode(strict=True):
+with sgemm_bi.set_batch_invariant_mode(allow=["cpu::flush_denormal"]):
     idle = ticks(pool)
     a @ a
     print("works", ticks(pool) > idle, "keeps subnormals", all(is_whole(tiny) for _ in range(5)))

@@ -6,8 +6,10 @@ import pytest
 import sgemm_bi
 import torch
 import torch.distributed as dist
-from support import assert_same, gradients, randn, run_ranks
+from support import assert_all_same, assert_same, gradients, randn, run_ranks
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn import functional as F
 
@@ -35,6 +37,35 @@ def check(mesh, call, shapes, placements, kept):
     torch.testing.assert_close(actual[2:], expected[2:], rtol=1e-5, atol=1e-5 * (mesh.size() > 1))
 
 
+def draws(x):
+    filled = (
+        x.clone().normal_(),
+        x.clone().exponential_(),
+        x.long().random_(99),
+        x.double().uniform_(),
+    )
+    return *filled, F.dropout(x, 0.3), torch.rand_like(x), x.sigmoid().bernoulli()
+
+
+def check_draws(mesh):
+    """Each shard is its part of what the whole tensor draws."""
+    torch.manual_seed(0)
+    x = torch.randn(5, 7, 3, device=mesh.device_type)
+    for placement in WHOLE, Shard(0), Shard(1):
+        state, shard = torch.get_rng_state(), distribute_tensor(x, mesh, [placement])
+        made = torch.distributed.tensor.randn(5, 7, device_mesh=mesh, placements=[placement])
+        ours = [each.full_tensor() for each in (made, *draws(shard))]
+        torch.set_rng_state(state)
+        assert_all_same(ours, (torch.randn(5, 7), *draws(x)))
+    with torch.device("meta"):
+        sharded, whole = (nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 7)) for _ in range(2))
+    for model in fully_shard(sharded, mesh=mesh), whole:
+        torch.manual_seed(1)
+        for layer in model.to_empty(device=mesh.device_type):
+            layer.reset_parameters()
+    assert sgemm_bi.digest(sharded.state_dict()) == sgemm_bi.digest(whole.state_dict())
+
+
 def check_all(device, ranks):
     mesh = init_device_mesh(device, (ranks,))
     norms = (
@@ -43,6 +74,7 @@ def check_all(device, ranks):
     )
     heads = [(2, 4, 5, 8), (2, 2, 5, 8), (2, 2, 5, 8)]
     with sgemm_bi.set_batch_invariant_mode(strict=True):
+        check_draws(mesh)
         for given, kept in ((WHOLE,) * 2, (Shard(0),) * 2, (Shard(1),) * 2, (Shard(2), WHOLE)):
             for norm in norms:
                 check(mesh, norm, [(3, 4, 16), (16,), (16,)], [given, WHOLE, WHOLE], kept)

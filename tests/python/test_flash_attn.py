@@ -7,6 +7,7 @@ import sgemm_bi
 import torch
 from attention_reference import assert_near, error, exact_attention
 from sgemm_bi.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from sgemm_bi.torch._ops.attention import Arrays, Inputs, Options, attend
 from support import DTYPES, assert_all_same, assert_same, gradients, randn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -164,10 +165,14 @@ def test_lengths_and_pages_that_are_out_of_range_touch_nothing_else(device):
     caches = [pool[1:5].normal_() for pool in pools]
     table = torch.tensor([[0, -1], [1, 4], [2, 1 << 30], [3, 3]], device=device).int()
     lengths = torch.tensor([20, 1 << 30, 15, -(1 << 31)], device=device).int()
-    out = flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=lengths, block_table=table)
+    q, k, v, *caches = (each.transpose(1, 2) for each in (q, k, v, *caches))
+    unchecked = Options(0.25, end_aligned=True, most_queries=99, most_keys=99)  # as in C
+    arrays = Arrays(key_lengths=lengths, block_table=table)
+    out, _ = attend(Inputs(q, *caches, new_k=k, new_v=v, arrays=arrays), unchecked)
     assert out.isfinite().all() and all(pool[::5].isnan().all() for pool in pools)
     starts = torch.tensor([-5, 1 << 30, 3], device=device).int()
-    assert flash_attn_varlen_func(*[caches[0][0]] * 3, starts, starts, 99, 99).isfinite().all()
+    arrays = Arrays(cu_seqlens_q=starts, cu_seqlens_k=starts)
+    assert attend(Inputs(*[caches[0][:1]] * 3, arrays=arrays), unchecked)[0].isfinite().all()
 
 
 @pytest.mark.parametrize(

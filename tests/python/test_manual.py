@@ -27,9 +27,9 @@ def test_the_first_example(device, monkeypatch, capsys):
 
 
 def test_the_tutorial(device, monkeypatch, capsys):
-    with pytest.warns(UserWarning, match="_fft_r2c"):
+    with pytest.warns(UserWarning, match="aten::i0"):
         run_page("docs/tutorial.md", device, monkeypatch)
-    assert 'allow=["aten::_fft_r2c"]' in capsys.readouterr().out
+    assert 'allow=["aten::i0"]' in capsys.readouterr().out
 
 
 def test_the_layouts(device, monkeypatch):

@@ -172,11 +172,11 @@ def test_enabling_holds_on_other_threads_until_disabled():
     assert seen == [True] and not runs_here()
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.complex64])
+@pytest.mark.parametrize("dtype", [torch.complex128, torch.complex64])
 def test_what_is_not_covered_warns_once_and_is_counted_or_raises(device, dtype):
     a = torch.randn(4, 4, dtype=dtype, device=device)
     expected = a.mH @ a
-    with set_batch_invariant_mode(), warnings.catch_warnings(record=True) as caught:
+    with set_batch_invariant_mode(strict=False), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(3):
             assert torch.equal(a.mH @ a, expected)
@@ -194,14 +194,14 @@ def test_a_convolution_is_covered_unless_it_is_in_float64(device, mode):
 
 
 @pytest.mark.parametrize(
-    "name", ["avg_pool2d", "aten::avg_pool2d", torch.ops.aten.avg_pool2d.default]
+    "name", ["softshrink", "aten::softshrink", torch.ops.aten.softshrink.default]
 )
 def test_strict_lets_through_what_is_allowed(name):
     x = torch.ones(1, 2, 2, requires_grad=True)
     with set_batch_invariant_mode(strict=True, allow=[name]):
-        with pytest.warns(sgemm_bi.UncoveredWarning, match="aten::avg_pool2d "):
-            y = F.avg_pool2d(x, 2)
-        with pytest.raises(sgemm_bi.UncoveredError, match="avg_pool2d_backward"):
+        with pytest.warns(sgemm_bi.UncoveredWarning, match="aten::softshrink "):
+            y = F.softshrink(x).sum()
+        with pytest.warns(sgemm_bi.UncoveredWarning, match="softshrink_backward"):
             y.backward()
     with pytest.raises(ValueError, match="'convolutoin', which is no operator"):
         sgemm_bi.enable_batch_invariant_mode(allow=["convolutoin"])

@@ -115,6 +115,7 @@ def test_only_three_modules_use_other_libraries_private_names():
         if isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store)
     }
     ours |= {"_asdict", "_fields", "_make", "_replace"}  # a named tuple's public interface
+    ours.add("_sgemm_bi_startup")
     ours -= set(dir(torch.nn.Module))
     users = {
         file

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from sgemm_bi import UncoveredError
+from sgemm_bi import UncoveredError, set_batch_invariant_mode
 from support import assert_all_same, assert_same
 from torch import nn
 
@@ -27,6 +27,7 @@ def draws(device, generator=None):
             weights.multinomial(n, again, generator=generator)
             for n, again in ((1, False), (9, False), (90, True))
         ),
+        torch.randn(9, dtype=torch.float64, **where),
         nn.init.trunc_normal_(weights.clone(), generator=generator),
     ]
 
@@ -56,6 +57,10 @@ def test_values_follow_the_logical_order(device, mode):
         (lambda x: x.uniform_(-1, 3), lambda v: (v + 1) / 4),
         (lambda x: x.normal_(1, 2), lambda v: (1 + math.erf((v - 1) / 8**0.5)) / 2),
         (lambda x: x.exponential_(2), lambda v: 1 - math.exp(-2 * v)),
+        (lambda x: x.double().uniform_(-1, 3), lambda v: (v + 1) / 4),
+        (lambda x: x.double().normal_(1, 2), lambda v: (1 + math.erf((v - 1) / 8**0.5)) / 2),
+        (lambda x: x.double().exponential_(2), lambda v: 1 - math.exp(-2 * v)),
+        (lambda x: x.cauchy_(1, 2), lambda v: 0.5 + math.atan((v - 1) / 2) / math.pi),
         (lambda x: x.random_(0, 100000), lambda v: v / 100000),
     ],
 )
@@ -94,8 +99,29 @@ def test_bad_arguments_are_refused(mode):
     assert not x.any()
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_no_draw_leaves_its_support(device, dtype, mode):
+    x, limits = torch.empty(COUNT, dtype=dtype, device=device), torch.finfo(dtype)
+    weights = torch.tensor(
+        [0, limits.max / 4, limits.tiny * limits.eps, 0], dtype=dtype, device=device
+    )
+    assert weights.expand(99, -1).multinomial(2).unique(dim=0).tolist() == [[1, 2]]
+    for draw in (
+        lambda: x.exponential_(1e4),
+        lambda: x.exponential_(1e-5),
+        lambda: x.log_normal_(0, 9),
+    ):
+        assert draw().min() > 0 and x.isfinite().all()
+    assert x.random_(257, 5000).double().min() >= 257 and x.double().max() < 5000
+    assert x.uniform_().max() < 1 and x.geometric_(0.5).min() == 1 and x.cauchy_().isfinite().all()
+
+
 @pytest.mark.gpu
-def test_a_draw_in_a_graph_capture_is_reported(mode):
+def test_a_capture_that_began_outside_the_mode_is_reported():
     x = torch.ones(5, device="cuda")
-    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(UncoveredError, match="capture"):
+    with (
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+        set_batch_invariant_mode(),
+        pytest.raises(UncoveredError, match="capture"),
+    ):
         torch.dropout(x + 1, 0.5, True)

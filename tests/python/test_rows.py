@@ -61,8 +61,7 @@ def test_types_are_widened_before_a_sum_and_integers_stay_exact(device, mode):
         torch.float32,
     ]
     assert torch.full((3,), 2**40 + 1, device=device).sum().item() == 3 * 2**40 + 3
-    with pytest.raises(sgemm_bi.UncoveredError, match="float64"):
-        x.double().sum()
+    assert (x * 2**20).sum(dtype=torch.float64).item() == 258 * 2**20
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "softmax"])

@@ -75,10 +75,13 @@ def test_what_only_pytorch_can_run_is_reported(device, call, reason):
     try:
         expected = call(x)
     except RuntimeError:  # as some are on a GPU
-        with set_batch_invariant_mode(), pytest.raises(RuntimeError):
+        with set_batch_invariant_mode(strict=False), pytest.raises(RuntimeError):
             call(x)
         return
-    with set_batch_invariant_mode(), pytest.warns(sgemm_bi.UncoveredWarning, match=reason):
+    with (
+        set_batch_invariant_mode(strict=False),
+        pytest.warns(sgemm_bi.UncoveredWarning, match=reason),
+    ):
         torch.testing.assert_close(call(x), expected, equal_nan=True)
     with set_batch_invariant_mode(strict=True), pytest.raises(sgemm_bi.UncoveredError):
         call(x)

@@ -47,7 +47,7 @@ def test_products_and_row_operations_stay_covered(device, transform):
 def test_norms_and_attention_are_reported_and_right(device, name, transform):
     x = torch.randn(2, 3, 5, 8, device=device)
     expected = TRANSFORMS[transform](REPORTED[name], x)
-    with sgemm_bi.set_batch_invariant_mode(), pytest.warns(sgemm_bi.UncoveredWarning):
+    with sgemm_bi.set_batch_invariant_mode(strict=False), pytest.warns(sgemm_bi.UncoveredWarning):
         actual = TRANSFORMS[transform](REPORTED[name], x)
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 

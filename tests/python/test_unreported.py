@@ -42,7 +42,7 @@ def test_every_suspect_operator_of_the_dispatcher_is_covered_reported_or_cleared
         if SUSPECT.search(name.partition("::")[2].partition(".")[0])
         and not cleared.search(name.partition(".")[0])
     ]
-    with set_batch_invariant_mode():
+    with set_batch_invariant_mode(strict=False):
         tables = {name: torch._C._dispatch_dump_table(name) for name in names}
     compiled = {}
     for name, table in tables.items():
@@ -161,7 +161,7 @@ def test_pytorchs_own_kernel_is_refused_or_warned_of_and_counted(device, make, n
     expected = call()
     with set_batch_invariant_mode(strict=True), pytest.raises(sgemm_bi.UncoveredError):
         call()
-    with set_batch_invariant_mode(), pytest.warns(sgemm_bi.UncoveredWarning) as caught:
+    with set_batch_invariant_mode(strict=False), pytest.warns(sgemm_bi.UncoveredWarning) as caught:
         results = call(), call()
     torch.testing.assert_close(results, (expected, expected))
     counts = sgemm_bi.uncovered_operations()
@@ -171,7 +171,7 @@ def test_pytorchs_own_kernel_is_refused_or_warned_of_and_counted(device, make, n
 
 def test_the_parts_of_a_reported_call_are_not_reported_again(device):
     x = randn(1, 2, 8, 16, dtype=torch.float64, device=device)
-    with set_batch_invariant_mode(), warnings.catch_warnings():
+    with set_batch_invariant_mode(strict=False), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         F.scaled_dot_product_attention(x, x, x)
         F.conv2d(x, x)
