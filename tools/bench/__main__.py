@@ -13,12 +13,12 @@ from typing import Any
 import sgemm_bi
 import torch
 
-from . import attention, first_use, layers, lm, models, operators
+from . import attention, first_use, layers, lm, models, operators, ordinary
 from .timer import Case, Contender, Options, Suite, Timing, race
 
 SUITES: dict[str, Suite] = {
     name: suite
-    for module in (models, attention, operators, layers, lm, first_use)
+    for module in (models, attention, operators, ordinary, layers, lm, first_use)
     for name, suite in module.SUITES.items()
 }
 
@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("--no-baselines", action="store_true", help="time only sgemm-bi")
     arguments = parser.parse_args()
     on_gpu = arguments.device == "cuda"
-    suites = SUITES if on_gpu else operators.SUITES
+    suites = SUITES if on_gpu else operators.SUITES | ordinary.SUITES
     if unknown := set(arguments.suites) - set(suites):
         known = f"the suites on {arguments.device} are {', '.join(suites)}"
         parser.error(f"there is no {', '.join(sorted(unknown))}: {known}")
