@@ -251,7 +251,7 @@ def main(arguments: list[str] | None = None) -> None:
     replaying.add_argument("--last", type=positive, help="by default the log's")
     options = parser.parse_args(arguments)
     try:
-        with sgemm_bi.set_batch_invariant_mode(strict=True):
+        with sgemm_bi.set_batch_invariant_mode():
             options.command(options)
     except OSError as error:
         refuse(str(error))

@@ -115,7 +115,7 @@ def main() -> None:
     chats = [[{"role": "user", "content": each}] for each in QUESTIONS]
     prompts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
     with (
-        sgemm_bi.set_batch_invariant_mode(strict=True),
+        sgemm_bi.set_batch_invariant_mode(),
         tempfile.TemporaryDirectory() as folder,
     ):
         torch.manual_seed(0)

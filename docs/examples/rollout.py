@@ -57,7 +57,7 @@ def main() -> None:
     model = model.to(options.device, torch.bfloat16).eval()
     prompts = torch.randint(model.config.vocab_size, (4, 100)).to(options.device)
     for enabled in (False, True):
-        with sgemm_bi.set_batch_invariant_mode(enabled, strict=True):
+        with sgemm_bi.set_batch_invariant_mode(enabled):
             difference = largest_difference(model, prompts, options.steps)
         print(f"largest difference {'with' if enabled else 'without'} the mode: {difference:g}")
 
