@@ -30,10 +30,10 @@ def test_contenders_take_turns_in_their_own_contexts():
 
     contenders = {
         "slow": timer.Contender(lambda: work(0.05), timer.mode),
-        "quick": timer.Contender(lambda: work(0.005)),
+        "quick": timer.Contender(lambda: work(0.02)),
     }
     timings = timer.race(contenders, "wall", "cpu", 2)
-    assert timings["slow"].seconds >= 0.05 and timings["quick"].seconds >= 0.005
+    assert timings["slow"].seconds >= 0.05 and timings["quick"].seconds >= 0.02
     assert seen == [True] * 3 + [False] * 3 + [True, True, False, False] * 2
 
 

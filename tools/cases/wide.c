@@ -18,7 +18,7 @@ static bool make_map(Case *c, Draw *draw) {
     m->count = timed ? draw->shape.m * draw->shape.k : plain ? 1000 + lap : random_size(random, 11);
     m->out_dtype = plain ? SGB_F64 : lap % 4;
     case_describe(c, "%s, %d elements, lap %d", sgb_wide_functions[function].name, (int)m->count, lap);
-    for (int i = 0; i < sgb_wide_functions[function].operands; i++) {
+    for (int i = 0; i < 3 && i < sgb_wide_functions[function].operands; i++) {
         SgbWideOperand *o = operands[i];
         o->value = (double)random_between(random, -8, 8) / 4;
         o->dtype = plain ? SGB_F64 : (int32_t)random_between(random, 0, SGB_F64);

@@ -80,7 +80,7 @@ def overrides(covered: Iterable[Override]) -> Iterator[Override]:
             base in kinds["exact"]
             and name.startswith(private_dispatcher.FOREACH)
             and keys
-            and base not in ("_foreach_copy", "_foreach_zero")
+            and not base.endswith(("copy", "zero"))
         ):
             yield Override(
                 name, partial(_one_by_one_if_complex, find_operator(name)), keys=keys, traced=False
