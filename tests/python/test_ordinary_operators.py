@@ -136,6 +136,7 @@ def test_compiled_calls_have_the_eager_bits(device, mode):
             "average",
             "adaptive",
             "reflect",
+            "channels last",
         )
         others = (
             lambda x: x.double().exp().sum(-1).float(),
@@ -145,7 +146,7 @@ def test_compiled_calls_have_the_eager_bits(device, mode):
         functions = *(CALLS[name][0] for name in names), *others
         return torch.cat([f(x).flatten(1) for f, x in zip(functions, inputs, strict=True)], 1)
 
-    inputs = list(torch.randn(10, 2, *IMAGE, device=device))
+    inputs = list(torch.randn(11, 2, *IMAGE, device=device))
     ours, expected = outcome(torch.compile(work), inputs), outcome(work, inputs)
     assert [i for i, each in enumerate(ours) if not each.equal(expected[i])] == []
     with pytest.raises(RuntimeError, match="a gradient in compiled code"):

@@ -43,6 +43,8 @@ __device__ unsigned atomicAdd(unsigned *address, unsigned value);
 __device__ unsigned atomicMax(unsigned *address, unsigned value);
 __device__ void __syncwarp();
 __device__ int __ffs(int value);
+__device__ double copysign(double size, double sign);
+__device__ double fmod(double a, double b);
 __device__ void __assertfail(const char *message, const char *file, unsigned line, const char *function,
                              unsigned long character_bytes);
 template <class T>

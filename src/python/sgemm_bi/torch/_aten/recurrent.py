@@ -68,6 +68,14 @@ def _step(
     return state if len(state) > 1 else state[0]
 
 
+def _rows(state: State, first: int, end: int) -> State:
+    return tuple(each if end - first == len(each) else each[first:end] for each in state)
+
+
+def _joined(states: list[State]) -> State:
+    return tuple(map(torch.cat, zip(*states, strict=True)))
+
+
 def _direction(
     cell: Cell,
     x: Tensor,
@@ -81,18 +89,19 @@ def _direction(
     b_ih, b_hh = weights[2:4] if biased else (None, None)
     projections = weights[4 if biased else 2 :]
     steps, outputs = functional.linear(x, weights[0], b_ih).split(sizes), []
+    own, ended = _rows(state, 0, sizes[-1 if backward else 0]), []
     for step in reversed(steps) if backward else steps:
-        count, whole = len(step), len(step) == len(state[0])
-        own = state if whole else tuple(each[:count] for each in state)
+        count, before = len(step), len(own[0])
+        if count < before:
+            ended.append(_rows(own, count, before))
+            own = _rows(own, 0, count)
+        elif count > before:
+            own = _joined([own, _rows(state, before, count)])
         own = cell(step, functional.linear(own[0], weights[1], b_hh), own)
         own = (functional.linear(own[0], projections[0]), *own[1:]) if projections else own
         outputs.append(own[0])
-        state = (
-            own
-            if whole
-            else tuple(torch.cat([a, b[count:]]) for a, b in zip(own, state, strict=True))
-        )
-    return torch.cat(outputs[::-1] if backward else outputs), state
+    last = _joined([own, *reversed(ended)]) if ended else own
+    return torch.cat(outputs[::-1] if backward else outputs), last
 
 
 def _packed(

@@ -52,10 +52,18 @@ def _frozen(args: Sequence[Any]) -> tuple[Any, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _result_shape(name: str, shape: torch.Size, args: tuple[Any, ...]) -> torch.Size:
+def _hollow_result(
+    name: str, shape: torch.Size, strides: tuple[int, ...], args: tuple[Any, ...]
+) -> Tensor:
     """PyTorch checks the arguments too."""
-    result: Tensor = find_operator(f"aten::{name}")(torch.empty(shape, device="meta"), *args)
-    return result.shape
+    x = torch.empty_strided(shape, strides, dtype=torch.float32, device="meta")
+    result: Tensor = find_operator(f"aten::{name}")(x, *args)
+    return result
+
+
+def _laid_out_as(result: Tensor, hollow: Tensor) -> Tensor:
+    """Compiled code counts on those strides."""
+    return result.contiguous(memory_format=private.suggested_memory_format(hollow))
 
 
 def _resample(way: str, x: Tensor, shape: Sequence[int], filters: list[Filter]) -> Tensor:
@@ -82,25 +90,34 @@ def _forward(name: str, rank: int, filters_of: Filters, x: Tensor, *args: Any) -
     way = "copies" if filters[0][0] is taps.nearest else "bytes" if of_bytes else "forward"
     if way == "forward":
         require_real_type(x.dtype)
-    shape = _result_shape(name, x.shape, _frozen(args))
+    shape = (hollow := _hollow_result(name, x.shape, x.stride(), _frozen(args))).shape
     if way == "copies" and all(
         math.frexp(count / length)[0] == 0.5 and kind[-1] in (None, count / length)
         for kind, length, count in zip(filters, x.shape[-rank:], shape[-rank:], strict=True)
     ):
         raise NotCovered  # by a power of two, PyTorch's devices agree
-    return _resample(way, x, shape, filters)
+    return _laid_out_as(_resample(way, x, shape, filters), hollow)
 
 
 def _backward(rank: int, filters_of: Filters, grad: Tensor, x: Tensor, *args: Any) -> Tensor:
     require_real_type(grad.dtype)
-    return _resample("backward", grad, x.shape, filters_of(rank, *(args or [()])))
+    return _laid_out_as(_resample("backward", grad, x.shape, filters_of(rank, *(args or [()]))), x)
 
 
 def _resize_backward(
-    rank: int, filters_of: Filters, grad: Tensor, size: list[int], shape: list[int], *args: Any
+    name: str,
+    rank: int,
+    filters_of: Filters,
+    grad: Tensor,
+    size: list[int],
+    shape: list[int],
+    *args: Any,
 ) -> Tensor:
     require_real_type(grad.dtype)
-    return _resample("backward", grad, shape, filters_of(rank, size, *args))
+    hollow = _hollow_result(
+        f"{name}_backward", grad.shape, grad.stride(), _frozen((size, shape, *args))
+    )
+    return _laid_out_as(_resample("backward", grad, shape, filters_of(rank, size, *args)), hollow)
 
 
 def _resizing(kind: Filter, settings: int, rank: int, size: Any, *args: Any) -> list[Filter]:
@@ -158,7 +175,7 @@ def decompositions() -> Iterator[tuple[Any, Any]]:
 def overrides() -> Iterator[Override]:
     for name, rank, filters in _resizes():
         yield from every_form(name, partial(_forward, name, rank, filters))
-        yield from every_form(f"{name}_backward", partial(_resize_backward, rank, filters))
+        yield from every_form(f"{name}_backward", partial(_resize_backward, name, rank, filters))
     for rank in 2, 3:
         pools: dict[str, Filters] = {f"avg_pool{rank}d": _pooling}
         for prefix in "", "_":

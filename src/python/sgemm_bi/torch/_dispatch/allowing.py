@@ -30,13 +30,12 @@ def is_allowed(name: str, allow: tuple[str, ...]) -> bool:
 
 def allow_gradients(results: Any, arguments: Any) -> None:
     """Marks the nodes that autograd recorded while PyTorch ran an allowed composite operator."""
-    made: list[Any]
     given, made = (
         [each.grad_fn for each in private.tree_leaves(tree) if isinstance(each, torch.Tensor)]
         for tree in (arguments, results)
     )
     while made:
-        node = made.pop()
+        node: Any = made.pop()
         if (
             node is not None
             and node.next_functions
