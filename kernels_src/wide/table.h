@@ -5,14 +5,22 @@
 
 #include "wide/gammas.h"
 
-// Python's remainder and floor division. fmod() is exact, and so the same everywhere.
+// It is exact, and so the same everywhere. A rounded quotient that is too large gives a negative rest.
+SGB_INLINE double sgb_fmod(double a, double b) {
+    const double x = fabs(a), y = fabs(b), quotient = rint(x / y), rest = fma(-quotient, y, x);
+    if (!(quotient < 0x1p50 && y < SGB_WIDE_INFINITY))
+        return fmod(a, b); // which is slow on a CPU
+    return copysign(rest < 0.0 ? fma(1.0 - quotient, y, x) : rest, a);
+}
+
+// Python's remainder and floor division.
 SGB_INLINE double sgb_remainder(double a, double b) {
-    const double rest = fmod(a, b);
+    const double rest = sgb_fmod(a, b);
     return rest != 0.0 && (rest < 0.0) != (b < 0.0) ? rest + b : rest;
 }
 
 SGB_INLINE double sgb_floor_divide(double a, double b) {
-    const double rest = fmod(a, b);
+    const double rest = sgb_fmod(a, b);
     const double quotient = rint((a - rest) / b) - (rest != 0.0 && (rest < 0.0) != (b < 0.0) ? 1.0 : 0.0);
     return b == 0.0 ? a / b : quotient == 0.0 ? copysign(0.0, a / b) : quotient;
 }
@@ -47,7 +55,7 @@ SGB_INLINE double sgb_floor_divide(double a, double b) {
     X(LGAMMA, 1, sgb_lgamma(a))                                                                              \
     X(DIGAMMA, 1, sgb_digamma(a))                                                                            \
     X(TRIGAMMA, 1, sgb_trigamma(a))                                                                          \
-    X(FMOD, 2, fmod(a, b))                                                                                   \
+    X(FMOD, 2, sgb_fmod(a, b))                                                                               \
     X(REMAINDER, 2, sgb_remainder(a, b))                                                                     \
     X(FLOOR_DIVIDE, 2, sgb_floor_divide(a, b))                                                               \
     X(SQRT, 1, sqrt(a))

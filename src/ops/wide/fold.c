@@ -37,6 +37,13 @@ static void close_group(const SgbWideFoldArgs *args, Levels *l, int level) {
 
 static void fold_group(const SgbWideFoldArgs *args, Levels *l, int64_t first, int64_t count) {
     double own = l->own[0];
+    if (args->type == SGB_TYPE_F64 && !args->multiplies &&
+        !args->running) { // the usual case, with no branches
+        for (int64_t i = 0; i < count; i++)
+            own += sgb_load_wide(SGB_TYPE_F64, args->x, first + i * args->inner);
+        l->own[0] = own;
+        return;
+    }
     for (int64_t i = 0, at = first; i < count; i++, at += args->inner) {
         own = sgb_folded(args, own, sgb_load_wide(args->type, args->x, at));
         if (args->running)
