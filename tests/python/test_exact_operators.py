@@ -152,7 +152,7 @@ def test_a_gpu_gives_the_same_bits(mode):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", TYPES)
 def test_alpha_and_a_cpus_scalar_beside_a_gpus_tensor(mode, dtype):
-    x, y = (operand(dtype, 525, turn)[225:] for turn in range(2))
+    x, y = (operand(dtype, 525, turn)[230:] for turn in range(2))  # which are finite
     scalar, alpha = torch.tensor(0.1), 3 if dtype == torch.int32 else 0.3
 
     def work(x, y):
