@@ -5,7 +5,6 @@
 // a team of four shares out a K tile by keys, and another a V tile by columns. So each chain stays in one
 // warp. Under split-K a block takes every gridDim.y-th segment. gridDim.z blocks share out the atoms of V.
 #include "arch/ring.cuh"
-#include "attention/checking.cuh"
 #include "attention/softmax.cuh"
 
 constexpr int TEAM = 128, TILE = STEP * 128, QUERY_ATOM = ROWS * 128, OWN_ATOMS = SLICE / 64;
@@ -386,13 +385,13 @@ extern "C" __global__ void __launch_bounds__(2 * TEAM + 64, BLOCKS_TOGETHER)
     unit.locate(args, true, (int)blockIdx.x, (int)gridDim.x);
     __syncthreads();
     pdl_wait();
+    // That warp would only wait for the first scores. An assertion's message would slow every launch.
+    if (SGB_CHECKS && args.checked && warp == 0 &&
+        sgb_misfit(&args, unit.sequence.number, (int)lane_index(), 32))
+        asm volatile("trap;");
     unit.sequence = sgb_sequence(&args, unit.sequence.number);
-    const auto check = [&] { // last, where it keeps no register from the others and delays nothing
-        if (SGB_CHECKS && args.checked && warp == 9)
-            assert_fit(args, unit.sequence.number);
-    };
     if (!unit.has_row(args, 0))
-        return check();
+        return;
     TileRing ring(args, warp < 4 || warp == 9);
     if (warp < 4) {
         for (Turn turn; turn.advance(args, unit);)
@@ -408,6 +407,5 @@ extern "C" __global__ void __launch_bounds__(2 * TEAM + 64, BLOCKS_TOGETHER)
         }
         commit_copies();
         await_copies<0>();
-        check();
     }
 }

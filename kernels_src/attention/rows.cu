@@ -112,6 +112,8 @@ extern "C" __global__ void __launch_bounds__(128, 8)
             assert_fit(args, (int)index);
     } else if (args.job == SGB_APPEND_KEYS) {
         const Place at = locate(index, args.num_kv_heads, args.new_keys);
+        if (at.entry < args.batch && args.checked && at.head == 0 && at.row == 0)
+            assert_fit(args, at.entry);
         if (at.entry < args.batch)
             sgb_append(&args, at.entry, at.head, at.row, (int)lane_index(), 32);
     } else { // heads usually lie side by side, so they change fastest

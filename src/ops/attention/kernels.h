@@ -23,9 +23,9 @@ typedef struct {
     SgbAttentionKind kind;
 } SgbAttentionVariant;
 
-// Decoding has no time for another launch. Other GPUs and wider heads would spill registers for it.
+// On Hopper, decoding has no time for another launch. At 256 it has no registers for the check.
 static inline bool sgb_checks_lengths_itself(const SgbDevice *device, const SgbAttentionVariant *v) {
-    return v->kind == SGB_DECODING_KIND && device->target == 90 && v->head_dim <= 128;
+    return v->kind == SGB_DECODING_KIND && device->target == 90 && v->head_dim != 256;
 }
 
 // In the planner's order of preference, up to one with no name.
