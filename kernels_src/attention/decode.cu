@@ -385,10 +385,6 @@ extern "C" __global__ void __launch_bounds__(2 * TEAM + 64, BLOCKS_TOGETHER)
     unit.locate(args, true, (int)blockIdx.x, (int)gridDim.x);
     __syncthreads();
     pdl_wait();
-    // That warp would only wait for the first scores. An assertion's message would slow every launch.
-    if (SGB_CHECKS && args.checked && warp == 0 &&
-        sgb_misfit(&args, unit.sequence.number, (int)lane_index(), 32))
-        asm volatile("trap;");
     unit.sequence = sgb_sequence(&args, unit.sequence.number);
     if (!unit.has_row(args, 0))
         return;

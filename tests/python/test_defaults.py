@@ -254,8 +254,7 @@ def test_on_a_gpu_they_fail_an_assertion(case):
         "import sys, torch; sys.path.insert(0, sys.argv[1]); from test_defaults import misfits;"
         f"misfits('cuda')[1][{case}][1](); torch.cuda.synchronize()"
     )
-    words = "CUDA error" if case == 4 else misfits("cpu")[1][case][0]  # decoding may only trap
-    with pytest.raises(AssertionError, match=words):
+    with pytest.raises(AssertionError, match=misfits("cpu")[1][case][0]):
         run_python(script, __file__.rpartition("/")[0])
 
 

@@ -121,8 +121,6 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     sgb_define(spec, "STEP", v->tilings[pass].step);
     sgb_define(spec, "STAGES", v->tilings[pass].stages);
     sgb_define(spec, "SHARED_BYTES", spec->info.shared_bytes);
-    if (v->kind == SGB_DECODING_KIND)
-        sgb_define(spec, "CHECKS", sgb_checks_lengths_itself(device, v));
     if (v->kind == SGB_WGMMA_KIND) {
         sgb_define(spec, "BOX", sgb_attention_box_rows(v, pass));
         sgb_define(spec, "DKV_STEP", v->tilings[SGB_PASS_DKV].step);

@@ -23,11 +23,6 @@ typedef struct {
     SgbAttentionKind kind;
 } SgbAttentionVariant;
 
-// On Hopper, decoding has no time for another launch. At 256 it has no registers for the check.
-static inline bool sgb_checks_lengths_itself(const SgbDevice *device, const SgbAttentionVariant *v) {
-    return v->kind == SGB_DECODING_KIND && device->target == 90 && v->head_dim != 256;
-}
-
 // In the planner's order of preference, up to one with no name.
 extern const SgbAttentionVariant sgb_attention_variants[];
 

@@ -256,7 +256,7 @@ void sgb_emit_attention(SgbSink *sink, const void *problem, const void *choice) 
     args.facts = sink->workspace + chosen->facts;
     args.partials = sink->workspace + chosen->partials;
     args.splits = chosen->splits;
-    if (args.checked && !args.new_keys && !sgb_checks_lengths_itself(sink->device, v)) // as appending does
+    if (args.checked && !args.new_keys) // or appending checks them
         emit_rows(sink, &args, SGB_CHECK_LENGTHS, args.batch);
     emit_rows(sink, &args, SGB_APPEND_KEYS, (int64_t)args.batch * args.num_kv_heads * args.new_keys);
     emit_rows(sink, &args, SGB_SCAN_MASK, chosen->mask_rows);
