@@ -55,7 +55,10 @@ class Method(Bound):
         return inspect.signature(partial(self.function, None, *self.options))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(self.module, *self.options, *args, **kwargs)
+        module = self._module()  # the property would take as long as the rest
+        return self.function(
+            self.module if module is None else module, *self.options, *args, **kwargs
+        )
 
 
 def _slot(module: nn.Module, name: str) -> str:

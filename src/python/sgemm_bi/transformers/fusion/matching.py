@@ -13,6 +13,8 @@ from sgemm_bi.torch._core.reports import inside_report
 from sgemm_bi.torch._core.sharded import is_sharded
 from sgemm_bi.transformers.fusion.snapshots import Code
 
+_PLAIN = Tensor, nn.Parameter
+
 Types = tuple[torch.dtype, torch.dtype]
 
 
@@ -42,11 +44,13 @@ def agree(theirs: Callable[..., Any], ours: Callable[..., Any], *args: Tensor) -
 
 
 def suit_kernels(first: Tensor, *rest: Tensor) -> bool:
+    if not ((first.is_cuda or first.is_cpu) and first.numel()) or private.in_forward_ad():
+        return False
     gpu = first.get_device()
-    ordinary = (first.is_cuda or first.is_cpu) and not (
-        is_sharded(first, *rest) or private.in_forward_ad()
-    )
-    return ordinary and first.numel() > 0 and all(each.get_device() == gpu for each in rest)
+    for each in first, *rest:  # a generator would take twice as long
+        if each.get_device() != gpu or (type(each) not in _PLAIN and is_sharded(each)):
+            return False
+    return True
 
 
 def settings_of(module: nn.Module) -> tuple[Any, ...]:

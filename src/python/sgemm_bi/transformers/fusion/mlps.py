@@ -108,7 +108,7 @@ def _mlp_forward(
 ) -> Any:
     if not gate.holds(module):
         return type(module).forward(module, *args, **kwargs)
-    (x,), (down, first, *up) = (*args, *kwargs.values()), (getattr(module, each) for each in layers)
+    (x,), (down, first, *up) = (*args, *kwargs.values()), [getattr(module, each) for each in layers]
     gates = first(x)
     if not up:
         return down(gate.of_halves(module, gates))

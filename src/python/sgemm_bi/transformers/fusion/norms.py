@@ -28,8 +28,8 @@ class _Norm(NamedTuple):
     rounds_first: bool  # as Llama does, before the weight
     adds_one: bool  # as Gemma does, to the weight
 
-    def run(self, module: Any, x: Tensor) -> Tensor:
-        weight, rounding = module.weight, DTYPES[x.dtype] if self.rounds_first else _c.F32
+    def run(self, module: Any, weight: Tensor, x: Tensor) -> Tensor:
+        rounding = DTYPES[x.dtype] if self.rounds_first else _c.F32
         if self.rounds_first and weight.dtype != x.dtype:
             x = x.float()
         weight = weight.float() + 1.0 if self.adds_one else weight
@@ -40,15 +40,15 @@ class _Norm(NamedTuple):
 def _norm_forward(
     module: Any, matched: Snapshot, form: _Norm, types: frozenset[Types], *args: Any, **kwargs: Any
 ) -> Any:
-    if not matched.holds(module) or module.weight is None:
+    if not matched.holds(module) or (weight := module.weight) is None:
         return type(module).forward(module, *args, **kwargs)
-    (x,), weight = (*args, *kwargs.values()), module.weight
+    (x,) = (*args, *kwargs.values())
     if (
         (x.dtype, weight.dtype) in types
         and x.shape[-1:] == weight.shape
         and suit_kernels(x, weight)
     ):
-        return form.run(module, x)
+        return form.run(module, weight, x)
     return type(module).forward(module, x)
 
 
@@ -63,7 +63,9 @@ def _match_norm(module: nn.Module, epsilon: str, width: int) -> tuple[_Norm, fro
         x[0, 0] *= 2.0**-10  # where epsilon shows
         return all(
             agree(
-                functools.partial(type(module).forward, twin), functools.partial(form.run, twin), x
+                functools.partial(type(module).forward, twin),
+                functools.partial(form.run, twin, weight),
+                x,
             )
             for twin in twins[: 1 + (types[0] == types[1])]
         )

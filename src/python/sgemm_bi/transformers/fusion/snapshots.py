@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import operator
 from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
@@ -25,8 +24,9 @@ def _globals_read(function: Any, seen: set[int]) -> Iterator[tuple[dict[str, Any
         if isinstance(each, FunctionType):
             yield from _globals_read(each, seen)
     for name in filter(function.__globals__.__contains__, function.__code__.co_names):
-        yield function.__globals__, name
         value = function.__globals__[name]
+        if not inspect.ismodule(value):
+            yield function.__globals__, name
         if getattr(value, "__module__", None) == function.__module__:
             yield from _globals_read(value, seen)
 
@@ -81,9 +81,12 @@ class Snapshot:
         ]
 
     def holds(self, module: nn.Module) -> bool:
-        if type(module) is not self.code.kind:
+        """It runs several times in each layer of each step, so it spares calls."""
+        code = self.code
+        if type(module) is not code.kind or getattr(code.kind, code.method) is not code.function:
             return False
+        own = module.__dict__
         for name, value in self.settings:
-            if operator.ne(getattr(module, name, None), value):
+            if own.get(name) != value:
                 return False
-        return self.code.holds()
+        return not code.read or code.holds()
