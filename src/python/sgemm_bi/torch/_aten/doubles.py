@@ -67,23 +67,6 @@ def _mean(x: Tensor, dim: Dims = None, keepdim: bool = False, **dtype: Any) -> T
     return total / (x.numel() // max(total.numel(), 1))
 
 
-def _moments(
-    root: bool,
-    x: Tensor,
-    dim: Dims = None,
-    *,
-    correction: float | None = None,
-    keepdim: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """As in float32, the second centring takes off the mean's rounding error."""
-    mean = x.mean(dim, True)
-    rest = (centred := x - mean).mean(dim, True)
-    total = centred.sub_(rest).square_().sum(dim, keepdim)
-    count = x.numel() // max(total.numel(), 1) - (1 if correction is None else correction)
-    variance, mean = total / max(count, 0), torch.where(rest.isnan(), mean, mean + rest)
-    return variance.sqrt() if root else variance, private.reshaped_result(mean, list(total.shape))
-
-
 def _vector_norm(
     x: Tensor, p: float | None = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
@@ -154,9 +137,6 @@ def overrides() -> Iterator[Override]:
         "norm": _vector_norm,
         "trace": lambda x: x.diagonal().sum(),
     }
-    for name, root in ("var", False), ("std", True):
-        functions[f"{name}_mean"] = moments = partial(_moments, root)
-        functions[name] = lambda *args, run=moments, **kwargs: run(*args, **kwargs)[0]
     for name, log in (private_dispatcher.SOFTMAX, False), (private_dispatcher.LOG_SOFTMAX, True):
         functions[name] = partial(_softmax, log)
         functions[f"{name}_backward_data"] = partial(_softmax_backward, log)

@@ -44,11 +44,15 @@ def _moments(
     keepdim: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The second centring takes off the mean's rounding error, so a constant row gives 0."""
-    require_covered_type(x.dtype)
-    mean = x.mean(dim, True, dtype=torch.float32)
-    centred = x.float() - mean
-    rest = centred.mean(dim, True)
-    total = sum_of_squares(centred.sub_(rest), dim, keepdim)
+    require_real_type(x.dtype)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    mean = x.mean(dim, True, dtype=wide)
+    centred = x.to(wide) - mean
+    centred -= (rest := centred.mean(dim, True))
+    is_single = wide == torch.float32  # for which one kernel squares and adds
+    total = (
+        sum_of_squares(centred, dim, keepdim) if is_single else centred.square_().sum(dim, keepdim)
+    )
     count = x.numel() // max(total.numel(), 1) - (1 if correction is None else correction)
     variance = total / max(count, 0)
     mean = torch.where(rest.isnan(), mean, mean + rest)
