@@ -13,7 +13,7 @@ from sgemm_bi.torch._core.cached_calls import cached
 from sgemm_bi.torch._core.launch import launch
 from sgemm_bi.torch._ops.gated import gated
 from sgemm_bi.torch._ops.rope import rope
-from sgemm_bi.torch._ops.rows import rms_norm
+from sgemm_bi.torch._ops.rows import rms_norm, rms_norm_op
 from support import assert_same, randn
 from torch.autograd import forward_ad
 from torch.nn import functional
@@ -163,7 +163,7 @@ FUNCTIONS = {
     "sum": lambda x, w: (x.sum(0), x.mean(1, True), w.sum()),
     "layer norm": gradients(lambda x, w: functional.layer_norm(x, [32], w[0], w[1])),
     "RMS norm": gradients(lambda x, w: functional.rms_norm(x, [32], w[0])),
-    "fused RMS norm": gradients(lambda x, w: rms_norm(x, w[0], 1e-6, _c.F32)[0]),
+    "fused RMS norm": gradients(lambda x, w: rms_norm(x, w[0], 1e-6, _c.F32)),
     "gate": gradients(lambda x, w: gated(x, w, _c.ACTIVATION_SILU, False)),
     "gate in halves": gradients(lambda x, w: gated(x + w, None, _c.ACTIVATION_SILU, True)),
     "rope": gradients(rotation),
@@ -266,7 +266,7 @@ def test_a_function_that_does_more_than_fill_new_results_is_not_cached(device):
 def test_a_repeated_function_holds_no_tensor(device):
     x, weight = randn(8, 8, device=device), randn(8, device=device)
     counts = x._use_count(), sys.getrefcount(x)
-    results = [rms_norm(x, weight, 1e-6, _c.F32) for _ in range(5)]
+    results = [rms_norm_op(x, weight, 1e-6, _c.F32) for _ in range(5)]
     assert (x._use_count(), sys.getrefcount(x)) == counts
     references = [weakref.ref(each) for pair in results for each in pair]
     del results

@@ -122,8 +122,9 @@ def _of_given_lengths(
 def _alike(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     """In one type, as autocast gives them to `scaled_dot_product_attention`, and with one batch."""
     tensors = [q, k, v]
-    if torch.is_autocast_enabled(q.device.type) and q.dtype in DTYPES:
-        tensors = [each.to(torch.get_autocast_dtype(q.device.type)) for each in tensors]
+    kind = "cuda" if q.is_cuda else "cpu"
+    if torch.is_autocast_enabled(kind) and q.dtype in DTYPES:
+        tensors = [each.to(torch.get_autocast_dtype(kind)) for each in tensors]
     elif not q.dtype == k.dtype == v.dtype:  # a cache that was filled under autocast
         tensors = [each.to(q.dtype) for each in tensors]
     if q.shape[0] != k.shape[0]:
@@ -168,7 +169,7 @@ def attention(
         window = given.get("sliding_window") or getattr(module, "sliding_window", None)
         rule = rule or Rule(causal or "read_index" in given, window or 0)
         return _of_given_lengths(module, x, options, rule, given), None
-    fits = pattern and (pattern.batch, pattern.keys) == (len(k), k.shape[2])
+    fits = pattern and (pattern.batch, pattern.keys) == k.shape[::2]
     if (
         pattern
         and rule

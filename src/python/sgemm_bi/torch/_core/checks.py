@@ -75,9 +75,11 @@ def check_layer(
 
 
 def needs_gradient(*tensors: torch.Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(
-        each is not None and each.requires_grad for each in tensors
-    )
+    if torch.is_grad_enabled():
+        for each in tensors:  # a generator would take twice as long
+            if each is not None and each.requires_grad:
+                return True
+    return False
 
 
 def refuse_tangents(*tensors: Tensor | None) -> None:

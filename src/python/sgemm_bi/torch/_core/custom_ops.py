@@ -81,19 +81,18 @@ def quick_op(
             return output
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        eager: Any = type(name, (torch.autograd.Function,), methods)
-        differentiable = eager.apply
+        differentiable = private.plain_apply(type(name, (torch.autograd.Function,), methods))
 
     def call(*args: Any) -> Any:
         tensors = [each for each in args if isinstance(each, Tensor)]
-        if private.in_func_transform() and not mutates and not torch.compiler.is_compiling():
-            refuse_tangents(*tensors)
-            return transformable(*args)
-        if mutates or not private.are_plain(*tensors):
+        if mutates:
             return op(*args)
-        refuse_tangents(*tensors)
-        if not needs_gradient(*tensors):
-            return quick(*args)
-        return differentiable(*args)
+        if private.is_transforming() and not torch.compiler.is_compiling():
+            refuse_tangents(*tensors)
+            if private.in_func_transform():
+                return transformable(*args)
+        if not private.are_plain(*tensors):
+            return op(*args)
+        return differentiable(*args) if needs_gradient(*tensors) else quick(*args)
 
     return call

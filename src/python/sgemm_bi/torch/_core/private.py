@@ -39,6 +39,17 @@ def in_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_transforming() -> bool:
+    """Either of those."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def plain_apply(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, without the Python that looks for transforms."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
+    return apply
+
+
 def are_plain(*tensors: Tensor | None) -> bool:
     """Whether nothing traces or wraps them, so that a custom op would only take the host's time."""
     if torch.compiler.is_compiling() or torch._C._is_tracing():
@@ -207,6 +218,18 @@ def is_transient(module: nn.Module, buffer: str) -> bool:
 def member_names(module: nn.Module) -> list[str]:
     """Of its parameters, buffers and children, even those that are None."""
     return [*module._parameters, *module._buffers, *module._modules]
+
+
+def parameter_of(module: nn.Module, name: str) -> Any:
+    """`getattr`, which takes ten times as long to find a parameter."""
+    own = module._parameters
+    return own[name] if name in own else getattr(module, name)
+
+
+def child_of(module: nn.Module, name: str) -> Any:
+    """Likewise."""
+    own = module._modules
+    return own[name] if name in own else getattr(module, name)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sgemm_bi import _c
+from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.cached_calls import cached
 from sgemm_bi.torch._core.checks import (
     DTYPES,
@@ -15,6 +16,7 @@ from sgemm_bi.torch._core.checks import (
     check_beside,
     check_floating,
     check_type,
+    needs_gradient,
 )
 from sgemm_bi.torch._core.compiling_ahead import UNALLOCATED, Later, other_fused_calls
 from sgemm_bi.torch._core.custom_ops import gradients_by, quick_op
@@ -326,12 +328,12 @@ def _empty_rms_results(
     return x.new_empty(x.shape), x.new_empty(x.shape[:-1], dtype=torch.float32)
 
 
-def _rms_norm(x: Tensor, weight: Tensor, epsilon: float, rounding: int) -> tuple[Tensor, Tensor]:
-    """Gives the result and each row's reciprocal deviation."""
-    out, rstd = _empty_rms_results(x, weight, epsilon, rounding)
+def _rms_norm_into(
+    out: Tensor, rstd: Tensor | None, x: Tensor, weight: Tensor, epsilon: float, rounding: int
+) -> Tensor:
     launch_rows(
         _c.ROW_RMS_NORM,
-        rstd.numel(),
+        math.prod(x.shape[:-1]),
         weight.numel(),
         x,
         out,
@@ -341,7 +343,18 @@ def _rms_norm(x: Tensor, weight: Tensor, epsilon: float, rounding: int) -> tuple
         rounding=rounding,
         beside=partial(other_fused_calls, DTYPES[x.dtype]),
     )
-    return out, rstd
+    return out
+
+
+def _rms_norm(x: Tensor, weight: Tensor, epsilon: float, rounding: int) -> tuple[Tensor, Tensor]:
+    """Gives the result and each row's reciprocal deviation."""
+    out, rstd = _empty_rms_results(x, weight, epsilon, rounding)
+    return _rms_norm_into(out, rstd, x, weight, epsilon, rounding), rstd
+
+
+@cached
+def _rms_norm_alone(x: Tensor, weight: Tensor, epsilon: float, rounding: int) -> Tensor:
+    return _rms_norm_into(x.new_empty(x.shape), None, x, weight, epsilon, rounding)
 
 
 def _empty_rms_gradients(
@@ -389,6 +402,14 @@ def _rms_backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None
     return dx, dweight if ctx.needs_input_grad[1] else None, None, None
 
 
-rms_norm = quick_op("rms_norm", _rms_norm, _empty_rms_results, _save_for_rms_norm, _rms_backward)
+rms_norm_op = quick_op("rms_norm", _rms_norm, _empty_rms_results, _save_for_rms_norm, _rms_backward)
 
 _rms_gradients_op = quick_op("rms_norm_backward", _rms_gradients, _empty_rms_gradients)
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float, rounding: int) -> Tensor:
+    """Callers keep forward-mode derivatives away."""
+    if not needs_gradient(x, weight) and private.are_plain(x, weight):
+        return _rms_norm_alone(x, weight, epsilon, rounding)
+    y: Tensor = rms_norm_op(x, weight, epsilon, rounding)[0]
+    return y

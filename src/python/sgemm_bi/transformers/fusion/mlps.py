@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sgemm_bi import _c
+from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.checks import DTYPES
 from sgemm_bi.torch._ops.gated import gated
 from sgemm_bi.transformers import _private
@@ -58,15 +59,18 @@ def _activate(kind: int, x: Tensor, up: Tensor | None = None, halves: bool = Fal
     return y
 
 
-def _can_activate(kind: int, x: Tensor, *up: Tensor) -> bool:
+def _can_activate(kind: int, x: Tensor, up: Tensor | None = None) -> bool:
     """Autocast widens the power in GPT-2's formula."""
     widens = (
         kind == _c.ACTIVATION_GELU_NEW
         and x.dtype != torch.float32
         and torch.is_autocast_enabled(x.device.type)
     )
-    alike = all((each.dtype, each.shape) == (x.dtype, x.shape) for each in up)
-    return x.dtype in DTYPES and x.dim() > 0 and alike and not widens and suit_kernels(x, *up)
+    if x.dtype not in DTYPES or not x.ndim or widens:
+        return False
+    if up is None:
+        return suit_kernels(x)
+    return up.dtype == x.dtype and up.shape == x.shape and suit_kernels(x, up)
 
 
 class _Gate:
@@ -77,7 +81,7 @@ class _Gate:
         self.outer, self.inner = Snapshot(module, method), Snapshot(getattr(module, activation))
 
     def holds(self, module: nn.Module) -> bool:
-        activation = getattr(module, self.activation)
+        activation = private.child_of(module, self.activation)
         return (
             self.outer.holds(module) and self.inner.holds(activation) and is_as_it_came(activation)
         )
@@ -108,7 +112,8 @@ def _mlp_forward(
 ) -> Any:
     if not gate.holds(module):
         return type(module).forward(module, *args, **kwargs)
-    (x,), (down, first, *up) = (*args, *kwargs.values()), [getattr(module, each) for each in layers]
+    (x,) = (*args, *kwargs.values())
+    down, first, *up = [private.child_of(module, each) for each in layers]
     gates = first(x)
     if not up:
         return down(gate.of_halves(module, gates))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sgemm_bi import _c
+from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.checks import DTYPES
 from sgemm_bi.torch._ops.rows import rms_norm
 from sgemm_bi.transformers.fusion.matching import (
@@ -33,14 +34,13 @@ class _Norm(NamedTuple):
         if self.rounds_first and weight.dtype != x.dtype:
             x = x.float()
         weight = weight.float() + 1.0 if self.adds_one else weight
-        y: Tensor = rms_norm(x, weight, getattr(module, self.epsilon), rounding)[0]
-        return y
+        return rms_norm(x, weight, getattr(module, self.epsilon), rounding)
 
 
 def _norm_forward(
     module: Any, matched: Snapshot, form: _Norm, types: frozenset[Types], *args: Any, **kwargs: Any
 ) -> Any:
-    if not matched.holds(module) or (weight := module.weight) is None:
+    if not matched.holds(module) or (weight := private.parameter_of(module, "weight")) is None:
         return type(module).forward(module, *args, **kwargs)
     (x,) = (*args, *kwargs.values())
     if (
