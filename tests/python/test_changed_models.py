@@ -24,6 +24,8 @@ CHANGES = {
     "norm class": lambda layer, patch: patch(llama.LlamaRMSNorm, "forward", lambda self, x: x),
     "rotation": lambda layer, patch: patch(llama, "apply_rotary_pos_emb", lambda q, k, *_: (q, k)),
     "half": lambda layer, patch: patch(llama, "rotate_half", lambda x: x),
+    "rsqrt": lambda layer, patch: patch(torch, "rsqrt", torch.reciprocal),
+    "silu": lambda layer, patch: patch(nn.functional, "silu", lambda x, **_: x.tanh()),
 }
 
 
@@ -43,6 +45,32 @@ def test_a_change_after_preparing_counts(device, mode, monkeypatch, name):
     assert not expected.equal(before)
     for model in early, prepare_model(late), copy.deepcopy(early):
         assert_same(model(tokens).logits, expected)
+
+
+class Norm(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.weight, self.eps, self._power = nn.Parameter(torch.rand(width)), 1e-6, 2
+
+    def _norm(self, x):
+        return x * torch.rsqrt(x.pow(self._power).mean(-1, keepdim=True) + self.eps)
+
+    def forward(self, x):
+        return self.weight * self._norm(x.float()).to(x.dtype)
+
+
+@pytest.mark.parametrize("change", ["setting", "method", "own method"])
+def test_a_private_member_counts(mode, monkeypatch, change):
+    model = tiny("llama", dtype=torch.float32)
+    norm = model.model.norm = Norm(model.config.hidden_size)
+    x = torch.randn(3, len(norm.weight))
+    prepare_model(model)
+    assert "rms_norm" in type(norm(x).grad_fn).__name__
+    if change == "setting":
+        norm._power = 4
+    else:
+        monkeypatch.setattr(Norm if change == "method" else norm, "_norm", torch.tanh)
+    assert_same(norm(x), Norm.forward(norm, x))
 
 
 def test_buffers_do_not_depend_on_where_the_model_was_built(device):
@@ -184,6 +212,14 @@ def test_lengths_that_do_not_fit_the_tokens_are_refused(mode):
     for changes in {"max_length_q": 9}, {"max_length_k": 9}, {"cu_seq_lens_q": short}:
         with pytest.raises(RuntimeError, match="must ascend"):
             model(**batch | changes)
+
+
+@pytest.mark.parametrize("name", ["llama", "bloom"])
+@pytest.mark.parametrize("keys", [[0, 9, 22], [0, 22]])
+def test_keys_that_are_packed_otherwise_are_refused(mode, name, keys):
+    batch = collated(sequences_of(13, 9), "cpu", return_flash_attn_kwargs=True)
+    with pytest.raises(RuntimeError, match="cu_seq_lens_k must ascend as"):
+        prepare_model(tiny(name))(**batch | {"cu_seq_lens_k": torch.tensor(keys).int()})
 
 
 LOAD = """

@@ -61,9 +61,5 @@ def settings_of(module: nn.Module) -> tuple[Any, ...]:
         if isinstance(each, bool | int | float | str)
     }
     code = Code(type(module), "forward")
-    return (
-        type(module),
-        code.function,
-        *(id(each) for _, _, each in code.read),
-        *sorted(numbers.items()),
-    )
+    members = *code.methods, *code.read
+    return type(module), *(id(each) for *_, each in members), *sorted(numbers.items())

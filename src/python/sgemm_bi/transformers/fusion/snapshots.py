@@ -12,23 +12,46 @@ from torch import nn
 _UNWATCHED = "training", "call_super_init", "dump_patches"
 
 
-def _globals_read(function: Any, seen: set[int]) -> Iterator[tuple[dict[str, Any], str]]:
-    """By it, and by the functions of its own file that it calls."""
+Scope = dict[str, Any]
+
+
+def _reached_from(scope: Scope, names: tuple[str, ...]) -> Iterator[tuple[Scope, str]]:
+    """By `names` of a function's code. `nn`, `functional` and `silu` reach that function."""
+    scopes = [scope]
+    for each in scopes:
+        for name in filter(each.__contains__, names):
+            if not inspect.ismodule(value := each[name]):
+                if each is scope or inspect.isroutine(value):
+                    yield each, name
+            elif not any(vars(value) is known for known in scopes):
+                scopes.append(vars(value))
+
+
+def _functions_run(kind: type, function: Any, found: list[FunctionType]) -> list[FunctionType]:
+    """It, and the class's methods and the functions of its own file that it calls."""
     function = inspect.unwrap(function)
     if isinstance(function, nn.Module):  # as transformers wraps what a hub's kernel may replace
         function = type(function).forward
-    if not isinstance(function, FunctionType) or id(function) in seen:
-        return
-    seen.add(id(function))
-    for each in inspect.getclosurevars(function).nonlocals.values():
-        if isinstance(each, FunctionType):
-            yield from _globals_read(each, seen)
-    for name in filter(function.__globals__.__contains__, function.__code__.co_names):
-        value = function.__globals__[name]
-        if not inspect.ismodule(value):
-            yield function.__globals__, name
-        if getattr(value, "__module__", None) == function.__module__:
-            yield from _globals_read(value, seen)
+    if not isinstance(function, FunctionType) or function in found:
+        return found
+    found.append(function)
+    names, scope = function.__code__.co_names, function.__globals__
+    enclosed = inspect.getclosurevars(function).nonlocals.values()
+    for each in (
+        *(each for each in enclosed if isinstance(each, FunctionType)),
+        *(getattr(kind, name) for name in names if _is_method(kind, name)),
+        *(
+            scope[name]
+            for name in names
+            if getattr(scope.get(name), "__module__", None) == function.__module__
+        ),
+    ):
+        _functions_run(kind, each, found)
+    return found
+
+
+def _is_method(kind: type, name: str) -> bool:
+    return not hasattr(nn.Module, name) and isinstance(getattr(kind, name, None), FunctionType)
 
 
 def _source_of(function: Any) -> tuple[str, int]:
@@ -37,29 +60,36 @@ def _source_of(function: Any) -> tuple[str, int]:
 
 
 class Code:
-    """A class's method, and the globals that it reads."""
+    """A class's method, and the other methods, globals and modules' functions that it reads."""
 
     def __init__(self, kind: type, method: str, sources: object = None) -> None:
         """It never holds if `sources` are given and are not its own."""
-        self.kind, self.method, self.function = kind, method, getattr(kind, method)
-        self.read = [
-            (scope, name, scope[name]) for scope, name in _globals_read(self.function, set())
+        self.kind, self.method = kind, method
+        functions = _functions_run(kind, getattr(kind, method), [])
+        self.names = {name for each in functions for name in each.__code__.co_names}
+        others = sorted(name for name in self.names - {method} if _is_method(kind, name))
+        self.methods = [(name, getattr(kind, name)) for name in (method, *others)]
+        read = {
+            (id(scope), name): (scope, name, scope[name])
+            for each in functions
+            for scope, name in _reached_from(each.__globals__, each.__code__.co_names)
+        }
+        self.read = list(read.values())
+        self.sources = [
+            _source_of(each) for *_, each in (*self.methods, *self.read) if inspect.isroutine(each)
         ]
-        functions = (
-            self.function,
-            *(each for _, _, each in self.read if isinstance(each, FunctionType)),
-        )
-        self.sources = [_source_of(each) for each in functions]
         if sources not in (None, self.sources):
-            self.function = None
+            self.methods = [(method, None)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Code, (self.kind, self.method, self.sources if self.holds() else [])
 
     def holds(self) -> bool:
-        if getattr(self.kind, self.method) is not self.function:
-            return False
-        for scope, name, value in self.read:  # noqa: SIM110, since a generator takes twice as long
+        """It runs several times in each layer of each step, and generators take twice as long."""
+        for name, value in self.methods:
+            if getattr(self.kind, name) is not value:
+                return False
+        for scope, name, value in self.read:  # noqa: SIM110
             if scope[name] is not value:
                 return False
         return True
@@ -77,16 +107,13 @@ class Snapshot:
             for name, each in vars(module).items()
             if (isinstance(each, bool | int | float | str | None) or inspect.isroutine(each))
             and name not in (*free, *_UNWATCHED)
-            and not name.startswith("_")
+            and (not name.startswith("_") or name in self.code.names)
         ]
+        self.settings += [(name, None) for name, _ in self.code.methods[1:]]  # not to be shadowed
 
     def holds(self, module: nn.Module) -> bool:
-        """It runs several times in each layer of each step, so it spares calls."""
-        code = self.code
-        if type(module) is not code.kind or getattr(code.kind, code.method) is not code.function:
-            return False
         own = module.__dict__
         for name, value in self.settings:
             if own.get(name) != value:
                 return False
-        return not code.read or code.holds()
+        return type(module) is self.code.kind and self.code.holds()
