@@ -47,7 +47,7 @@ class _Relay(_Forward):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model)
         drops_positions = "position_ids" not in parameters_of(model)
-        self.relayed = ("cu_seq_lens_q", *["position_ids"] * drops_positions)
+        self.relayed = (*packing.LENGTH_ARGUMENTS, *["position_ids"] * drops_positions)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         offered = {name: kwargs[name] for name in self.relayed if kwargs.get(name) is not None}

@@ -30,6 +30,15 @@ current: ContextVar[Packing | None] = ContextVar("packing", default=None)
 offered: ContextVar[dict[str, Any] | None] = ContextVar("offered", default=None)
 
 
+def _check_others(given: dict[str, Any], offsets: Tensor) -> None:
+    """A model may drop these on the way to its layers. Without a cache, keys are packed alike."""
+    if (keys := given.get("cu_seq_lens_k")) is not None and keys is not given["cu_seq_lens_q"]:
+        message = "cu_seq_lens_k must ascend as cu_seq_lens_q does"
+        if keys.shape != offsets.shape:
+            raise BadInputError(message)
+        private.require((keys.to(offsets.device) == offsets).all(), message)
+
+
 def of_lengths(given: dict[str, Any], tokens: Tensor, real: Tensor | None) -> Packing:
     """Padding after the last sequence makes one more."""
     offsets, (rows, length) = (
@@ -45,6 +54,7 @@ def of_lengths(given: dict[str, Any], tokens: Tensor, real: Tensor | None) -> Pa
         fits & (counted == (places < offsets[-1])).all(),
         "cu_seq_lens_q must ascend from 0 to the number of tokens, with no padding between",
     )
+    _check_others(given, offsets)
     offsets = torch.nn.functional.pad(offsets, (0, 1), value=len(places))
     return Packing(torch.bucketize(places, offsets[1:], right=True).view(rows, length), offsets)
 
