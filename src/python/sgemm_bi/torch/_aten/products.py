@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from sgemm_bi.torch._aten.overrides import Override, is_ordinary, require_covered_type
 from sgemm_bi.torch._core import private, private_dispatcher
-from sgemm_bi.torch._core.checks import DTYPES, BadInputError, check_beside, fit_out
+from sgemm_bi.torch._core.checks import DTYPES, BadInputError, check_beside, fit_out, needs_gradient
 from sgemm_bi.torch._core.launch import LARGEST_SINGLE, is_aligned
 from sgemm_bi.torch._core.reports import NotCovered
 from sgemm_bi.torch._core.settings import Settings
@@ -146,8 +146,25 @@ def _product_overrides(name: str) -> Iterator[Override]:
         yield Override(f"{name}_", in_place)
 
 
+def _inferred(settings: Settings, x: Tensor, weight: Tensor) -> Tensor | None:
+    """Where no derivative is wanted, one launch that C can repeat spares four operators."""
+    if not (
+        private.are_plain(x, weight)
+        and is_ordinary(x, weight)
+        and not (needs_gradient(x, weight) or private.is_transforming())
+        and x.ndim > 1
+        and weight.ndim == 2
+        and x.is_contiguous()
+    ):
+        return None
+    y = quick_product(as_matrix(x), weight.t(), settings.tensor_cores)
+    return None if y is None else private.reshaped_result(y, [*x.shape[:-1], len(weight)])
+
+
 def _linear(settings: Settings, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """PyTorch's own adds the bias after rounding, unless x is contiguous."""
+    if bias is None and (y := _inferred(settings, x, weight)) is not None:
+        return y
     if bias is None or not (
         is_ordinary(x, weight, bias)
         and x.dtype in DTYPES
