@@ -96,9 +96,4 @@ SGB_INLINE double sgb_eliminated(const SgbSolveArgs *args, int64_t matrix, int j
     return fma(-sgb_grid_get(&args->c, matrix, row, j), factor, sgb_grid_get(&args->c, matrix, row, column));
 }
 
-// Cholesky's panel is only its square on the diagonal.
-SGB_INLINE int sgb_panel_end(const SgbSolveArgs *args) {
-    return args->pivots ? args->m : args->first + args->k;
-}
-
 #endif

@@ -4,33 +4,31 @@
 
 constexpr int PANEL = SGB_SOLVE_PANEL, THREADS = SGB_SUBSTITUTE_THREADS;
 
-struct Shared {
-    double triangle[PANEL][PANEL], solved[PANEL][THREADS];
-};
-static_assert(sizeof(Shared) <= SGB_SHARED_BYTES);
+using Triangle = double[PANEL][PANEL];
+static_assert(sizeof(Triangle) <= SGB_SHARED_BYTES);
 
 SGB_INLINE void substitute(const SgbSolveArgs &args, int64_t matrix, int column) {
-    Shared &shared = shared_at<Shared>(shared_start());
+    Triangle &triangle = shared_at<Triangle>(shared_start());
+    double rests[PANEL];
+#pragma unroll
+    for (int row = 0; row < PANEL; row++)
+        rests[row] = row < args.m && column < args.n ? sgb_grid_get(&args.c, matrix, row, column) : 1.0;
     __syncthreads();
-#pragma unroll 4
-    for (int i = (int)threadIdx.x; i < PANEL * args.m; i += THREADS)
-        if (i % PANEL <= i / PANEL)
-            shared.triangle[i / PANEL][i % PANEL] = sgb_grid_get(&args.a, matrix, i / PANEL, i % PANEL);
+#pragma unroll
+    for (int first = 0; first < PANEL * PANEL; first += THREADS) {
+        const int row = (first + (int)threadIdx.x) / PANEL, k = (int)threadIdx.x % PANEL;
+        triangle[row][k] = k <= row && row < args.m ? sgb_grid_get(&args.a, matrix, row, k) : 0.0;
+    }
     __syncthreads();
-    if (column >= args.n)
-        return;
-#pragma unroll 4
-    for (int row = 0; row < args.m; row++)
-        shared.solved[row][threadIdx.x] = sgb_grid_get(&args.c, matrix, row, column);
-#pragma unroll 1
-    for (int row = 0; row < args.m; row++) {
-        double rest = shared.solved[row][threadIdx.x];
-#pragma unroll 4
-        for (int k = 0; k < row; k++)
-            rest = fma(-shared.triangle[row][k], shared.solved[k][threadIdx.x], rest);
-        rest = args.unit ? rest : rest / shared.triangle[row][row];
-        shared.solved[row][threadIdx.x] = rest;
-        sgb_grid_set(&args.c, matrix, row, column, rest);
+#pragma unroll
+    for (int k = 0; k < PANEL; k++) {
+        if (k >= args.m || column >= args.n)
+            break;
+        const double solved = args.unit ? rests[k] : rests[k] / triangle[k][k];
+        sgb_grid_set(&args.c, matrix, k, column, solved);
+#pragma unroll
+        for (int row = k + 1; row < PANEL; row++)
+            rests[row] = fma(-triangle[row][k], solved, rests[row]);
     }
 }
 

@@ -66,7 +66,7 @@ static void substitute(const void *problem, int64_t task) {
 
 static void eliminate(const void *problem, int64_t matrix) {
     const SgbSolveArgs args = *(const SgbSolveArgs *)problem;
-    const int end = sgb_panel_end(&args);
+    const int end = args.pivots ? args.m : args.first + args.k; // Cholesky's panel is only a square
     for (int j = args.first; j < args.first + args.k; j++) {
         const int chosen = args.pivots ? sgb_find_pivot(&args, matrix, j, 0, 1).row : j;
         sgb_swap_rows(&args, matrix, j, chosen, 0, 1);

@@ -8,7 +8,7 @@ static const struct {
     int threads, shared_bytes;
 } KERNELS[] = {
     [SGB_MULTIPLY] = {"solve_multiply", "solve/multiply.cu", SGB_SOLVE_THREADS, 17 << 10},
-    [SGB_SUBSTITUTE] = {"solve_substitute", "solve/substitute.cu", SGB_SUBSTITUTE_THREADS, 24 << 10},
+    [SGB_SUBSTITUTE] = {"solve_substitute", "solve/substitute.cu", SGB_SUBSTITUTE_THREADS, 8 << 10},
     [SGB_ELIMINATE] = {"solve_eliminate", "solve/eliminate.cu", SGB_SOLVE_THREADS, 128}};
 
 static int count_slots(void) {
