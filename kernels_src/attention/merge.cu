@@ -1,6 +1,7 @@
 // Merges the segments that split-K leaves. A warp takes 32 columns of one row. Only the outputs and their sum
 // must go in order, so each lane first finds the factors for one of every 32 segments.
 #include "arch/ptx.cuh"
+#include "attention/checking.cuh"
 #include "attention/order.h"
 
 // Takes in the next 32 segments, of which `count` or more exist. The lane's column is `own` bytes into each.
@@ -35,13 +36,19 @@ SGB_INLINE void merge(SgbTotal &total, float &output, uint64_t from, uint32_t pi
     }
 }
 
-// A block takes one row, with a thread for each column.
+// A block takes one row, with a thread for each column. If lengths are checked, a further block for each
+// sequence does that meanwhile.
 extern "C" __global__ void __launch_bounds__(512, 2)
     SGB_KERNEL(const __grid_constant__ SgbAttentionArgs args) {
     const uint32_t heads = args.heads, queries = args.queries;
     const SgbRow row = {(int)pinned(blockIdx.x % heads), (int)pinned(blockIdx.x / heads % queries)};
     const int entry = (int)pinned(blockIdx.x / heads / queries), column = (int)threadIdx.x;
     pdl_wait();
+    if (entry >= args.batch) {
+        if (threadIdx.x < 32)
+            assert_fit(args, (int)(blockIdx.x - args.batch * heads * queries));
+        return;
+    }
     const SgbSequence s = sgb_sequence(&args, entry);
     if (__any_sync(~0U, row.query >= s.queries))
         return;

@@ -227,6 +227,7 @@ def misfits(device):
     def varlen(*args):
         return lambda: flash_attn_varlen_func(packed, packed, packed, *args)
 
+    long = randn(1, 3000, 2, 64, device=device)  # whose keys are split among blocks
     return cache, [
         ("rows of rotary_cos", cached(new, new, table, table, 6)),
         ("fit in the cache", cached(new, new, cache_seqlens=8)),
@@ -235,6 +236,10 @@ def misfits(device):
         ("pages of the cache", cached(cache_seqlens=12, block_table=ints(0, 1)[None])),
         ("max_seqlen_q", varlen(ints(0, 30, 40), ints(0, 30, 40), 20, 30)),
         ("max_seqlen_k", varlen(ints(0, 30, 40), ints(0, 30, 41), 30, 30)),
+        (
+            "fit in the cache",
+            lambda: flash_attn_with_kvcache(q, long, long, cache_seqlens=ints(3001)),
+        ),
     ]
 
 
@@ -248,7 +253,7 @@ def test_lengths_that_do_not_fit_are_refused_before_any_write():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [1, 4, 5])
+@pytest.mark.parametrize("case", [1, 4, 5, 7])
 def test_on_a_gpu_they_fail_an_assertion(case):
     script = (
         "import sys, torch; sys.path.insert(0, sys.argv[1]); from test_defaults import misfits;"

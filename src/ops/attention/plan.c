@@ -96,7 +96,7 @@ static void choose_splits(SgbPlanner *planner, const SgbAttentionArgs *args, Cho
     // When decoding, one long sequence would outlast the rest.
     const bool may_straggle = has_few_rows(args) && segments > FEW_SEGMENTS;
     if ((may_straggle || !fills_gpu) && args->keys > SGB_KEY_SEGMENT && segments <= MOST_SPLITS &&
-        bytes > 0 && tiles > 0 && (int64_t)args->batch * args->heads * args->queries <= SGB_MAX_UNITS &&
+        bytes > 0 && tiles > 0 && args->batch * ((int64_t)args->heads * args->queries + 1) <= SGB_MAX_UNITS &&
         bytes <= sgb_min(sgb_spare_bytes(planner), MOST_PARTIAL_BYTES)) {
         choice->splits = (int32_t)segments;
         choice->partials = sgb_reserve(planner, bytes);
@@ -179,7 +179,7 @@ static void emit_merge(SgbSink *sink, const SgbAttentionArgs *args) {
     sgb_start_step(&step, SGB_ATTENTION_MERGE_SLOT, args, sizeof *args);
     step.support = true;
     step.block[0] = 32 * (uint32_t)sgb_ceil_div(args->v_head_dim, 32);
-    step.grid[0] = (uint32_t)(args->batch * args->heads * args->queries);
+    step.grid[0] = (uint32_t)(args->batch * (args->heads * args->queries + (args->checked != 0)));
     sgb_emit(sink, SGB_FAMILY_ATTENTION, &step);
 }
 
@@ -256,7 +256,7 @@ void sgb_emit_attention(SgbSink *sink, const void *problem, const void *choice) 
     args.facts = sink->workspace + chosen->facts;
     args.partials = sink->workspace + chosen->partials;
     args.splits = chosen->splits;
-    if (args.checked && !args.new_keys) // or appending checks them
+    if (args.checked && !args.new_keys && !args.splits) // or appending or merging checks them
         emit_rows(sink, &args, SGB_CHECK_LENGTHS, args.batch);
     emit_rows(sink, &args, SGB_APPEND_KEYS, (int64_t)args.batch * args.num_kv_heads * args.new_keys);
     emit_rows(sink, &args, SGB_SCAN_MASK, chosen->mask_rows);
