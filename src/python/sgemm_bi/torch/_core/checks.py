@@ -90,5 +90,7 @@ def refuse_tangents(*tensors: Tensor | None) -> None:
 
 
 def fit_out(out: torch.Tensor, shape: tuple[int, ...]) -> None:
-    if out.shape != shape:
+    if out.shape != shape and not out.numel():
+        out.resize_(shape)
+    elif out.shape != shape:
         private.resize_out(out, shape)

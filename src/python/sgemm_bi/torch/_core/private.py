@@ -125,13 +125,18 @@ def extension_path() -> str:
 
 def promoted_type(*operands: Any) -> torch.dtype:
     """`torch.result_type` of any number of tensors and numbers."""
+    if len(operands) <= 2 and isinstance(operands[0], Tensor):  # which is ten times as quick
+        return torch.result_type(operands[0], operands[-1])
     common = torch._prims_common
     kind = common.ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
     return common.elementwise_dtypes(*operands, type_promotion_kind=kind)[1]
 
 
 def suggested_memory_format(tensor: Tensor) -> torch.memory_format:
-    return torch._prims_common.suggest_memory_format(tensor)
+    is_plain = tensor.ndim not in (4, 5) or tensor.stride(1) > max(tensor.stride()[2:])
+    return (
+        torch.contiguous_format if is_plain else torch._prims_common.suggest_memory_format(tensor)
+    )
 
 
 def require(condition: Tensor, message: str) -> None:
