@@ -94,40 +94,43 @@ def _first_by_keys(x: Tensor, k: int, dim: int, largest: bool) -> tuple[Tensor, 
     )
 
 
-def _ranked(x: Tensor, dim: int, keepdim: bool, ranks: Tensor | int) -> tuple[Tensor, Tensor]:
-    """The elements at those places in ascending order, and their indices."""
-    rows, dim = torch.atleast_1d(x), private.canonicalize_dim(x.ndim, dim)
-    if not rows.shape[dim]:
-        raise IndexError(f"dimension {dim} of {list(x.shape)} has no elements")
-    order = rows.argsort(stable=True, dim=dim)
-    indices = order.narrow(dim, ranks, 1) if isinstance(ranks, int) else order.gather(dim, ranks)
-    found = rows.gather(dim, indices), indices
+def _selected(select: Any, x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """PyTorch's own selection finds the right value, of which this takes the first."""
+    if is_inside_report():
+        raise NotCovered
+    rows = torch.atleast_1d(x)
+    with inside_report():
+        value = select(rows)
+    matches = (rows == value).logical_or_(rows.isnan().logical_and_(value.isnan()))
+    indices = matches.view(torch.uint8).argmax(dim, True)
     first, second = (
-        (each if keepdim and x.ndim else each.squeeze(dim)).clone(
-            memory_format=torch.contiguous_format
-        )
-        for each in found
+        each if keepdim and x.ndim else private.reshaped_result(each, list(each.squeeze(dim).shape))
+        for each in (rows.gather(dim, indices), indices)
     )
     return first, second
 
 
+def _by_sorting(skips_nan: bool, dim: int, rows: Tensor) -> Tensor:
+    numbers = (rows == rows).sum(dim, True)
+    middle = (numbers - 1).clamp(min=0) // 2
+    ranks = middle if skips_nan else torch.where(numbers < rows.size(dim), numbers, middle)
+    return rows.nan_to_num(math.nan, math.inf, -math.inf).sort(dim).values.gather(dim, ranks)
+
+
 def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    if not 1 <= k <= torch.atleast_1d(x).size(dim):
-        raise BadInputError(f"k is {k}, outside dimension {dim} of {list(x.shape)}")
-    return _ranked(x, dim, keepdim, k - 1)
+    return _selected(lambda rows: rows.kthvalue(k, dim, True).values, x, dim, keepdim)
 
 
 def _median(skips_nan: bool, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     """The lower of two. Unless NaNs are skipped, it is the first of them."""
+    stock = torch.nanmedian if skips_nan else torch.median
     if dim is None:
         if not x.numel():
             raise NotCovered
-        return _median(skips_nan, x.flatten(), 0)[0]
-    rows = torch.atleast_1d(x)
-    numbers = (rows == rows).sum(dim, True)
-    middle = (numbers - 1).clamp(min=0) // 2
-    ranks = middle if skips_nan else torch.where(numbers < rows.size(dim), numbers, middle)
-    return _ranked(x, dim, keepdim, ranks)
+        return _selected(stock, x.flatten(), 0, False)[0]
+    if x.numel() and torch.are_deterministic_algorithms_enabled():  # which refuses CUDA's
+        return _selected(partial(_by_sorting, skips_nan, dim), x, dim, keepdim)
+    return _selected(lambda rows: stock(rows, dim, True).values, x, dim, keepdim)
 
 
 def overrides() -> Iterator[Override]:
