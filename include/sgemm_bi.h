@@ -22,6 +22,7 @@
 #include "sgemm_bi/qr.h"
 #include "sgemm_bi/quantized.h"
 #include "sgemm_bi/random.h"
+#include "sgemm_bi/recurrent.h"
 #include "sgemm_bi/rope.h"
 #include "sgemm_bi/rows.h"
 #include "sgemm_bi/scan.h"

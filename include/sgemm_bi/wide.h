@@ -58,6 +58,20 @@ typedef struct SgbWideMap {
 SGB_API int32_t sgb_wide_map(const SgbEngine *engine, const SgbWideMap *call, const SgbLaunch *launch);
 SGB_API int32_t sgb_wide_map_plan(const SgbEngine *engine, const SgbWideMap *call, SgbPlan **plan);
 
+/* Of complex numbers, which each have their real part and then their imaginary one. */
+typedef struct SgbComplexProduct {
+    uint64_t size;
+    uint64_t out, a, b; /* [count, 2] */
+    int64_t count;
+    int32_t dtype;    /* of a part */
+    int32_t reserved; /* must be 0 */
+} SgbComplexProduct;
+
+SGB_API int32_t sgb_complex_product(const SgbEngine *engine, const SgbComplexProduct *call,
+                                    const SgbLaunch *launch);
+SGB_API int32_t sgb_complex_product_plan(const SgbEngine *engine, const SgbComplexProduct *call,
+                                         SgbPlan **plan);
+
 /* Along the length of a contiguous x[rows, length, inner], to out[rows, inner]. */
 typedef struct SgbWideFold {
     uint64_t size;

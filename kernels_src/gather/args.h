@@ -4,6 +4,8 @@
 
 #include "common/doubles.h"
 
+enum { SGB_GATHER_ROWS = 4 }; // that share the terms of a GPU's thread
+
 typedef struct {
     uint64_t out, x, starts, sources, weights;
     int64_t rows, length, out_length, terms, inner;

@@ -3,7 +3,7 @@
 #include "common/cells.cuh"
 #include "gather/args.h"
 
-constexpr int ROWS = SGB_ROWS;
+constexpr int ROWS = SGB_GATHER_ROWS;
 
 SGB_INLINE void sum_terms(const SgbGatherArgs &args, int64_t row, int64_t cell) {
     const int64_t place = args.inner == 1 ? cell : cell / args.inner, column = cell - place * args.inner;

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import sgemm_bi
 import torch
-from support import assert_all_same, assert_same
+from sgemm_bi.torch._ops import recurrent
+from support import DTYPES, assert_all_same, assert_same, randn, run_python
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -70,6 +71,7 @@ CALLS = {
         for mode in ("bilinear", "bicubic")
         for padding, corners in (("zeros", False), ("border", True), ("reflection", False))
     },
+    "grid of volumes": (sampled("bilinear", "reflection", True), (2, *IMAGE), (2, 3, 4, 3)),
     "cholesky": (lambda x: torch.linalg.cholesky(definite(x)), SQUARE),
     "qr": (lambda x: torch.linalg.qr(definite(x)).Q, SQUARE),
     "solve": (lambda a, b: torch.linalg.solve(definite(a).flip(-1), b), SQUARE, (70, 3)),
@@ -142,11 +144,13 @@ def test_compiled_calls_have_the_eager_bits(device, mode):
             lambda x: x.double().exp().sum(-1).float(),
             lambda x: x.median(1).values % 0.3,
             lambda x: lstm(x[:, 0])[0],
+            lambda x: F.grid_sample(x, x[..., :2], align_corners=False),
+            lambda x: bag("mean")(x.flatten(1)[:, :80].unflatten(1, (10, 8))),
         )
         functions = *(CALLS[name][0] for name in names), *others
         return torch.cat([f(x).flatten(1) for f, x in zip(functions, inputs, strict=True)], 1)
 
-    inputs = list(torch.randn(11, 2, *IMAGE, device=device))
+    inputs = list(torch.randn(13, 2, *IMAGE, device=device))
     ours, expected = outcome(torch.compile(work), inputs), outcome(work, inputs)
     assert [i for i, each in enumerate(ours) if not each.equal(expected[i])] == []
     with pytest.raises(RuntimeError, match="a gradient in compiled code"):
@@ -199,6 +203,99 @@ def test_a_layer_and_its_gradients(device, name):
     torch.testing.assert_close(
         ours, exact, check_device=False, check_dtype=False, atol=2e-5, rtol=1e-5
     )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", ["lstm", "projected", "gru"])
+def test_fused_gates_have_the_bits_of_the_separate_operators(
+    device, mode, monkeypatch, name, dtype
+):
+    layer, x = (
+        RECURRENT[name]().to(device, dtype),
+        randn(3, 6, 5, dtype=dtype, device=device, grad=True),
+    )
+
+    def results():
+        packed, last = layer(pack_padded_sequence(x, [2, 6, 4], True, False))
+        outputs, leaves = [packed.data, *tree_leaves(last)], [x, *layer.parameters()]
+        loss = sum(each.square().sum() for each in outputs)
+        first = torch.autograd.grad(loss, leaves, retain_graph=True)
+        of_last = torch.autograd.grad(outputs[-1].sum(), x, retain_graph=True)
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        return [*outputs, *first, *of_last, slope], torch.autograd.grad(slope.sum(), x)
+
+    fused, second = results()
+    monkeypatch.setattr(recurrent, "DTYPES", ())
+    expected, other = results()
+    assert_all_same(fused, expected)
+    torch.testing.assert_close(second, other, atol=8 * torch.finfo(dtype).eps, rtol=0.05)
+
+
+@pytest.mark.parametrize("kind", ["sum", "mean", "max"])
+def test_bags_with_padding_weights_and_no_terms(device, kind):
+    index, offsets = torch.tensor([4, 2, 2, 0, 1, 1, 3, 2]), torch.tensor([0, 3, 3, 7, 8])
+
+    def work(table, weights):
+        given = (each.to(table.device, torch.int32) for each in (index, offsets))
+        options = {"per_sample_weights": weights} if kind == "sum" else {}
+        y = F.embedding_bag(
+            next(given),
+            table,
+            next(given),
+            mode=kind,
+            include_last_offset=True,
+            padding_idx=-3,
+            **options,
+        )
+        return y + 0 * weights.sum()
+
+    inputs = torch.randn(5, 300), torch.randn(8)
+    exact = outcome(work, [each.double() for each in inputs])
+    with sgemm_bi.set_batch_invariant_mode():
+        ours = outcome(work, [each.to(device) for each in inputs])
+        assert_all_same(ours, outcome(work, inputs))
+    torch.testing.assert_close(
+        ours, exact, check_device=False, check_dtype=False, atol=2e-5, rtol=1e-5
+    )
+
+
+BAD_BAG = """
+import sgemm_bi, torch
+index, offsets, table = (torch.tensor(each, device="{}") for each in ({}, {}, [[1.0], [2.0]]))
+with sgemm_bi.set_batch_invariant_mode():
+    torch.nn.functional.embedding_bag(index, table, offsets).tolist()
+"""
+
+
+@pytest.mark.parametrize(
+    ("index", "offsets", "words"),
+    [([0, 2], [0], "rows of the table"), ([0, 1], [0, 3], "must ascend")],
+)
+def test_a_bag_that_does_not_fit_is_refused(device, index, offsets, words):
+    with pytest.raises((RuntimeError, AssertionError), match=words):
+        (exec if device == "cpu" else run_python)(BAD_BAG.format(device, index, offsets))
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_rank_takes_the_first_of_equal_values(device, mode, deterministic):
+    x = torch.tensor([[3, -0.0, 0, -1, 0, 5], [1, math.nan, 2, -math.nan, 2, 0]], device=device)
+    torch.use_deterministic_algorithms(deterministic)
+    try:
+        found = x.median(1), x.nanmedian(1), x.kthvalue(4, 1), x.kthvalue(6, 1)
+        assert_same(x[0].median(), x[0, 1])
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert [each.indices.tolist() for each in found] == [[1, 1], [1, 0], [1, 2], [5, 1]]
+    for values, indices in found:
+        assert_same(values, x.gather(1, indices[:, None])[:, 0])
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+def test_complex_factors_commute(device, mode, dtype):
+    a, b = torch.view_as_complex(torch.randn(2, 37, 9, 2, dtype=dtype.to_real())).to(device)
+    assert_same(a * b[0], b[0] * a)
+    assert_same(a.T * (0.3 - 2j), a.cpu().T * torch.tensor(0.3 - 2j, dtype=dtype))
+    assert not (a * a.conj()).imag.any()
 
 
 SPECIAL = [

@@ -299,6 +299,35 @@ TEST(solve_triangular_keeps_its_layout) {
     AT(upper, 72, 4); AT(unit, 76, 4);
 }
 
+TEST(complex_product_keeps_its_layout) {
+    typedef SgbComplexProduct Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(a, 16, 8); AT(b, 24, 8); AT(count, 32, 8); AT(dtype, 40, 4);
+    AT(reserved, 44, 4);
+}
+
+TEST(bags_keeps_its_layout) {
+    typedef SgbBags Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(winners, 16, 8); AT(table, 24, 8); AT(index, 32, 8);
+    AT(offsets, 40, 8); AT(weights, 48, 8); AT(bags, 56, 8); AT(terms, 64, 8); AT(rows, 72, 8);
+    AT(width, 80, 8); AT(padding, 88, 8); AT(has_padding, 96, 4); AT(has_last_offset, 100, 4);
+    AT(reduction, 104, 4); AT(dtype, 108, 4);
+}
+
+TEST(grid_sample_keeps_its_layout) {
+    typedef SgbGridSample Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(x, 16, 8); AT(grid, 24, 8); AT(grad, 32, 8); AT(dgrid, 40, 8);
+    AT(targets, 48, 8); AT(weights, 56, 8); AT(batch, 64, 8); AT(channels, 72, 8); AT(points, 80, 8);
+    AT(depth, 88, 8); AT(height, 96, 8); AT(width, 104, 8); AT(interpolation, 112, 4); AT(outside, 116, 4);
+    AT(align_corners, 120, 4); AT(dtype, 124, 4);
+}
+
+TEST(cell_keeps_its_layout) {
+    typedef SgbCell Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(memory, 16, 8); AT(input, 24, 8); AT(hidden, 32, 8); AT(state, 40, 8);
+    AT(dout, 48, 8); AT(dmemory, 56, 8); AT(dinput, 64, 8); AT(dhidden, 72, 8); AT(dstate, 80, 8);
+    AT(rows, 88, 8); AT(width, 96, 8); AT(cell, 104, 4); AT(dtype, 108, 4);
+}
+
 TEST(wide_operand_keeps_its_layout) {
     typedef SgbWideOperand Struct;
     AT(base, 0, 8); AT(value, 8, 8); AT(dtype, 16, 4); AT(repeats, 20, 4);
@@ -310,6 +339,10 @@ TEST(doubles_keeps_its_layout) {
 }
 
 TEST(constants_keep_their_values) {
+    IS(SGB_FAMILY_RECURRENT, 2097152); IS(SGB_CELL_LSTM, 0); IS(SGB_CELL_GRU, 1);
+    IS(SGB_BAG_SUM, 0); IS(SGB_BAG_MEAN, 1); IS(SGB_BAG_MAX, 2);
+    IS(SGB_SAMPLE_LINEAR, 0); IS(SGB_SAMPLE_NEAREST, 1); IS(SGB_SAMPLE_CUBIC, 2);
+    IS(SGB_OUTSIDE_ZEROS, 0); IS(SGB_OUTSIDE_BORDER, 1); IS(SGB_OUTSIDE_REFLECTION, 2);
     IS(SGB_U8, 8); IS(SGB_FAMILY_GATHER, 524288); IS(SGB_FAMILY_SOLVE, 1048576);
     IS(SGB_FAMILY_WIDE, 262144); IS(SGB_WIDE_FMA, 0); IS(SGB_WIDE_EXP, 1); IS(SGB_WIDE_EXPM1, 2);
     IS(SGB_WIDE_LOG, 3); IS(SGB_WIDE_LOG2, 4); IS(SGB_WIDE_LOG10, 5); IS(SGB_WIDE_LOG1P, 6);
@@ -392,6 +425,10 @@ int main(void) {
         cmocka_unit_test(wide_product_keeps_its_layout),
         cmocka_unit_test(factor_keeps_its_layout),
         cmocka_unit_test(solve_triangular_keeps_its_layout),
+        cmocka_unit_test(complex_product_keeps_its_layout),
+        cmocka_unit_test(bags_keeps_its_layout),
+        cmocka_unit_test(grid_sample_keeps_its_layout),
+        cmocka_unit_test(cell_keeps_its_layout),
         cmocka_unit_test(wide_operand_keeps_its_layout),
         cmocka_unit_test(doubles_keeps_its_layout),
         cmocka_unit_test(constants_keep_their_values),

@@ -68,11 +68,26 @@ static bool make_fold(Case *c, Draw *draw) {
     return true;
 }
 
+static bool make_complex(Case *c, Draw *draw) {
+    uint64_t fixed = (uint64_t)draw->index, *random = draw->row->use == DIGESTED ? &fixed : &draw->random;
+    SgbComplexProduct *p = case_start(c, "complex_product", &(SgbComplexProduct){.dtype = draw->index % 4});
+    const Values values = (Values)(draw->index / 4 % VALUES_KINDS);
+    p->count = 20 + random_size(random, 11);
+    const int64_t bytes = 2 * p->count * sgb_wide_size(p->dtype);
+    case_describe(c, "%d complex numbers, values %d", (int)p->count, values);
+    fill_wide(c, case_input(c, "a", &p->a, bytes, 0), p->dtype, 2 * p->count, values, random_bits(random));
+    fill_wide(c, case_input(c, "b", &p->b, bytes, 0), p->dtype, 2 * p->count, values, random_bits(random));
+    case_output(c, "out", &p->out, bytes, 0);
+    return true;
+}
+
 const Row wide_rows[] = {
     {"functions", COMPARED, make_map, 14 * SGB_WIDE_COUNT, 4 * SGB_WIDE_COUNT + 1},
     {"folds", COMPARED, make_fold, 144, 23},
+    {"complex products", COMPARED, make_complex, 8 * VALUES_KINDS, 4 * VALUES_KINDS + 1},
     {"digest of functions", DIGESTED, make_map, (VALUES_KINDS + 2) * DIGESTED_FUNCTIONS},
     {"digest of folds", DIGESTED, make_fold, 24},
+    {"digest of complex products", DIGESTED, make_complex, 4 * VALUES_KINDS},
     {"wide", TIMED, make_map, SGB_WIDE_COUNT, .shapes = (const Shape[]){{1024, 1024, 1}, {0}}},
     {"wide", TIMED, make_fold, 2, .shapes = (const Shape[]){{256, 8192, 1}, {0}}},
     {NULL}};

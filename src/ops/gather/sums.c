@@ -1,19 +1,15 @@
-// Weighted sums of gathered rows: the entry point, the CPU's loops and the launch.
-#include "sgemm_bi/gather.h"
-
+// Weighted sums of gathered rows: the checks, the CPU's loops and the launch.
 #include "cpu/runs.h"
 #include "gather/args.h"
-#include "runtime/operation.h"
+#include "ops/gather/gather.h"
 
 _Static_assert(SGB_U8 == SGB_TYPE_U8, "kernels and callers number the types alike");
-
-enum { GPU_ROWS = 4 }; // that share a thread's terms
 
 static int32_t check_type(const char *name, int32_t dtype) {
     return dtype == SGB_U8 ? SGB_OK : sgb_check_wide_dtype(name, dtype);
 }
 
-static int32_t check(const void *descriptor, void *problem, SgbOutline *outline) {
+int32_t sgb_check_gather(const void *descriptor, void *problem, SgbOutline *outline) {
     const SgbGather *g = descriptor;
     SGB_TRY(check_type("dtype", g->dtype));
     SGB_TRY(check_type("out_dtype", g->out_dtype));
@@ -92,7 +88,7 @@ static void sum_piece(const void *problem, int64_t task) {
 
 SGB_FUSED_TASK(sum_piece)
 
-static int32_t on_cpu(const SgbCpu *cpu, const void *problem) {
+int32_t sgb_cpu_gather(const SgbCpu *cpu, const void *problem) {
     const SgbGatherArgs *args = problem;
     const bool along_rows = args->inner < SHORT_INNER && args->rows > args->inner;
     const int64_t lanes = along_rows ? args->rows : args->inner, run = along_rows ? ROW_LANES : SGB_CPU_RUN;
@@ -103,30 +99,12 @@ static int32_t on_cpu(const SgbCpu *cpu, const void *problem) {
     return SGB_OK;
 }
 
-static void emit(SgbSink *sink, const void *problem, const void *choice) {
+void sgb_emit_gather(SgbSink *sink, const void *problem, const void *choice) {
     const SgbGatherArgs *args = problem;
     SgbStep step;
     (void)choice;
-    sgb_start_step(&step, 0, args, sizeof *args);
-    sgb_spread_over_cells(&step, 1, sgb_ceil_div(args->rows, GPU_ROWS), args->out_length * args->inner);
+    sgb_start_step(&step, SGB_GATHER_SUM_SLOT, args, sizeof *args);
+    sgb_spread_over_cells(&step, 1, sgb_ceil_div(args->rows, SGB_GATHER_ROWS),
+                          args->out_length * args->inner);
     sgb_emit(sink, SGB_FAMILY_GATHER, &step);
 }
-
-static int count_slots(void) {
-    return 1;
-}
-
-static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
-    (void)device;
-    sgb_start_spec(spec, SGB_FAMILY_GATHER, slot, "gather_sum", "gather/gather.cu");
-    sgb_define(spec, "ROWS", GPU_ROWS);
-    sgb_define(spec, "PLAIN_POINTERS", 1);
-    return true;
-}
-
-SGB_DESCRIPTOR(SgbGather, out_dtype, 0, .out = 1, .x = 1, .starts = 1, .sources = 1, .weights = 1);
-SGB_OPERATION(gather_sum, SgbGather, SgbGatherArgs, SGB_FAMILY_GATHER, check, on_cpu, NULL, emit);
-
-static const SgbKernelTable kernels = {count_slots, describe, sgb_no_variant};
-const SgbOp sgb_gather_op = {"gather", SGB_FAMILY_GATHER, &kernels,
-                             (const SgbOperation *const[]){&gather_sum_operation, NULL}};

@@ -1,5 +1,5 @@
 // Element-wise functions in f64: the checks, the CPU's loops and the launch.
-#include "cpu/runs.h"
+#include "cpu/wide_runs.h"
 #include "ops/wide/wide.h"
 #include "sgemm_bi/wide.h"
 #include "wide/table.h"
@@ -40,9 +40,15 @@ static void run_one(const void *problem, int64_t run) {
     const int64_t first = run * SGB_CPU_RUN;
     const int count = (int)sgb_min(args.count - first, SGB_CPU_RUN);
     SGB_CPU_ALIGNED double in[3][SGB_CPU_RUN];
-    for (int which = 0; which < sgb_wide_functions[args.function].operands; which++)
-        for (int i = 0; i < count; i++)
-            in[which][i] = sgb_wide_input(&args.inputs[which], first + i);
+    for (int which = 0; which < sgb_wide_functions[args.function].operands; which++) {
+        const SgbWideInput *input = &args.inputs[which];
+        const double only = sgb_wide_input(input, 0);
+        if (input->base && input->step)
+            sgb_load_wide_run(input->type, input->base, first, count, in[which]);
+        else
+            for (int i = 0; i < count; i++)
+                in[which][i] = only;
+    }
 #define LOOP(NAME, operands, value)                                                                          \
     case SGB_W_##NAME:                                                                                       \
         for (int i = 0; i < count; i++)                                                                      \
@@ -50,8 +56,7 @@ static void run_one(const void *problem, int64_t run) {
         break;
     // NOLINTBEGIN(clang-analyzer-core.CallAndMessage): the function's operands are loaded above
     switch (args.function) { SGB_WIDE_FUNCTIONS(LOOP) }
-    for (int i = 0; i < count; i++)
-        sgb_store_wide(args.out_type, args.out, first + i, in[0][i]);
+    sgb_store_wide_run(args.out_type, args.out, first, count, in[0]);
     // NOLINTEND(clang-analyzer-core.CallAndMessage)
 }
 

@@ -5,7 +5,7 @@
 #include "runtime/operation.h"
 #include "wide/args.h"
 
-enum { SGB_WIDE_MAP_SLOT, SGB_WIDE_FOLD_SLOT, SGB_WIDE_SLOTS };
+enum { SGB_WIDE_MAP_SLOT, SGB_WIDE_FOLD_SLOT, SGB_WIDE_COMPLEX_SLOT, SGB_WIDE_SLOTS };
 
 typedef struct {
     const char *name;
@@ -16,6 +16,10 @@ extern const SgbWideFunction sgb_wide_functions[];
 int32_t sgb_check_map(const void *descriptor, void *problem, SgbOutline *outline);
 int32_t sgb_cpu_map(const SgbCpu *cpu, const void *problem);
 void sgb_emit_map(SgbSink *sink, const void *problem, const void *choice);
+
+int32_t sgb_check_complex(const void *descriptor, void *problem, SgbOutline *outline);
+int32_t sgb_cpu_complex(const SgbCpu *cpu, const void *problem);
+void sgb_emit_complex(SgbSink *sink, const void *problem, const void *choice);
 
 int32_t sgb_check_wide_fold(const void *descriptor, void *problem, SgbOutline *outline);
 int32_t sgb_cpu_wide_fold(const SgbCpu *cpu, const void *problem);

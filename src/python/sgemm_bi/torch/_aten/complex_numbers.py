@@ -15,6 +15,7 @@ from sgemm_bi.torch._aten.overrides import Override
 from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch._core.reports import NotCovered
+from sgemm_bi.torch._ops.wide import complex_product
 
 COMPLEX_DTYPES = torch.complex64, torch.complex128
 
@@ -36,11 +37,17 @@ def _parts(*operands: Any) -> list[tuple[Any, Any]]:
 
 
 def _mul(a: Any, b: Any) -> Tensor:
-    """Each product and each sum is rounded."""
+    """A real factor scales each part, so that an infinity makes no NaN."""
+    if (
+        all(isinstance(each, Tensor) and each.is_complex() for each in (a, b))
+        and (dtype := torch.result_type(a, b)) in COMPLEX_DTYPES
+    ):
+        return complex_product(a, b, dtype)
     (p, q), (r, s) = _parts(a, b)
     if q is None or s is None:
         return torch.complex(p * r, p * s if q is None else q * r)
-    return torch.complex(p * r - q * s, p * s + q * r)
+    (x, number), dtype = (a, b) if isinstance(a, Tensor) else (b, a), torch.result_type(a, b)
+    return complex_product(x, x.new_full((), number, dtype=dtype), dtype)
 
 
 def _add(sign: int, a: Any, b: Any, *, alpha: Any = 1) -> Tensor:

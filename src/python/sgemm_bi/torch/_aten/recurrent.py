@@ -11,32 +11,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sgemm_bi import _c
 from sgemm_bi.torch._aten.overrides import Override, is_ordinary
 from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch._core.reports import NotCovered
 from sgemm_bi.torch._core.settings import Settings
+from sgemm_bi.torch._ops.recurrent import State, gates
 
-State = tuple[Tensor, ...]  # the output first
 # Takes the input's projection, the output's projection and the state.
 Cell = Callable[[Tensor, Tensor, State], State]
 
 
-def _lstm(x: Tensor, h: Tensor, state: State) -> State:
-    admit, keep, new, show = (h + x).chunk(4, -1)
-    memory = keep.sigmoid() * state[1] + admit.sigmoid() * new.tanh()
-    return show.sigmoid() * memory.tanh(), memory
-
-
-def _gru(x: Tensor, h: Tensor, state: State) -> State:
-    given, own = x.chunk(3, -1), h.chunk(3, -1)
-    reset, keep = ((own[i] + given[i]).sigmoid() for i in (0, 1))
-    new = (given[2] + own[2] * reset).tanh()
-    return ((state[0] - new) * keep + new,)
-
-
 _CELLS: dict[str, Cell] = {
-    "lstm": _lstm,
-    "gru": _gru,
+    "lstm": partial(gates, _c.CELL_LSTM),
+    "gru": partial(gates, _c.CELL_GRU),
     "rnn_tanh": lambda x, h, state: ((h + x).tanh(),),
     "rnn_relu": lambda x, h, state: ((h + x).relu(),),
 }
@@ -91,7 +79,7 @@ def _direction(
     steps, outputs = functional.linear(x, weights[0], b_ih).split(sizes), []
     own, ended = _rows(state, 0, sizes[-1 if backward else 0]), []
     for step in reversed(steps) if backward else steps:
-        count, before = len(step), len(own[0])
+        count, before = step.shape[0], own[0].shape[0]
         if count < before:
             ended.append(_rows(own, count, before))
             own = _rows(own, 0, count)

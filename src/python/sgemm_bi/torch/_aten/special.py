@@ -98,5 +98,5 @@ def overrides() -> Iterator[Override]:
         "polygamma": _polygamma,
     }
     for name, function in functions.items():
-        yield from every_form(name, function)
+        yield from every_form(name, function, cached=name != "logit_backward")
     yield from (each for each in every_form("round", _round) if "decimals" in each.name)

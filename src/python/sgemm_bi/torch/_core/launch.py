@@ -14,6 +14,7 @@ import torch
 from sgemm_bi import _c, _native
 from sgemm_bi.engine import CPU_DEVICES, create_engine, get_cpu_arithmetic
 from sgemm_bi.torch._core import private
+from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch._core.compiling_ahead import Later, compile_ahead, is_cold
 
 LARGEST_SINGLE = 2.0**128 - 2.0**103  # from here on, rounding to float32 gives infinity
@@ -104,3 +105,11 @@ def launch(beside: torch.Tensor, call: _c.Call, later: Later | None = None) -> N
     _native.run(engine, call, stream, _allocator(gpu), _pools.get(gpu, 0))
     if later is not None and is_cold():  # this was the first to compile
         compile_ahead(engine, later)
+
+
+def launch_checked(beside: torch.Tensor, call: _c.Call, later: Later | None = None) -> None:
+    """For a call that reads lengths or indices, which the CPU engine refuses unless they fit."""
+    try:
+        launch(beside, call, later)
+    except ValueError as error:
+        raise BadInputError(*error.args) from None

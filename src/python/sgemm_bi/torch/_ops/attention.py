@@ -24,7 +24,7 @@ from sgemm_bi.torch._core.checks import (
 )
 from sgemm_bi.torch._core.compiling_ahead import UNALLOCATED
 from sgemm_bi.torch._core.custom_ops import quick_op
-from sgemm_bi.torch._core.launch import dense, launch, tier
+from sgemm_bi.torch._core.launch import dense, launch, launch_checked, tier
 from sgemm_bi.torch._ops.heads import BY_POSITION, empty_heads, heads_of, rows_of
 from sgemm_bi.torch._ops.rows import reduce_op
 
@@ -259,14 +259,6 @@ def _backward_calls(x: Inputs, fields: dict[str, Any]) -> list[_c.Call]:
     return [_c.attention_backward(**fields | gradients)]
 
 
-def _launch_checked(*args: Any) -> None:
-    """The CPU engine refuses lengths that do not fit."""
-    try:
-        launch(*args)
-    except ValueError as error:
-        raise BadInputError(*error.args) from None
-
-
 def _attend(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Gives the result, in that `order` in memory, the statistics, and the log-sum-exp."""
     x, options, _ = _split(args)
@@ -275,7 +267,7 @@ def _attend(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     fields, _copies = _fields(x, options)
     fields.update(out=heads_of(out), statistics=statistics.data_ptr())
     later = partial(_backward_calls, x, fields)
-    _launch_checked(out, _c.attention(**fields, lse=lse.data_ptr()), later)
+    launch_checked(out, _c.attention(**fields, lse=lse.data_ptr()), later)
     return results
 
 
@@ -286,7 +278,7 @@ def _attend_alone(x: Inputs, options: Options, order: list[int]) -> Tensor:
     out = empty_heads(x.q, (*x.q.shape[:3], x.v.shape[3]), order)
     _start_results(x, out)
     fields, _copies = _fields(x, options)
-    _launch_checked(out, _c.attention(**fields, out=heads_of(out)))
+    launch_checked(out, _c.attention(**fields, out=heads_of(out)))
     return out
 
 

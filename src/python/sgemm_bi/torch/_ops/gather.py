@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sgemm_bi import _c
+from sgemm_bi.torch._core.cached_calls import cached
 from sgemm_bi.torch._core.checks import WIDE_DTYPES
 from sgemm_bi.torch._core.launch import address, dense, launch
 
@@ -25,11 +26,13 @@ class Terms(NamedTuple):
 
 def terms_by_target(targets: Tensor, count: int) -> Terms:
     """Result i sums the places at which `targets` has i, in their order."""
-    ordered, sources = targets.flatten().long().contiguous().sort(stable=True)
-    places = torch.arange(count + 1, device=targets.device)
+    keys = torch.int32 if count < 2**31 - 1 else torch.int64  # which take twice as long to sort
+    ordered, sources = targets.flatten().to(keys).contiguous().sort(stable=True)
+    places = torch.arange(count + 1, dtype=keys, device=targets.device)
     return Terms(torch.searchsorted(ordered, places), sources)
 
 
+@cached
 def gather_sum(x: Tensor, dim: int, terms: Terms, dtype: torch.dtype) -> Tensor:
     """Along `dim`, which counts from 0."""
     x, count = dense(x), len(terms.starts) - 1
