@@ -109,6 +109,29 @@ def test_a_range_in_float16_is_rounded_by_way_of_float32(device, mode):
     assert torch.arange(start, 2, **where)[0] == torch.linspace(start, 2, 3, **where)[0] == 1
 
 
+HALVES = """
+import sys, torch, sgemm_bi
+from sgemm_bi.torch._aten import halves
+halves.rounds_at_once = lambda: True  # so that every CPU runs the overrides
+number, where = 1 + 2**-11 + 2**-40, {"device": sys.argv[1]}
+wide, first = torch.full((3,), number, dtype=torch.float64), torch.zeros(1, dtype=int, **where)
+with sgemm_bi.set_batch_invariant_mode():
+    x = torch.zeros(3, dtype=torch.float16, **where)
+    for _ in range(2):
+        results = (
+            wide.half(), wide.to(x), wide.to(torch.cdouble).to(x), x.clone().fill_(wide[0]),
+            torch.full_like(x, number), x.masked_fill(x == 0, number), x.where(x != 0, number),
+            x.index_fill(0, first, number), x.scatter(0, first, number), (x / x).nan_to_num(number),
+            x.clamp(min=number), x + wide[0], x + 1 == number, torch.threshold(x, 1, number),
+        )
+        print(*(each[0].item() == 1 for each in results))
+"""
+
+
+def test_so_is_a_cast_or_a_number(device):
+    assert run_python(HALVES, device).split() == ["True"] * 28
+
+
 @pytest.mark.filterwarnings("ignore::sgemm_bi.UncoveredWarning")
 def test_a_fingerprint_tells_what_was_let_through():
     with set_batch_invariant_mode():

@@ -22,6 +22,7 @@ from sgemm_bi.torch._aten import (
     folds,
     fourier,
     grids,
+    halves,
     linalg,
     losses,
     norms,
@@ -104,7 +105,7 @@ def computing() -> list[Override]:
 @functools.cache
 def _lasting() -> list[Override]:
     covered = [*computing(), *unreported.overrides(computing())]
-    return [*covered, *closed_world.overrides(covered), *autocast.overrides()]
+    return [*covered, *closed_world.overrides(covered), *autocast.overrides(), *halves.overrides()]
 
 
 @functools.cache

@@ -77,13 +77,13 @@ def _add(sign: int, a: Operand, b: Operand, *, alpha: float = 1) -> Formula:
 
 def _with_rounded_threshold(operator: Function, place: int, *args: Any) -> Tensor:
     """CUDA compares in the tensor's type, and the CPU in float32."""
-    dtype, threshold = args[place - 1].dtype, args[place]
-    if dtype not in (torch.bfloat16, torch.float16) or math.isnan(threshold):
+    dtype, given = args[place - 1].dtype, args[place:]  # the threshold, and perhaps a value
+    if dtype not in (torch.bfloat16, torch.float16):
         raise NotCovered
-    rounded = torch.tensor(threshold, dtype=dtype, device="cpu").item()
-    if rounded == threshold:
+    rounded = torch.tensor(given, dtype=torch.float32, device="cpu").to(dtype).tolist()
+    if not any(a != b and not math.isnan(a) for a, b in zip(rounded, given, strict=True)):
         raise NotCovered
-    result: Tensor = operator(*args[:place], rounded, *args[place + 1 :])
+    result: Tensor = operator(*args[:place], *rounded)
     return result
 
 
