@@ -109,6 +109,12 @@ def test_a_range_in_float16_is_rounded_by_way_of_float32(device, mode):
     assert torch.arange(start, 2, **where)[0] == torch.linspace(start, 2, 3, **where)[0] == 1
 
 
+def test_a_poisson_targets_gradient_has_one_order(device, mode):
+    x, target = torch.rand(2, 50, device=device).mul(9).requires_grad_()
+    (grad,) = torch.autograd.grad(F.poisson_nll_loss(x, target, full=True), target)
+    assert sgemm_bi.digest(grad)[:16] == "889761a429b481a3"
+
+
 HALVES = """
 import sys, torch, sgemm_bi
 from sgemm_bi.torch._aten import halves

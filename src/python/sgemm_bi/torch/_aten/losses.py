@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -12,7 +13,9 @@ from sgemm_bi.torch._aten.elementwise import formula, in_float32
 from sgemm_bi.torch._aten.forms import every_form
 from sgemm_bi.torch._aten.overrides import Override, require_covered_type
 from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.checks import BadInputError
+from sgemm_bi.torch._core.checks import BadInputError, needs_gradient
+from sgemm_bi.torch._core.reports import NotCovered
+from sgemm_bi.torch._core.settings import Settings
 from sgemm_bi.torch._ops.elementwise import evaluate
 
 _NONE, _MEAN = 0, 1  # reductions
@@ -119,7 +122,27 @@ def _bce_backward(
     return _shared(grad, slopes, reduction)
 
 
+def _poisson(
+    settings: Settings,
+    x: Tensor,
+    target: Tensor,
+    of_logs: bool,
+    full: bool,
+    eps: float,
+    reduction: int,
+) -> Tensor:
+    """PyTorch's C++ leaves the order of Stirling's terms to the compiler, and the target's gradient
+    adds them in that order. This is the one that it has on x86."""
+    if not (full and needs_gradient(target)):
+        raise NotCovered
+    losses = torch.poisson_nll_loss(x, target, of_logs, False, eps, _NONE)
+    last = 0.5 * (2 * math.pi * target).log()
+    losses += (target * target.log() - target + last).masked_fill(target <= 1, 0)
+    return _reduced(losses, reduction)
+
+
 def overrides() -> Iterator[Override]:
+    yield Override("poisson_nll_loss", _poisson, composite=True)
     for name in "nll_loss", "nll_loss2d":
         yield from every_form(f"{name}_forward", _nll)
         yield from every_form(f"{name}_backward", _nll_backward)
