@@ -20,9 +20,11 @@ from sgemm_bi.torch._aten.overrides import (
 )
 from sgemm_bi.torch._aten.rows import reduce
 from sgemm_bi.torch._core import private, private_dispatcher
+from sgemm_bi.torch._core.cached_calls import cached
 from sgemm_bi.torch._core.checks import DTYPES, BadInputError
 from sgemm_bi.torch._core.reports import NotCovered
 from sgemm_bi.torch._core.settings import Settings
+from sgemm_bi.torch._ops.rows import reduce_middle
 from sgemm_bi.torch._ops.scan import running_sums
 
 Dims = list[int] | None
@@ -223,27 +225,46 @@ def _batch_norm(
     return result
 
 
-def _other_dims(v: Tensor, dim: int) -> list[int]:
+def _around(v: Tensor, dim: int) -> tuple[int, int, int]:
+    """[rows, length, inner], where each norm runs along the length."""
     require_real_type(v.dtype)
-    return [each for each in range(v.ndim + 1) if each != dim % v.ndim]
+    if dim not in (0, v.ndim - 1):
+        raise BadInputError(f"dim is {dim}, neither the first nor the last of {list(v.shape)}")
+    return (1, math.prod(v.shape[:-1]), v.shape[-1]) if dim else (len(v), math.prod(v.shape[1:]), 1)
+
+
+_sums_along = cached(reduce_middle)
+
+
+def _dot_along(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype == torch.float64:
+        return (a * b).sum(1, True)
+    terms = a if a is b else a.float() * b
+    return _sums_along(terms, _c.ROW_SUM, torch.float32, a is b).unsqueeze(1)
 
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
-    """The further dimension gives a vector something to reduce."""
-    wide = torch.promote_types(v.dtype, torch.float32)
-    norms = torch.linalg.vector_norm(v[..., None], 2, _other_dims(v, dim), True, dtype=wide)[..., 0]
-    return (v.to(wide) * (g.view(norms.shape) / norms)).to(v.dtype), norms.view(g.shape).clone()
+    rows = v.reshape(_around(v, dim))
+    norms = _dot_along(rows, rows).sqrt()
+    weight = (rows * (g.view_as(norms) / norms)).to(v.dtype)
+    return private.reshaped_result(weight, list(v.shape)), private.reshaped_result(
+        norms, list(g.shape)
+    )
 
 
 def _weight_norm_backward(
     grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int
 ) -> tuple[Tensor, Tensor]:
-    slope, wide = grad.to(norms.dtype), v.to(norms.dtype)
-    sums = (slope * wide)[..., None].sum(_other_dims(v, dim), True)[..., 0]
-    norms = norms.view(sums.shape)
+    rows = v.reshape(_around(v, dim))
+    slope = grad.reshape(rows.shape)
+    sums = _dot_along(slope, rows)
+    norms = norms.view_as(sums)
     along = sums / norms
-    dv = (slope - wide * (along / norms)) * (g.view(sums.shape) / norms)
-    return dv.to(v.dtype), along.view(g.shape).to(g.dtype, copy=True)
+    dv = slope.addcmul(rows, along / norms, value=-1) * (g.view_as(sums) / norms)
+    return (
+        private.reshaped_result(dv.to(v.dtype), list(v.shape)),
+        private.reshaped_result(along.to(g.dtype), list(g.shape)),
+    )
 
 
 def overrides() -> Iterator[Override]:
