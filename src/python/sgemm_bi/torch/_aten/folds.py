@@ -12,6 +12,7 @@ from torch import Tensor
 from sgemm_bi.torch._aten.forms import every_form
 from sgemm_bi.torch._aten.overrides import Override, require_real_type
 from sgemm_bi.torch._core import private
+from sgemm_bi.torch._core.cached_calls import cached
 from sgemm_bi.torch._core.checks import BadInputError, needs_gradient
 from sgemm_bi.torch._core.reports import NotCovered
 from sgemm_bi.torch._core.settings import Settings
@@ -27,8 +28,14 @@ def fold(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """The reduced dimensions make one row, in row-major order."""
-    dtype = dtype or x.dtype
-    require_real_type(dtype)
+    require_real_type(dtype or x.dtype)
+    return _fold(multiplies, x, dim, keepdim, dtype or x.dtype)
+
+
+@cached
+def _fold(
+    multiplies: bool, x: Tensor, dim: Sequence[int] | int | None, keepdim: bool, dtype: torch.dtype
+) -> Tensor:
     given = [dim] if isinstance(dim, int) else dim or range(x.ndim)
     dims = sorted(private.canonicalize_dim(x.ndim, each) for each in given)
     if len(set(dims)) != len(dims):

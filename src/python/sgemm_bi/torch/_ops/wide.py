@@ -30,6 +30,7 @@ def _laid_out_as(x: Tensor, out: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(out, dtype=dtype).copy_(x)
 
 
+@cached
 def wide_map(function: int, dtype: torch.dtype, *operands: Operand) -> Tensor:
     """One of the library's `WIDE_` functions. Operands broadcast, and may have any real type."""
     out = _empty_result(dtype, *(each for each in operands if isinstance(each, Tensor)))
@@ -73,6 +74,7 @@ def complex_product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     return out
 
 
+@cached
 def wide_fold(x: Tensor, dim: int, dtype: torch.dtype, multiplies: bool, running: bool) -> Tensor:
     """Along `dim`, which counts from 0, and which is dropped unless the values are `running`."""
     x = dense(x if x.dtype in WIDE_DTYPES else x.double())
