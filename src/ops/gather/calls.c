@@ -12,11 +12,13 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     static const struct {
         const char *name, *file;
     } KERNELS[] = {[SGB_GATHER_SUM_SLOT] = {"gather_sum", "gather/gather.cu"},
+                   [SGB_LONG_SUMS_SLOT] = {"gather_long_sums", "gather/long_sums.cu"},
                    [SGB_BAGS_SLOT] = {"gather_bags", "gather/bags.cu"},
                    [SGB_GRID_SLOT] = {"gather_grid", "gather/grids.cu"},
                    [SGB_GRID_BACKWARD_SLOT] = {"gather_grid_backward", "gather/grids.cu"}};
     (void)device;
     sgb_start_spec(spec, SGB_FAMILY_GATHER, slot, KERNELS[slot].name, KERNELS[slot].file);
+    spec->info.threads = slot == SGB_LONG_SUMS_SLOT ? 32 : spec->info.threads;
     sgb_define(spec, "BACKWARD", slot == SGB_GRID_BACKWARD_SLOT);
     sgb_define(spec, "PLAIN_POINTERS", 1);
     return true;

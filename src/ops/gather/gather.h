@@ -5,7 +5,14 @@
 #include "runtime/operation.h"
 #include "sgemm_bi/gather.h"
 
-enum { SGB_GATHER_SUM_SLOT, SGB_BAGS_SLOT, SGB_GRID_SLOT, SGB_GRID_BACKWARD_SLOT, SGB_GATHER_SLOTS };
+enum {
+    SGB_GATHER_SUM_SLOT,
+    SGB_LONG_SUMS_SLOT,
+    SGB_BAGS_SLOT,
+    SGB_GRID_SLOT,
+    SGB_GRID_BACKWARD_SLOT,
+    SGB_GATHER_SLOTS
+};
 
 int32_t sgb_check_gather(const void *descriptor, void *problem, SgbOutline *outline);
 int32_t sgb_cpu_gather(const SgbCpu *cpu, const void *problem);

@@ -99,12 +99,21 @@ int32_t sgb_cpu_gather(const SgbCpu *cpu, const void *problem) {
     return SGB_OK;
 }
 
+enum { FEW_RESULTS = 1 << 14, MANY_TERMS = 16 }; // for which a GPU gives each result a warp
+
 void sgb_emit_gather(SgbSink *sink, const void *problem, const void *choice) {
     const SgbGatherArgs *args = problem;
+    const int64_t results = args->rows * args->out_length * args->inner;
+    const bool by_warps = results <= FEW_RESULTS && args->terms / args->out_length >= MANY_TERMS;
     SgbStep step;
     (void)choice;
-    sgb_start_step(&step, SGB_GATHER_SUM_SLOT, args, sizeof *args);
-    sgb_spread_over_cells(&step, 1, sgb_ceil_div(args->rows, SGB_GATHER_ROWS),
-                          args->out_length * args->inner);
+    sgb_start_step(&step, by_warps ? SGB_LONG_SUMS_SLOT : SGB_GATHER_SUM_SLOT, args, sizeof *args);
+    if (by_warps) {
+        step.block[0] = 32;
+        step.grid[0] = (uint32_t)results;
+    } else {
+        sgb_spread_over_cells(&step, 1, sgb_ceil_div(args->rows, SGB_GATHER_ROWS),
+                              args->out_length * args->inner);
+    }
     sgb_emit(sink, SGB_FAMILY_GATHER, &step);
 }
