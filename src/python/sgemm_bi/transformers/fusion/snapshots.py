@@ -51,7 +51,8 @@ def _functions_run(kind: type, function: Any, found: list[FunctionType]) -> list
 
 
 def _is_method(kind: type, name: str) -> bool:
-    return not hasattr(nn.Module, name) and isinstance(getattr(kind, name, None), FunctionType)
+    own = inspect.getattr_static(kind, name, None)
+    return not hasattr(nn.Module, name) and isinstance(own, FunctionType | staticmethod)
 
 
 def _source_of(function: Any) -> tuple[str, int]:
