@@ -1,5 +1,6 @@
 """token_log_probs, sample and Sampler."""
 
+import copy
 import math
 
 import pytest
@@ -152,4 +153,26 @@ def test_a_prompt_gets_the_same_tokens_alone_and_in_a_batch(device, mode):
     assert together == alone
     assert together[1] != together[2]
     with pytest.raises(ValueError, match="new one for each call"):
-        generate(prompts, used)
+        generate(prompts[::-1], used)
+
+
+@pytest.mark.parametrize("draft", ["assistant", "itself", "lookup"])
+def test_a_draft_changes_no_sampled_token(device, mode, draft):
+    model, other = (sgemm_bi.prepare_model(tiny("llama", device=device)) for _ in range(2))
+    prompt, calls = sequences_of(9, device=device)[0].repeat(3)[None], []
+    settings = {
+        "assistant": {"assistant_model": other},
+        "itself": {"assistant_model": copy.deepcopy(model)},
+        "lookup": {"prompt_lookup_num_tokens": 4},
+    }[draft]
+
+    def generate(**settings):
+        sampler = sgemm_bi.Sampler([5], 0.8, top_k=6)
+        return model.generate(
+            prompt, max_new_tokens=24, eos_token_id=None, logits_processor=[sampler], **settings
+        )
+
+    expected = generate()
+    model.lm_head.register_forward_hook(lambda _, x, y: calls.append(y.shape[1]))
+    assert_same(generate(**settings), expected)
+    assert max(calls) > 1 and (draft != "itself" or len(calls) < 24)

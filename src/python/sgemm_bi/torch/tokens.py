@@ -90,7 +90,8 @@ def sample(
 class Sampler:
     """`sample` as the last logits processor of one call of `generate(do_sample=False, ...)`.
 
-    There is a seed for each sequence. Positions count the generated tokens, from 0.
+    There is a seed for each sequence. A token's position is its distance from the prompt's
+    end, which the first call gives. So a draft that is taken back changes no token.
     """
 
     def __init__(
@@ -103,21 +104,31 @@ class Sampler:
         _check_options(temperature, top_k, top_p)
         self.seeds = _signed(seeds)
         self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
-        self._prompt_length, self._position = 0, 0
+        self._prompt: Tensor | None = None
+        self._length = self._longest = 0  # of the last call's sequences, and of any
+
+    def _position_after(self, input_ids: Tensor) -> int:
+        length = input_ids.shape[1]
+        if self._prompt is None:
+            self._prompt = input_ids.clone()
+        elif length != self._length + 1 and not (
+            length <= self._longest + 1
+            and torch.equal(input_ids[:, : self._prompt.shape[1]].to(self._prompt), self._prompt)
+        ):
+            raise BadInputError(
+                f"a Sampler got sequences of {length} tokens that do not follow from its earlier "
+                "ones. Make a new one for each call."
+            )
+        self._length, self._longest = length, max(self._longest, length)
+        return length - self._prompt.shape[1]
+
+    def draw(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        """The next token of each sequence."""
+        self.seeds = self.seeds.to(scores.device)
+        positions = torch.full_like(self.seeds, self._position_after(input_ids))
+        return sample(scores, self.seeds, positions, self.temperature, self.top_k, self.top_p)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         """Leaves the drawn token's score, and makes all others minus infinity."""
-        if not self._position:
-            self._prompt_length = input_ids.shape[1]
-            self.seeds = self.seeds.to(scores.device)
-        if input_ids.shape[1] != self._prompt_length + self._position:
-            raise BadInputError(
-                f"after {self._position} tokens a Sampler got sequences of {input_ids.shape[1]}, "
-                f"not {self._prompt_length + self._position}. Make a new one for each call."
-            )
-        positions = torch.full_like(self.seeds, self._position)
-        tokens = sample(scores, self.seeds, positions, self.temperature, self.top_k, self.top_p)[
-            :, None
-        ]
-        self._position += 1
+        tokens = self.draw(input_ids, scores)[:, None]
         return torch.full_like(scores, -math.inf).scatter_(1, tokens, scores.gather(1, tokens))
