@@ -9,6 +9,12 @@ EXPERT_GATE, FIRST_POSITIONS = "_apply_gate", "_prepare_position_ids_for_generat
 
 IS_STATEFUL, OWN_LOSS, WRAPPED_FORWARD = "_is_stateful", "_loss_function", "_old_forward"
 
+# `generate`'s loop, two methods that it calls, and members of its configuration and its cache.
+SAMPLE, PREFILL, NEXT_ARGUMENTS = "_sample", "_prefill", "_update_model_kwargs_for_generation"
+PAD_TOKEN, IS_USERS_CACHE = "_pad_token_tensor", "_is_user_defined"
+
+DRAFTER = "_get_candidate_generator"
+
 INITIALISE = "_init_weights"  # which also computes the buffers that are not stored
 
 MIXED_FORWARD, ACTIVE_ADAPTERS = "_mixed_batch_forward", "_active_adapter"  # of PEFT's layers

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from sgemm_bi.torch._core.checks import DTYPES, BadInputError, needs_gradient
 from sgemm_bi.torch._core.reports import LENGTH
 from sgemm_bi.torch._ops.attention import Arrays, Inputs, Options, attend
+from sgemm_bi.transformers import pages
 from sgemm_bi.transformers.limits import report_limit, require_mode
 from sgemm_bi.transformers.masks import LazyMask, made_dense
 from sgemm_bi.transformers.patching import uncompiled
@@ -119,6 +120,19 @@ def _of_given_lengths(
     return _run(x, options, rule, Layout(arrays))
 
 
+def _on_pages(x: Inputs, options: Options, rule: Rule | None, layer: pages.Layer) -> Tensor:
+    """Appends the one new token of each sequence."""
+    if rule is None or not rule.causal or rule.lookahead or rule.sequences is not None:
+        raise pages.Unsuited("its attention takes a mask or a bias of its own")
+    if layer.shape.window and not 0 < rule.window <= layer.shape.window:
+        raise pages.Unsuited("its cache has another window than its attention")
+    if x.k.dtype != layer.shape.dtype:
+        raise pages.Unsuited(f"it caches {layer.shape.dtype}, but attends in {x.k.dtype}")
+    k, v = (each.transpose(1, 2) for each in layer.pages)
+    layout = Layout({"key_lengths": layer.lengths, "block_table": layer.table})
+    return _run(x._replace(k=k, v=v, new_k=x.k, new_v=x.v), options, rule, layout)
+
+
 def _alike(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     """In one type, as autocast gives them to `scaled_dot_product_attention`, and with one batch."""
     tensors = [q, k, v]
@@ -162,6 +176,9 @@ def attention(
     pattern = attention_mask.pattern if isinstance(attention_mask, LazyMask) else None
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     rule = pattern and pattern.rule
+    if (layer := pages.layer_of(key)) is not None and value is layer.waiting:
+        layer.waiting = None
+        return _on_pages(x, options, rule if position_bias is None else None, layer), None
     if given.get("cu_seq_lens_q") is not None and (
         attention_mask is None
         or (rule and pattern and pattern.padding is None and position_bias is None)

@@ -252,7 +252,7 @@ def _packing_limit(model: PreTrainedModel, names: list[str]) -> str:
     return ""
 
 
-class _ModeCheck:
+class ModeCheck:
     """A hook, which leaves `forward` to the trainers that wrap it."""
 
     @uncompiled
@@ -261,12 +261,12 @@ class _ModeCheck:
 
 
 def is_watched(model: nn.Module) -> bool:
-    return any(isinstance(each, _ModeCheck) for each in private.pre_hooks_of(model))
+    return any(isinstance(each, ModeCheck) for each in private.pre_hooks_of(model))
 
 
 def watch(model: PreTrainedModel) -> None:
     """A model that holds another one leaves the mask to that."""
-    if not add_pre_hook(model, _ModeCheck()):  # it has been prepared
+    if not add_pre_hook(model, ModeCheck()):  # it has been prepared
         return
     models = [each for each in model.modules() if isinstance(each, PreTrainedModel)][1:]
     holds = any("attention_mask" in parameters_of(each) for each in models)

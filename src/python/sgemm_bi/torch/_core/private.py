@@ -293,6 +293,25 @@ def written_arguments(operator: Any, args: Any, kwargs: Any) -> list[Any]:
     return tree_leaves([given.get(each.name) for each in written])
 
 
+def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """Before and after it, with those for every module."""
+    every = nn.modules.module
+    return [
+        *module._forward_hooks.values(),
+        *module._forward_pre_hooks.values(),
+        *every._global_forward_hooks.values(),
+        *every._global_forward_pre_hooks.values(),
+    ]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By its `compile`, or by compiling its `forward`."""
+    own = module.__dict__
+    return own.get("_compiled_call_impl") is not None or hasattr(
+        own.get("forward"), "get_compiler_config"
+    )
+
+
 def pre_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_pre_hooks.values())
 

@@ -1,4 +1,4 @@
-"""Keeps `generate` and `generate_batch` on a prepared model's own attention."""
+"""Fits `generate` and `generate_batch` to a prepared model."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ import torch
 from transformers import PreTrainedModel
 
 from sgemm_bi.torch._core.checks import BadInputError
+from sgemm_bi.torch.tokens import Sampler
 from sgemm_bi.transformers import _private
+from sgemm_bi.transformers.decoding import loop
 from sgemm_bi.transformers.inputs import first_position
 from sgemm_bi.transformers.patching import replace
 from sgemm_bi.transformers.routing import ADDITIVE, KERNELS, NAMES
@@ -55,6 +57,16 @@ def _shifted_positions(model: Any, first: int, *args: Any, **kwargs: Any) -> Any
     return getattr(type(model), _private.FIRST_POSITIONS)(model, *args, **kwargs) + first
 
 
+def _drafter(model: Any, *, logits_processor: Any, **given: Any) -> Any:
+    """A `Sampler` would count another tokeniser's positions, and veto the tokens of a lookup."""
+    same_tokens = (
+        given.get("assistant_model") is not None and given.get("assistant_tokenizer") is None
+    )
+    kept = (each for each in logits_processor if same_tokens or not isinstance(each, Sampler))
+    make = getattr(type(model), _private.DRAFTER)
+    return make(model, logits_processor=type(logits_processor)(kept), **given)
+
+
 def adapt(model: PreTrainedModel) -> None:
     name = _private.attention_of(model)
     if name in NAMES:
@@ -62,5 +74,10 @@ def adapt(model: PreTrainedModel) -> None:
         replace(model, "set_attn_implementation", _keep_attention)
     if name in (KERNELS, ADDITIVE) and hasattr(model, "init_continuous_batching"):
         replace(model, "init_continuous_batching", _init_continuous_batching)
+    if hasattr(model, _private.DRAFTER):
+        replace(model, _private.DRAFTER, _drafter)
     if hasattr(model, _private.FIRST_POSITIONS) and (first := first_position(model)):
         replace(model, _private.FIRST_POSITIONS, _shifted_positions, first)
+
+
+loop.take_over()
