@@ -46,6 +46,12 @@ typedef struct SgbSample {
     float temperature; /* 0 takes the first of the largest logits */
     float top_p;      /* unless 0: only the largest of those, until they have this share of the probability */
     int32_t reserved; /* must be 0 */
+    /* Optional arrays of [rows], in the place of those three numbers. A value out of range gives -1. */
+    uint64_t temperatures, top_ps; /* f32 */
+    uint64_t top_ks;               /* int64 */
+    /* Optional; out, f32 [rows]: what sgb_log_probs gives for the tokens. A temperature of 0 counts as 1
+     * there. */
+    uint64_t log_probs;
 } SgbSample;
 
 SGB_API int32_t sgb_sample(const SgbEngine *engine, const SgbSample *sample, const SgbLaunch *launch);

@@ -34,10 +34,10 @@ struct Row : Runs {
     }
 
     SGB_METHOD void score(uint32_t row) const {
-        const float largest = fold(true, [](Floats &) {});
-        const float centre = sgb_fmax(-SGB_INFINITY, largest) / args.temperature + 0.0F;
+        const float temperature = sgb_temperature_of(&args, row), largest = fold(true, [](Floats &) {});
+        const float centre = sgb_fmax(-SGB_INFINITY, largest) / temperature + 0.0F;
         const float total = fold(false, [&](Floats &terms) {
-            sgb_divide_all(terms, 8, args.temperature);
+            sgb_divide_all(terms, 8, temperature);
 #pragma unroll
             for (float &term : terms)
                 term = sgb_exp(term - centre);

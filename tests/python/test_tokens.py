@@ -135,6 +135,32 @@ def test_bad_input_is_named():
             call()
 
 
+@pytest.mark.parametrize("vocabulary", [300, 50257])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_each_row_has_its_own_settings_and_its_log_probability(device, dtype, vocabulary):
+    logits, seeds = randn(5, vocabulary, dtype=dtype, device=device) * 3, torch.arange(5)
+    rows = [(1.0, 0, 1.0), (0.0, 3, 0.5), (0.7, 40, 1.0), (1.5, 0, 0.9), (0.9, 10**6, 0.2)]
+    settings = [torch.tensor(each) for each in zip(*rows, strict=True)]
+    tokens, scores = sgemm_bi.sample_with_log_probs(logits, seeds, seeds + 9, *settings)
+    for i, row in enumerate(rows):
+        own = logits[i : i + 1].cpu()
+        token = sgemm_bi.sample(own, seeds[i : i + 1], seeds[i : i + 1] + 9, *row)
+        assert_same(tokens[i : i + 1], token)
+        assert_same(scores[i : i + 1], sgemm_bi.token_log_probs(own, token, row[0] or 1))
+
+
+@pytest.mark.parametrize(
+    "setting", [{"temperature": -1.0}, {"top_k": -1}, {"top_p": 0.0}, {"top_p": 1.5}]
+)
+def test_a_rows_setting_out_of_range_is_refused(setting):
+    numbers, given = (
+        torch.arange(2),
+        {name: torch.tensor([1, each]) for name, each in setting.items()},
+    )
+    with pytest.raises(RuntimeError, match="out of range"):
+        sgemm_bi.sample(torch.zeros(2, 5), numbers, numbers, **given)
+
+
 def test_a_prompt_gets_the_same_tokens_alone_and_in_a_batch(device, mode):
     model, prompts = sgemm_bi.prepare_model(tiny("llama", device=device)), sequences_of(5, 11, 11)
     prompts[2] = prompts[1]

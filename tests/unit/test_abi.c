@@ -246,7 +246,8 @@ TEST(sample_keeps_its_layout) {
     typedef SgbSample Struct;
     AT(size, 0, 8); AT(tokens, 8, 8); AT(logits, 16, 8); AT(seeds, 24, 8); AT(positions, 32, 8);
     AT(rows, 40, 8); AT(vocabulary, 48, 8); AT(row_stride, 56, 8); AT(top_k, 64, 8); AT(dtype, 72, 4);
-    AT(temperature, 76, 4); AT(top_p, 80, 4); AT(reserved, 84, 4);
+    AT(temperature, 76, 4); AT(top_p, 80, 4); AT(reserved, 84, 4); AT(temperatures, 88, 8);
+    AT(top_ps, 96, 8); AT(top_ks, 104, 8); AT(log_probs, 112, 8);
 }
 
 TEST(accumulate_keeps_its_layout) {

@@ -75,9 +75,29 @@ static bool make_log_probs(Case *c, Draw *draw) {
     return true;
 }
 
+// The last of each is out of range, and only a row may have it.
+static const float TEMPERATURES[] = {1.0F, 0.7F, 0.0F, 30.0F, 0.01F, -1.0F},
+                   SHARES[] = {0.0F, 0.9F, 1e-9F, 0.3F, 1.0F, 2.0F};
+
+// Any of the optional arrays.
+static void add_arrays(Case *c, SgbSample *s, uint64_t *random) {
+    const int64_t wanted = random_between(random, 0, 15);
+    float *temperatures = wanted & 1 ? case_input(c, "temperatures", &s->temperatures, 4 * s->rows, 0) : NULL;
+    float *shares = wanted & 2 ? case_input(c, "top_ps", &s->top_ps, 4 * s->rows, 0) : NULL;
+    int64_t *counts = wanted & 4 ? case_input(c, "top_ks", &s->top_ks, 8 * s->rows, 0) : NULL;
+    if (wanted & 8)
+        case_output(c, "log_probs", &s->log_probs, 4 * s->rows, 0);
+    for (int64_t i = 0; i < s->rows && !c->hollow; i++) {
+        if (temperatures)
+            temperatures[i] = TEMPERATURES[random_between(random, 0, 5)];
+        if (shares)
+            shares[i] = SHARES[random_between(random, 0, 5)];
+        if (counts)
+            counts[i] = random_size(random, 18) - 1;
+    }
+}
+
 static bool make_sample(Case *c, Draw *draw) {
-    static const float TEMPERATURES[] = {1.0F, 0.7F, 0.0F, 30.0F, 0.01F},
-                       SHARES[] = {0.0F, 0.9F, 1e-9F, 0.3F};
     uint64_t fixed = (uint64_t)draw->index;
     const Logits l = draw_logits(draw, &fixed);
     SgbSample *s =
@@ -89,6 +109,8 @@ static bool make_sample(Case *c, Draw *draw) {
     fill_bytes(c, case_input(c, "seeds", &s->seeds, 8 * l.rows, 0), 8 * l.rows, 1 + (uint64_t)draw->index);
     fill_bytes(c, case_input(c, "positions", &s->positions, 8 * l.rows, 0), 8 * l.rows, 0);
     case_output(c, "tokens", &s->tokens, 8 * l.rows, 0);
+    if (draw->row->option)
+        add_arrays(c, s, l.random);
     label(c, &l, s->top_k ? "sample_top" : "sample");
     return true;
 }
@@ -96,8 +118,10 @@ static bool make_sample(Case *c, Draw *draw) {
 const Row tokens_rows[] = {
     {"log-probabilities", EACH_VARIANT, make_log_probs, 240, 47},
     {"sampling", COMPARED, make_sample, 240, 47},
+    {"each row's own settings", COMPARED, make_sample, 240, 47, .option = 1},
     {"digest", DIGESTED, make_log_probs, 144},
     {"digest", DIGESTED, make_sample, 144},
     {"tokens", TIMED, make_log_probs, 2, .shapes = (const Shape[]){{1024, 151936, 1}, {2048, 50257, 1}, {0}}},
-    {"tokens", TIMED, make_sample, 2, .shapes = (const Shape[]){{16, 151936, 1}, {0}}},
+    {"tokens", TIMED, make_sample, 2,
+     .shapes = (const Shape[]){{1, 151936, 1}, {16, 151936, 1}, {64, 151936, 1}, {0}}},
     {NULL}};

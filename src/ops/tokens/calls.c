@@ -84,15 +84,18 @@ static int32_t check_sample(const void *descriptor, void *problem, SgbOutline *o
         return sgb_fail(SGB_ERR_INVALID_ARG, "top_p is %g, outside 0 to 1", s->top_p);
     SGB_TRY(place_logits((Logits){s->logits, 1, s->rows, s->vocabulary, 0, s->row_stride, s->dtype}, outline,
                          &logits));
-    *(SgbSampleArgs *)problem = (SgbSampleArgs){logits,
-                                                s->tokens,
-                                                s->seeds,
-                                                s->positions,
-                                                (int32_t)s->rows,
-                                                (int32_t)s->vocabulary,
-                                                s->top_k < s->vocabulary ? (int32_t)s->top_k : 0,
-                                                s->temperature,
-                                                s->top_p < 1 ? s->top_p : 0};
+    const SgbSampling sampling = {s->temperature, s->top_p < 1 ? s->top_p : 0,
+                                  s->top_k < s->vocabulary ? (int32_t)s->top_k : 0};
+    const int32_t rows = (int32_t)s->rows, vocabulary = (int32_t)s->vocabulary;
+    *(SgbSampleProblem *)problem =
+        (SgbSampleProblem){{logits, s->tokens, s->seeds, s->positions, s->temperatures, s->top_ps, s->top_ks,
+                            rows, vocabulary, sampling},
+                           {logits, s->log_probs, s->tokens, 0, 0, rows, vocabulary,
+                            sgb_divisor(sgb_max(rows, 1)), s->temperature, .temperatures = s->temperatures}};
+    SGB_TRY(sgb_reads(outline, sgb_optional_vector("temperatures", s->temperatures, 4, rows)));
+    SGB_TRY(sgb_reads(outline, sgb_optional_vector("top_ps", s->top_ps, 4, rows)));
+    SGB_TRY(sgb_reads(outline, sgb_optional_vector("top_ks", s->top_ks, 8, rows)));
+    SGB_TRY(sgb_writes(outline, sgb_optional_vector("log_probs", s->log_probs, 4, rows)));
     SGB_TRY(sgb_reads(outline, vector("seeds", s->seeds, 8, s->rows)));
     SGB_TRY(sgb_reads(outline, vector("positions", s->positions, 8, s->rows)));
     return sgb_writes(outline, vector("tokens", s->tokens, 8, s->rows));
@@ -100,13 +103,14 @@ static int32_t check_sample(const void *descriptor, void *problem, SgbOutline *o
 
 SGB_DESCRIPTOR(SgbLogProbs, force, offsetof(SgbLogProbs, force), .out = 1, .logits = 1, .tokens = 1,
                .statistics = 1, .grad = 1, .dlogits = 1);
-SGB_DESCRIPTOR(SgbSample, reserved, 0, .tokens = 1, .logits = 1, .seeds = 1, .positions = 1);
+SGB_DESCRIPTOR(SgbSample, reserved, 0, .tokens = 1, .logits = 1, .seeds = 1, .positions = 1,
+               .temperatures = 1, .top_ps = 1, .top_ks = 1, .log_probs = 1);
 SGB_OPERATION(log_probs, SgbLogProbs, SgbLogProbArgs, SGB_FAMILY_TOKENS, check_forward, sgb_cpu_log_probs,
               NULL, sgb_emit_log_probs);
 SGB_OPERATION(log_probs_backward, SgbLogProbs, SgbLogProbArgs, SGB_FAMILY_TOKENS, check_backward,
               sgb_cpu_log_probs, NULL, sgb_emit_log_probs);
-SGB_OPERATION(sample, SgbSample, SgbSampleArgs, SGB_FAMILY_TOKENS, check_sample, sgb_cpu_sample, NULL,
-              sgb_emit_sample);
+SGB_OPERATION(sample, SgbSample, SgbSampleProblem, SGB_FAMILY_TOKENS, check_sample, sgb_cpu_sample,
+              sgb_choose_sample, sgb_emit_sample);
 
 const SgbOp sgb_tokens_op = {"tokens", SGB_FAMILY_TOKENS, &sgb_tokens_kernels,
                              (const SgbOperation *const[]){&log_probs_operation,

@@ -31,8 +31,9 @@ static inline float find_largest(const SgbView *logits, uint64_t row, int vocabu
 static void score_row(const void *problem, int64_t number) {
     const SgbLogProbArgs *args = problem;
     const uint64_t row = sgb_logits_of(args, (uint32_t)number);
+    const float temperature = sgb_temperature_of(args, (uint32_t)number);
     const float centre =
-        find_largest(&args->logits, row, args->vocabulary, -SGB_INFINITY) / args->temperature + 0.0F;
+        find_largest(&args->logits, row, args->vocabulary, -SGB_INFINITY) / temperature + 0.0F;
     const int depth = __builtin_ctzll((uint64_t)sgb_power_of_two_from(sgb_ceil_div(args->vocabulary, RUN)));
     SGB_CPU_ALIGNED float levels[LEVELS][RUN];
     for (int done = 0; done >> depth == 0; done++) {
@@ -42,7 +43,7 @@ static void score_row(const void *problem, int64_t number) {
         for (int bit = 0; bit < depth; bit++)
             run = 2 * run + (done >> bit & 1);
         const int count = load_run(&args->logits, row, args->vocabulary, run, terms);
-        sgb_divide_all(terms, count, args->temperature);
+        sgb_divide_all(terms, count, temperature);
         for (int i = 0; i < count; i++)
             terms[i] = sgb_exp(terms[i] - centre);
         sgb_fill_run(0.0F, RUN - count, terms + count);
@@ -87,6 +88,7 @@ int32_t sgb_cpu_log_probs(const SgbCpu *cpu, const void *problem) {
 typedef struct {
     const SgbSampleArgs *args;
     uint64_t start;
+    SgbSampling own;
     float largest;
     uint32_t least_rank; // that is kept
 } Row;
@@ -97,7 +99,7 @@ static inline float logit_at(const Row *row, int column) {
 
 static inline uint64_t weight_at(const Row *row, int column) {
     const float x = logit_at(row, column);
-    return sgb_rank_of(x) >= row->least_rank ? sgb_token_weight(row->args, row->largest, x) : 0;
+    return sgb_rank_of(x) >= row->least_rank ? sgb_token_weight(&row->own, row->largest, x) : 0;
 }
 
 static inline uint64_t total_weight(const Row *row) {
@@ -109,29 +111,32 @@ static inline uint64_t total_weight(const Row *row) {
 
 static inline void keep(Row *row, uint64_t wanted, bool by_weight) {
     SgbSelection selection = {0, wanted};
-    for (int shift = 24; shift >= 0; shift -= 8) {
+    for (int shift = 24; shift >= 32 - 8 * sgb_rank_bytes(row->args->logits.type); shift -= 8) {
         uint64_t sums[SGB_RADIX] = {0};
         for (int i = 0; i < row->args->vocabulary; i++) {
             const uint32_t rank = sgb_rank_of(logit_at(row, i));
             if (sgb_is_candidate(&selection, shift, rank))
                 sums[(rank >> shift) % SGB_RADIX] += by_weight ? weight_at(row, i) : 1;
         }
-        sgb_select_byte(&selection, shift, sums);
+        uint32_t byte = SGB_RADIX - 1;
+        for (; byte > 0 && sums[byte] < selection.wanted; byte--)
+            selection.wanted -= sums[byte];
+        selection.rank |= byte << shift;
     }
     row->least_rank = selection.rank;
 }
 
 static void sample_row(const void *problem, int64_t number) {
     const SgbSampleArgs *args = problem;
-    Row row = {args, sgb_address(&args->logits, 0, number, 0)};
+    Row row = {args, sgb_address(&args->logits, 0, number, 0), sgb_sampling_of(args, number)};
     int token = -1;
     row.largest = find_largest(&args->logits, row.start, args->vocabulary, SGB_INFINITY);
-    if (sgb_can_sample(args, row.largest)) {
-        if (args->top_k)
-            keep(&row, (uint64_t)args->top_k, false);
-        if (args->top_p != 0.0F)
-            keep(&row, sgb_kept_weight(args, total_weight(&row)), true);
-        const uint64_t drawn = sgb_drawn_weight(args, number, total_weight(&row));
+    if (sgb_can_sample(&row.own, row.largest)) {
+        if (row.own.top_k)
+            keep(&row, (uint64_t)row.own.top_k, false);
+        if (row.own.top_p != 0.0F)
+            keep(&row, sgb_kept_weight(&row.own, total_weight(&row)), true);
+        const uint64_t drawn = sgb_drawn_weight(args, &row.own, number, total_weight(&row));
         for (uint64_t running = 0; running <= drawn && token + 1 < args->vocabulary;)
             running += weight_at(&row, ++token);
     }
@@ -141,7 +146,7 @@ static void sample_row(const void *problem, int64_t number) {
 SGB_FUSED_TASK(sample_row)
 
 int32_t sgb_cpu_sample(const SgbCpu *cpu, const void *problem) {
-    const SgbSampleArgs *args = problem;
-    sgb_cpu_for(cpu, args->rows, RUN + 32L * args->vocabulary, sample_row_for(cpu), args);
-    return SGB_OK;
+    const SgbSampleProblem *p = problem;
+    sgb_cpu_for(cpu, p->draws.rows, RUN + 32L * p->draws.vocabulary, sample_row_for(cpu), &p->draws);
+    return p->scores.out ? sgb_cpu_log_probs(cpu, &p->scores) : SGB_OK;
 }

@@ -9,6 +9,7 @@ enum { ANY_16, ANY_F32, WHOLE, FORMS = WHOLE + 3, SLOT_SAMPLE = 2 * FORMS };
 // Either team's levels fill 88 KiB of shared memory at most.
 enum { RUN = 8, TEAM = 512, TEAM_DEPTH = 5, SMALL_TEAM = 256 };
 enum { SAMPLE_THREADS = 1024, SAMPLE_BYTES = 35 << 10 };
+enum { MOST_PARTS = 32, SHORTEST_PART = 4096, SHORTEST_SHARED = 16384 }; // of a row of logits
 
 static int count_slots(void) {
     return SLOT_SAMPLE + 1;
@@ -59,13 +60,52 @@ void sgb_emit_log_probs(SgbSink *sink, const void *problem, const void *choice) 
     sgb_emit(sink, SGB_FAMILY_TOKENS, &step);
 }
 
+// Launches leave their results at these offsets of the workspace, in turn.
+typedef struct {
+    int parts;
+    uint64_t left[2];
+} Choice;
+SGB_CHOICE(Choice);
+
+int32_t sgb_choose_sample(SgbPlanner *planner, const void *problem, void *choice) {
+    const SgbSampleArgs *args = &((const SgbSampleProblem *)problem)->draws;
+    const int64_t room = sgb_min(planner->device->multiprocessors / args->rows, MOST_PARTS);
+    const int parts = (int)sgb_min(room, args->vocabulary / SHORTEST_PART);
+    const int64_t bytes = sgb_round_up(args->rows * sgb_left_bytes(parts), SGB_WORKSPACE_ALIGNMENT);
+    Choice *chosen = choice;
+    *chosen = (Choice){1};
+    if (parts > 1 && args->vocabulary >= SHORTEST_SHARED && 2 * bytes <= sgb_spare_bytes(planner)) {
+        chosen->parts = parts;
+        for (int i = 0; i < 2; i++)
+            chosen->left[i] = sgb_reserve(planner, bytes);
+    }
+    return SGB_OK;
+}
+
 void sgb_emit_sample(SgbSink *sink, const void *problem, const void *choice) {
-    const SgbSampleArgs *args = problem;
-    SgbStep step;
-    (void)choice;
-    sgb_start_step(&step, SLOT_SAMPLE, args, sizeof *args);
-    step.block[0] = SAMPLE_THREADS;
-    step.grid[0] = (uint32_t)args->rows;
-    step.shared_bytes = SAMPLE_BYTES;
-    sgb_emit(sink, SGB_FAMILY_TOKENS, &step);
+    const SgbSampleProblem *p = problem;
+    const Choice *chosen = choice;
+    SgbSampleArgs args = p->draws;
+    const bool by_count = args.top_ks || args.sampling.top_k,
+               by_weight = args.top_ps || args.sampling.top_p != 0;
+    args.parts = chosen->parts;
+    args.left = sink->workspace + chosen->left[0];
+    args.leaves = sink->workspace + chosen->left[1];
+    for (; args.phase <= (args.parts > 1 ? SGB_DRAW : SGB_FIND_LARGEST); args.phase++) {
+        SgbStep step;
+        if (!sgb_has_phase(args.phase, args.logits.type, by_count, by_weight))
+            continue;
+        sgb_start_step(&step, SLOT_SAMPLE, &args, sizeof args);
+        step.block[0] = SAMPLE_THREADS;
+        step.grid[0] = (uint32_t)args.rows;
+        step.grid[1] = args.phase == SGB_DRAW ? 1 : (uint32_t)args.parts;
+        step.shared_bytes = SAMPLE_BYTES;
+        sgb_emit(sink, SGB_FAMILY_TOKENS, &step);
+        const uint64_t written = args.leaves;
+        args.leaves = args.left;
+        args.left = written;
+        args.last_phase = args.phase;
+    }
+    if (p->scores.out)
+        sgb_emit_log_probs(sink, &p->scores, NULL);
 }

@@ -34,6 +34,7 @@ from sgemm_bi.torch.replay import digest as digest
 from sgemm_bi.torch.replay import fingerprint as fingerprint
 from sgemm_bi.torch.tokens import Sampler as Sampler
 from sgemm_bi.torch.tokens import sample as sample
+from sgemm_bi.torch.tokens import sample_with_log_probs as sample_with_log_probs
 from sgemm_bi.torch.tokens import token_log_probs as token_log_probs
 
 if not TYPE_CHECKING:

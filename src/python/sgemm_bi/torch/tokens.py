@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,12 +40,13 @@ def token_log_probs(logits: Tensor, tokens: Tensor, temperature: float = 1.0) ->
     return scores
 
 
-def _check_options(temperature: float, top_k: int, top_p: float) -> None:
-    if not 0 <= temperature < math.inf:
+def _check_options(temperature: Tensor | float, top_k: Tensor | int, top_p: Tensor | float) -> None:
+    """The kernel checks the values of tensors."""
+    if not (isinstance(temperature, Tensor) or 0 <= temperature < math.inf):
         raise BadInputError(f"temperature is {temperature}, not a finite number from 0 up")
-    if operator.index(top_k) < 0:
+    if not isinstance(top_k, Tensor) and operator.index(top_k) < 0:
         raise BadInputError(f"top_k is {top_k}, below 0")
-    if not 0 < top_p <= 1:
+    if not (isinstance(top_p, Tensor) or 0 < top_p <= 1):
         raise BadInputError(f"top_p is {top_p}, not above 0 and up to 1")
 
 
@@ -58,33 +60,85 @@ def _signed(seeds: Tensor | Sequence[int]) -> Tensor:
     return torch.tensor([(each + 2**63) % 2**64 - 2**63 for each in numbers], dtype=torch.int64)
 
 
+def _for_each_row(name: str, values: Tensor, dtype: torch.dtype, logits: Tensor) -> Tensor:
+    values = values.to(
+        logits.device,
+        dtype if values.is_floating_point() == dtype.is_floating_point else values.dtype,
+    )
+    check_beside(name, values, dtype, "logits", logits)
+    if logits.dim() != 2 or values.shape != logits.shape[:1]:
+        raise BadInputError(
+            f"logits and {name} are {list(logits.shape)} and {list(values.shape)}, "
+            "not [batch, vocabulary] and [batch]"
+        )
+    return values.detach()
+
+
+def _draw(
+    logits: Tensor, seeds: Tensor, positions: Tensor, settings: Any, scored: bool
+) -> tuple[Tensor, Tensor]:
+    _check_logits(logits)
+    temperature, top_k, top_p = (
+        each.item() if isinstance(each, Tensor) and not each.ndim else each for each in settings
+    )
+    _check_options(temperature, top_k, top_p)
+    arrays = [
+        _for_each_row(name, each, dtype, logits) if isinstance(each, Tensor) else None
+        for name, each, dtype in (
+            ("seeds", _signed(seeds), torch.int64),
+            ("positions", positions, torch.int64),
+            ("temperature", temperature, torch.float32),
+            ("top_k", top_k, torch.int64),
+            ("top_p", top_p, torch.float32),
+        )
+    ]
+    if (shares := arrays[4]) is not None:  # for which the library takes 0 as 1
+        arrays[4] = shares.masked_fill(shares == 0, -1)
+    tokens, scores = draw_tokens(
+        logits.detach(),
+        *arrays,
+        1.0 if isinstance(temperature, Tensor) else float(temperature),
+        0 if isinstance(top_k, Tensor) else min(top_k, _c.MAX_VOCABULARY),
+        1.0 if isinstance(top_p, Tensor) else float(top_p),
+        scored,
+    )
+    private.require(
+        (tokens >= 0).all(),
+        "a row of logits has a NaN, no finite largest value, or a setting out of range",
+    )
+    return tokens, scores
+
+
 def sample(
     logits: Tensor,
     seeds: Tensor,
     positions: Tensor,
-    temperature: float = 1.0,
-    top_k: int = 0,
-    top_p: float = 1.0,
+    temperature: Tensor | float = 1.0,
+    top_k: Tensor | int = 0,
+    top_p: Tensor | float = 1.0,
 ) -> Tensor:
     """Draws a token for each row of logits[batch, vocabulary], from it, its seed and position.
 
     `seeds` and `positions` are int64 [batch], on any device. `top_k` and then `top_p` keep the
     likeliest tokens, and any that tie with the last of those. A temperature of 0 is greedy.
+    Each of those three is a number, or a tensor with one for each row.
     """
-    _check_logits(logits)
-    _check_options(temperature, top_k, top_p)
-    seeds, positions = _signed(seeds).to(logits.device), positions.to(logits.device)
-    for name, numbers in ("seeds", seeds), ("positions", positions):
-        check_beside(name, numbers, torch.int64, "logits", logits)
-        if logits.dim() != 2 or numbers.shape != logits.shape[:1]:
-            raise BadInputError(
-                f"logits and {name} are {list(logits.shape)} and {list(numbers.shape)}, "
-                "not [batch, vocabulary] and [batch]"
-            )
-    options = float(temperature), min(top_k, _c.MAX_VOCABULARY), float(top_p)
-    tokens: Tensor = draw_tokens(logits.detach(), seeds, positions, *options)
-    private.require((tokens >= 0).all(), "a row of logits has a NaN, or no finite largest value")
-    return tokens
+    return _draw(logits, seeds, positions, (temperature, top_k, top_p), False)[0]
+
+
+def sample_with_log_probs(
+    logits: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+    temperature: Tensor | float = 1.0,
+    top_k: Tensor | int = 0,
+    top_p: Tensor | float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """`sample`, and what `token_log_probs` gives for those tokens, without a gradient.
+
+    `top_k` and `top_p` do not change a log-probability, and a temperature of 0 counts as 1 there.
+    """
+    return _draw(logits, seeds, positions, (temperature, top_k, top_p), True)
 
 
 class Sampler:
@@ -97,9 +151,9 @@ class Sampler:
     def __init__(
         self,
         seeds: Tensor | Sequence[int],
-        temperature: float = 1.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
+        temperature: Tensor | float = 1.0,
+        top_k: Tensor | int = 0,
+        top_p: Tensor | float = 1.0,
     ) -> None:
         _check_options(temperature, top_k, top_p)
         self.seeds = _signed(seeds)
@@ -124,7 +178,10 @@ class Sampler:
 
     def draw(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         """The next token of each sequence."""
-        self.seeds = self.seeds.to(scores.device)
+        if self._prompt is None:
+            for name in "seeds", "temperature", "top_k", "top_p":
+                if isinstance(values := getattr(self, name), Tensor) and values.ndim:
+                    setattr(self, name, values.to(scores.device))
         positions = torch.full_like(self.seeds, self._position_after(input_ids))
         return sample(scores, self.seeds, positions, self.temperature, self.top_k, self.top_p)
 

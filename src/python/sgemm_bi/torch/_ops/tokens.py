@@ -101,22 +101,37 @@ score_tokens = quick_op("log_probs", _score, _empty_scores, _save, _backward)
 _gradient_op = quick_op("log_probs_backward", _gradient, _empty_gradient)
 
 
-def _empty_tokens(
-    logits: Tensor, seeds: Tensor, positions: Tensor, temperature: float, top_k: int, top_p: float
-) -> Tensor:
-    return seeds.new_empty(seeds.shape)
+def _empty_tokens(logits: Tensor, seeds: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    scores = seeds.new_empty(seeds.shape if rest[-1] else 0, dtype=torch.float32)
+    return seeds.new_empty(seeds.shape), scores
 
 
 def _sample(
-    logits: Tensor, seeds: Tensor, positions: Tensor, temperature: float, top_k: int, top_p: float
-) -> Tensor:
-    (logits, pitch), seeds, positions = as_rows(logits), dense(seeds), dense(positions)
-    tokens = seeds.new_empty(seeds.shape)
+    logits: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+    temperatures: Tensor | None,
+    top_ks: Tensor | None,
+    top_ps: Tensor | None,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    scored: bool,
+) -> tuple[Tensor, Tensor]:
+    """Gives the tokens, and their log-probabilities if they are to be `scored`."""
+    (logits, pitch), (tokens, scores) = as_rows(logits), _empty_tokens(logits, seeds, scored)
+    given = {
+        "seeds": seeds,
+        "positions": positions,
+        "temperatures": temperatures,
+        "top_ks": top_ks,
+        "top_ps": top_ps,
+    }
+    arrays = {name: dense(each) for name, each in given.items() if each is not None}
     call = _c.sample(
         tokens=tokens.data_ptr(),
+        log_probs=scores.data_ptr() if scored else 0,
         logits=logits.data_ptr(),
-        seeds=seeds.data_ptr(),
-        positions=positions.data_ptr(),
         rows=len(logits),
         vocabulary=logits.shape[1],
         row_stride=pitch,
@@ -124,9 +139,10 @@ def _sample(
         dtype=DTYPES[logits.dtype],
         temperature=single(temperature),
         top_p=max(top_p, 2.0**-126),  # 0 would keep all
+        **{name: each.data_ptr() for name, each in arrays.items()},
     )
     launch(tokens, call)
-    return tokens
+    return tokens, scores
 
 
 draw_tokens = quick_op("sample", _sample, _empty_tokens)
