@@ -129,7 +129,7 @@ struct Direct {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(256, __CUDA_ARCH__ < 1200 ? 0 : 2)
     SGB_KERNEL(const __grid_constant__ SgbConvolutionArgs args) {
     constexpr bool MAPS = SGB_RESULT == SGB_TO_MAPS;
     const int cells = MAPS ? args.map_cells : args.image_cells;

@@ -69,7 +69,6 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     static const char *const FORM_NAMES[FORMS] = {"16", "f32", "whole_f32", "whole_bf16", "whole_f16"};
     const int job = slot / FORMS, form = slot % FORMS;
     const bool teams = job < FOLD_SUMS;
-    (void)device;
     sgb_start_spec(spec, SGB_FAMILY_ROWS, slot, "rows_results",
                    slot == SLOT_RESULTS ? "rows/results.cu"
                    : teams              ? "rows/teams.cu"
@@ -79,6 +78,8 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     snprintf(spec->info.name, sizeof spec->info.name, "rows_%s_%s", NAMES[job], FORM_NAMES[form]);
     sgb_name_variant(spec, VARIANTS[teams ? BY_TEAMS : BY_FOLDS], "");
     spec->info.threads = teams ? most_threads(job, form) : THREADS;
+    if (spec->info.threads == 768 && device->target >= 100) // whose code needs a few more
+        spec->info.threads = 640;
     sgb_define(spec, "THREADS", spec->info.threads);
     sgb_define(spec, "LAYOUT", form >= WHOLE ? 1 : teams ? 2 : 0); // as in common/eights.cuh
     sgb_define(spec, "TYPE", form >= WHOLE ? form - WHOLE : form == ANY_F32 ? SGB_F32 : SGB_TYPE_16);
