@@ -11,6 +11,7 @@
 #include "sgemm_bi/convolution.h"
 #include "sgemm_bi/copy.h"
 #include "sgemm_bi/core.h"
+#include "sgemm_bi/decoding.h"
 #include "sgemm_bi/dense.h"
 #include "sgemm_bi/elementwise.h"
 #include "sgemm_bi/engine.h"

@@ -110,3 +110,10 @@ SGB_INLINE void pdl_wait() {
     asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
+
+// The wait of pdl_wait() alone, for a kernel that lets the next one start later.
+SGB_INLINE void pdl_wait_alone() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}

@@ -103,6 +103,12 @@ SGB_INLINE uint64_t matrix_descriptor(uint32_t address, uint32_t atom_bytes) {
     return low | EIGHT_ROWS << 32 | SWIZZLE << 62;
 }
 
+// Describes rows that hold terms, with no swizzle: each has 16 bytes, and then more that lie `apart`.
+SGB_INLINE uint64_t plain_descriptor(uint32_t address, uint32_t apart) {
+    constexpr uint64_t EIGHT_ROWS = 8;
+    return ((address % 0x40000) / 16 + (apart / 16 << 16)) | EIGHT_ROWS << 32;
+}
+
 SGB_INLINE uint64_t moved_descriptor(uint64_t descriptor, uint32_t bytes) {
     return (descriptor & ~0xFFFFFFFFULL) | ((uint32_t)descriptor + bytes / 16);
 }

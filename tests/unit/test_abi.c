@@ -322,6 +322,34 @@ TEST(grid_sample_keeps_its_layout) {
     AT(align_corners, 120, 4); AT(dtype, 124, 4);
 }
 
+TEST(norm_keeps_its_layout) {
+    typedef SgbNorm Struct;
+    AT(weight, 0, 8); AT(epsilon, 8, 4); AT(weight_dtype, 12, 4); AT(normalized_dtype, 16, 4);
+    AT(reserved, 20, 4);
+}
+
+TEST(projection_keeps_its_layout) {
+    typedef SgbProjection Struct;
+    AT(out, 0, 8); AT(weight, 8, 8); AT(bias, 16, 8); AT(n, 24, 8);
+}
+
+TEST(project_keeps_its_layout) {
+    typedef SgbProject Struct;
+    AT(size, 0, 8); AT(x, 8, 8); AT(norm, 16, 24); AT(first, 40, 32); AT(second, 72, 32); AT(third, 104, 32);
+    AT(residual, 136, 8); AT(rows, 144, 8); AT(k, 152, 8); AT(dtype, 160, 4); AT(gated, 164, 4);
+    AT(activation, 168, 4); AT(settled, 172, 4); AT(force, 176, 8);
+}
+
+TEST(rope_append_keeps_its_layout) {
+    typedef SgbRopeAppend Struct;
+    AT(size, 0, 8); AT(q_out, 8, 32); AT(q, 40, 32); AT(k, 72, 32); AT(v, 104, 32); AT(cos, 136, 32);
+    AT(sin, 168, 32); AT(k_cache, 200, 32); AT(v_cache, 232, 32); AT(q_norm, 264, 24); AT(k_norm, 288, 24);
+    AT(slots, 312, 8); AT(key_lengths, 320, 8); AT(block_table, 328, 8); AT(batch, 336, 8); AT(heads, 344, 8);
+    AT(num_kv_heads, 352, 8); AT(positions, 360, 8); AT(head_dim, 368, 8); AT(rotary_dim, 376, 8);
+    AT(pages, 384, 8); AT(page_size, 392, 8); AT(block_table_stride, 400, 8); AT(dtype, 408, 4);
+    AT(reserved, 412, 4);
+}
+
 TEST(cell_keeps_its_layout) {
     typedef SgbCell Struct;
     AT(size, 0, 8); AT(out, 8, 8); AT(memory, 16, 8); AT(input, 24, 8); AT(hidden, 32, 8); AT(state, 40, 8);
@@ -341,6 +369,7 @@ TEST(doubles_keeps_its_layout) {
 
 TEST(constants_keep_their_values) {
     IS(SGB_FAMILY_RECURRENT, 2097152); IS(SGB_CELL_LSTM, 0); IS(SGB_CELL_GRU, 1);
+    IS(SGB_FAMILY_DECODING, 4194304); IS(SGB_MAX_NORMALIZED, 8192);
     IS(SGB_BAG_SUM, 0); IS(SGB_BAG_MEAN, 1); IS(SGB_BAG_MAX, 2);
     IS(SGB_SAMPLE_LINEAR, 0); IS(SGB_SAMPLE_NEAREST, 1); IS(SGB_SAMPLE_CUBIC, 2);
     IS(SGB_OUTSIDE_ZEROS, 0); IS(SGB_OUTSIDE_BORDER, 1); IS(SGB_OUTSIDE_REFLECTION, 2);
@@ -429,6 +458,10 @@ int main(void) {
         cmocka_unit_test(complex_product_keeps_its_layout),
         cmocka_unit_test(bags_keeps_its_layout),
         cmocka_unit_test(grid_sample_keeps_its_layout),
+        cmocka_unit_test(norm_keeps_its_layout),
+        cmocka_unit_test(projection_keeps_its_layout),
+        cmocka_unit_test(project_keeps_its_layout),
+        cmocka_unit_test(rope_append_keeps_its_layout),
         cmocka_unit_test(cell_keeps_its_layout),
         cmocka_unit_test(wide_operand_keeps_its_layout),
         cmocka_unit_test(doubles_keeps_its_layout),

@@ -1,0 +1,102 @@
+"""The fused layers of a decoding step, on tensors. They have no gradients.
+
+Callers check devices, types and shapes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from sgemm_bi import _c
+from sgemm_bi.torch._core.checks import DTYPES
+from sgemm_bi.torch._core.launch import address, launch, single
+from sgemm_bi.torch._ops.heads import BY_POSITION, empty_heads, heads_of
+
+
+class Norm(NamedTuple):
+    """The arguments of `rms_norm` after x."""
+
+    weight: Tensor
+    epsilon: float
+    rounding: int
+
+
+def _described(norm: Norm | None) -> _c.Norm:
+    if norm is None:
+        return _c.Norm()
+    weight = norm.weight
+    return _c.Norm(weight.data_ptr(), single(norm.epsilon), DTYPES[weight.dtype], norm.rounding)
+
+
+def project(
+    x: Tensor,
+    layers: Sequence[tuple[Tensor, Tensor | None]],
+    norm: Norm | None = None,
+    activation: int | None = None,
+    residual: Tensor | None = None,
+    settled: bool = False,
+) -> list[Tensor]:
+    """Each layer is a weight[n, k] and a bias. With an activation there are two, and one result."""
+    rows, gated = x.numel() // x.shape[-1], activation is not None
+    outs = [x.new_empty(rows, len(weight)) for weight, _ in layers[: 1 if gated else None]]
+    described = (
+        _c.Projection(address(out), weight.data_ptr(), address(bias), len(weight))
+        for out, (weight, bias) in zip([*outs, None], layers, strict=False)
+    )
+    call = _c.project(
+        x=x.data_ptr(),
+        norm=_described(norm),
+        **dict(zip(("first", "second", "third"), described, strict=False)),  # type: ignore[arg-type]
+        residual=address(residual),
+        rows=rows,
+        k=x.shape[-1],
+        dtype=DTYPES[x.dtype],
+        gated=gated,
+        activation=activation or 0,
+        settled=settled,
+    )
+    launch(x, call)
+    return outs
+
+
+def rope_append(
+    heads: tuple[Tensor, Tensor, Tensor],
+    norms: tuple[Norm | None, Norm | None],
+    tables: tuple[Tensor, Tensor],
+    caches: tuple[Tensor, Tensor],
+    key_lengths: Tensor,
+    block_table: Tensor,
+) -> Tensor:
+    """Takes q, k and v, and gives q. Rows are contiguous, and the tables are as `rope` has them."""
+    q, k, v = heads
+    out, (batch, count, positions, head_dim) = empty_heads(q, q.shape, BY_POSITION), q.shape
+    cos, sin = (heads_of(each[:, None].expand(batch, 1, -1, -1)) for each in tables)
+    call = _c.rope_append(
+        q_out=heads_of(out),
+        q=heads_of(q),
+        k=heads_of(k),
+        v=heads_of(v),
+        cos=cos,
+        sin=sin,
+        k_cache=heads_of(caches[0]),
+        v_cache=heads_of(caches[1]),
+        q_norm=_described(norms[0]),
+        k_norm=_described(norms[1]),
+        key_lengths=key_lengths.data_ptr(),
+        block_table=block_table.data_ptr(),
+        batch=batch,
+        heads=count,
+        num_kv_heads=k.shape[1],
+        positions=positions,
+        head_dim=head_dim,
+        rotary_dim=tables[0].shape[2],
+        pages=len(caches[0]),
+        page_size=caches[0].shape[2],
+        block_table_stride=block_table.shape[1],
+        dtype=DTYPES[q.dtype],
+    )
+    launch(out, call)
+    return out
