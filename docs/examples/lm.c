@@ -251,6 +251,20 @@ static SgbAttention attention_of(const Pass *p, const Layer *l) {
     return a;
 }
 
+// A decoding step keeps nothing for a backward pass, so one call does the work of two, with their bits.
+static void activate(const Pass *p, const Layer *l) {
+    const uint64_t gate = rounded_weights + l->gate_up_weight * BF16_BYTES;
+    if (p->position) {
+        RUN(sgb_project, SgbProject, .x = l->normed_middle, .first = {l->activated, gate, .n = inner},
+            .second = {.weight = gate + inner * width * BF16_BYTES, .n = inner}, .rows = rows_of(p),
+            .k = width, .dtype = SGB_BF16, .gated = 1, .settled = 1);
+        return;
+    }
+    linear(p, l->gate_up, l->normed_middle, l->gate_up_weight, width, 2 * inner, 0);
+    RUN(sgb_gated, SgbGated, .out = l->activated, .gate = l->gate_up, .up = l->gate_up + inner * BF16_BYTES,
+        .rows = rows_of(p), .length = inner, .ld = 2 * inner, .dtype = SGB_BF16);
+}
+
 static void forward(const Pass *p) {
     RUN(sgb_copy, SgbCopy, .out = layer[0].input, .x = weights + embedding * F32_BYTES, .indices = p->tokens,
         .rows = rows_of(p), .length = width, .x_rows = VOCABULARY);
@@ -265,10 +279,7 @@ static void forward(const Pass *p) {
         linear(p, l->middle, l->attended, l->out_weight, width, width, l->input);
 
         rms_norm(p, l->normed_middle, l->middle, l->mlp_norm, l->middle_rstd);
-        linear(p, l->gate_up, l->normed_middle, l->gate_up_weight, width, 2 * inner, 0);
-        RUN(sgb_gated, SgbGated, .out = l->activated, .gate = l->gate_up,
-            .up = l->gate_up + inner * BF16_BYTES, .rows = rows_of(p), .length = inner, .ld = 2 * inner,
-            .dtype = SGB_BF16);
+        activate(p, l);
         linear(p, l[1].input, l->activated, l->down_weight, inner, width, l->middle);
     }
     rms_norm(p, l->normed_input, l->input, l->attention_norm, l->input_rstd);
