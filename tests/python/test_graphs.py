@@ -98,6 +98,21 @@ def test_a_rollout_has_the_trainers_logits(device, graphs, name):
     assert graphs.replays == 6 or (name in MAY_RUN_EAGERLY.split() and graphs.reasons())
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "phi3"])
+def test_a_layer_is_four_projections_and_its_attention(device, graphs, monkeypatch, name):
+    stock, names = steps.fuse, []
+
+    def fuse(*args):
+        calls = stock(*args)
+        names.extend(each.function.__name__ for each in calls)
+        return calls
+
+    monkeypatch.setattr(steps, "fuse", fuse)
+    assert_as_stock(prepare_model(tiny(name, device=device)))
+    layer = ["project", "_attend_after", "project", "project", "project"]
+    assert names[names.index("project") :] == [*layer, *layer, "project"]
+
+
 class Stop(transformers.StoppingCriteria):
     def __call__(self, sequences, scores):
         return sequences[:, -3:].sum(1) % 4 == 0
@@ -234,7 +249,9 @@ def test_a_graph_survives_training_and_gives_its_memory_back(device, graphs, mix
     known = steps._known[model]
     assert list(known.verdicts.values()) == [""] and graphs.replays == 33
     assert not any(layer.pages for each in known.graphs.values() for layer in each.pages.layers)
-    assert device == "cpu" or graphs.captures < 3  # a CPU's memory seldom comes at the same address
+    assert (
+        device == "cpu" or graphs.captures == 1
+    )  # a CPU's memory seldom comes at the same address
 
 
 CHANGES = {
@@ -290,13 +307,17 @@ def test_what_cannot_be_captured_runs_as_it_is(device, graphs, reason):
     assert reason in graphs.reasons() and not graphs.captures
 
 
+@torch.library.custom_op("test_graphs::after_waiting", mutates_args=())
+def after_waiting(x: torch.Tensor) -> torch.Tensor:
+    torch.cuda.current_stream().synchronize()
+    return x.clone()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
 def test_a_capture_that_fails_leaves_nothing_behind(device, graphs):
     model = prepare_model(tiny("llama", device=device))
-    model.model.layers[1].mlp = Unsuited(
-        lambda _, x: torch.cuda.current_stream().synchronize() or x
-    )
+    model.model.layers[1].mlp = Unsuited(lambda _, x: after_waiting(x))
     assert_as_stock(model)
     assert "its capture failed" in graphs.reasons()
     with sgemm_bi.set_batch_invariant_mode(False):

@@ -78,9 +78,10 @@ def _draw(
     logits: Tensor, seeds: Tensor, positions: Tensor, settings: Any, scored: bool
 ) -> tuple[Tensor, Tensor]:
     _check_logits(logits)
-    temperature, top_k, top_p = (
+    settings = [
         each.item() if isinstance(each, Tensor) and not each.ndim else each for each in settings
-    )
+    ]
+    temperature, top_k, top_p = settings
     _check_options(temperature, top_k, top_p)
     arrays = [
         _for_each_row(name, each, dtype, logits) if isinstance(each, Tensor) else None

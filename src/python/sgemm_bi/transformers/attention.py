@@ -175,7 +175,7 @@ def attention(
     )
     pattern = attention_mask.pattern if isinstance(attention_mask, LazyMask) else None
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    rule = pattern and pattern.rule
+    rule = pattern.rule if pattern else None
     if (layer := pages.layer_of(key)) is not None and value is layer.waiting:
         layer.waiting = None
         return _on_pages(x, options, rule if position_bias is None else None, layer), None

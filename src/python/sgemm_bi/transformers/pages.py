@@ -86,7 +86,8 @@ class Pages(cache_utils.Cache):  # type: ignore[misc]
     def __init__(
         self, shapes: tuple[Shape, ...], batch: int, capacity: int, device: torch.device
     ) -> None:
-        self.lengths = torch.zeros(batch, dtype=torch.int32, device=device)
+        self.counts = torch.zeros(2, batch, dtype=torch.int32, device=device)
+        self.lengths, self.totals = self.counts  # of the sequences, before and after the next step
         self.seen = torch.zeros((), dtype=torch.int64, device=device)
         rows, pages = (
             torch.arange(count, dtype=torch.int32, device=device)
@@ -111,6 +112,7 @@ class Pages(cache_utils.Cache):  # type: ignore[misc]
         """Copies the tokens of a cache of transformers' that real[batch, its length] marks."""
         positions, total = real.cumsum(1) - 1, real.shape[1]
         self.lengths.copy_(positions[:, -1] + 1)
+        self.totals.copy_(self.lengths + 1)
         self.seen.fill_(total)
         slots: dict[Any, Tensor] = {}
         for layer, given in zip(self.layers, cache.layers, strict=True):

@@ -70,6 +70,12 @@ def implementation_of(tensor: Tensor) -> int:
     return tensor._cdata
 
 
+def identity_of_storage(tensor: Tensor) -> int:
+    """Unlike their data, even empty storages have different ones."""
+    identity: int = tensor.untyped_storage()._cdata
+    return identity
+
+
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
     """Hides calls from the user's function and dispatch modes, such as a default device."""

@@ -85,7 +85,7 @@ def _joined(x: Inputs, options: Options, last: object) -> tuple[Any, ...]:
     return *x[:-1], list(x.arrays), *options, last
 
 
-def _split(args: tuple[Any, ...]) -> tuple[Inputs, Options, Any]:
+def split_arguments(args: tuple[Any, ...]) -> tuple[Inputs, Options, Any]:
     *tensors, arrays = args[: len(Inputs._fields)]
     x = Inputs._make((*tensors, Arrays(*arrays)))
     return x, Options(*args[len(x) : -1]), args[-1]
@@ -238,7 +238,7 @@ def _start_results(x: Inputs, *results: Tensor) -> None:
 
 
 def _empty_results(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    x, _, order = _split(args)
+    x, _, order = split_arguments(args)
     _check(x)
     rows = x.q.shape[:3]
     out = empty_heads(x.q, (*rows, x.v.shape[3]), order)
@@ -261,7 +261,7 @@ def _backward_calls(x: Inputs, fields: dict[str, Any]) -> list[_c.Call]:
 
 def _attend(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Gives the result, in that `order` in memory, the statistics, and the log-sum-exp."""
-    x, options, _ = _split(args)
+    x, options, _ = split_arguments(args)
     out, statistics, lse = results = _empty_results(*args)
     _start_results(x, *results)
     fields, _copies = _fields(x, options)
@@ -285,7 +285,7 @@ def _attend_alone(x: Inputs, options: Options, order: list[int]) -> Tensor:
 def _empty_gradients(
     grad: Tensor, out: Tensor, statistics: Tensor, *args: Any
 ) -> tuple[Tensor, ...]:
-    x, _, wants_dmask = _split(args)
+    x, _, wants_dmask = split_arguments(args)
     rows = x.q.shape[:3]
     return (
         *(empty_heads(x.q, item.shape, BY_POSITION) for item in (x.q, x.k, x.v)),
@@ -296,7 +296,7 @@ def _empty_gradients(
 
 def _gradients(grad: Tensor, out: Tensor, statistics: Tensor, *args: Any) -> tuple[Tensor, ...]:
     """Those of the mask and of the sinks have a term for every query."""
-    x, options, _ = _split(args)
+    x, options, _ = split_arguments(args)
     options = options._replace(checked=False)  # as the forward pass was
     if not options.dropout:  # without which the origin only groups the terms
         x = x.with_arrays(first_positions=None)
@@ -332,7 +332,7 @@ def _sum_to(terms: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    x, ctx.options, _ = _split(inputs)
+    x, ctx.options, _ = split_arguments(inputs)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*output[:2], x.q, x.k, x.v, x.mask, x.sinks, *x.arrays)

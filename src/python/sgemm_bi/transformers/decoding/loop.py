@@ -67,7 +67,7 @@ class _Chooser:
         self.scores: Any = () if keeps and config.output_scores else None
         self.logits: Any = () if keeps and config.output_logits else None
         ends_with_sampler = bool(processors) and type(processors[-1]) is Sampler
-        self.sampler = None
+        self.sampler: Sampler | None = None
         if ends_with_sampler and self.scores is None and not self.samples:  # so it alone decides
             self.sampler, self.processors = processors[-1], type(processors)(processors[:-1])
 
@@ -152,7 +152,7 @@ def take_over() -> None:
         if (
             isinstance(model, torch.nn.Module)
             and is_watched(model)
-            and model.device.type in DEVICES
+            and input_ids.device.type in DEVICES
         ):
             names = [name for name, each in kwargs.items() if isinstance(each, Cache)]
             reason = _why_not(model, input_ids, generation_config, synced_gpus)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +14,10 @@ from torch import Tensor, nn
 from sgemm_bi._progress import logger
 from sgemm_bi.transformers import _private
 from sgemm_bi.transformers.decoding import capturing
+from sgemm_bi.transformers.decoding.fusing import fuse
 from sgemm_bi.transformers.decoding.signatures import Signature
+from sgemm_bi.transformers.decoding.tape import Recorder, play, without_unused
+from sgemm_bi.transformers.limits import require_mode
 from sgemm_bi.transformers.pages import PAGE, Pages, Shape, Unsuited, bytes_for, shapes_of
 from sgemm_bi.transformers.patterns import has_gaps
 
@@ -46,7 +50,7 @@ class _Graph:
         )
         self.replay: Callable[[], Tensor]
 
-    def forward(self, model: nn.Module, cache_name: str) -> Tensor:
+    def _forward(self, model: nn.Module, cache_name: str) -> Tensor:
         positions = {} if self.positions is None else {"position_ids": self.positions}
         with capturing.without_kept_casts():
             outputs = model(
@@ -57,12 +61,26 @@ class _Graph:
         logits: Tensor = outputs.logits[:, -1]
         return logits
 
-    def step(self, model: nn.Module, cache_name: str) -> Tensor:
-        logits = self.forward(model, cache_name)
-        for each in self.pages.lengths, self.pages.seen, self.positions:
-            if each is not None:
-                each.add_(1)
-        return logits
+    def record(self, model: nn.Module, cache_name: str) -> tuple[Callable[[], Tensor], Tensor]:
+        """Runs the model once. Gives its fused step, which moves on a token, and its logits."""
+        counters = self.pages.counts, self.pages.seen, self.positions
+        with Recorder() as recorder, capturing.Trial():  # type: ignore[no-untyped-call]
+            logits = self._forward(model, cache_name)
+        result, lengths, totals = map(
+            recorder.value_of, (logits, self.pages.lengths, self.pages.totals)
+        )
+        calls = without_unused(recorder.calls, result)
+        calls = fuse(calls, result, require_mode().tensor_cores, {lengths: totals})
+
+        def step() -> Tensor:
+            with torch.autocast(logits.device.type, enabled=False):
+                found = play(calls, result)
+            for each in counters:
+                if each is not None:
+                    each.add_(1)
+            return found
+
+        return step, logits
 
 
 @dataclass
@@ -82,11 +100,29 @@ def _free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + unused
 
 
+_own_stream = functools.cache(torch.cuda.Stream)
+
+
+def _set_apart(size: int, device: torch.device) -> Tensor:
+    """PyTorch keeps each stream's free blocks apart, until it runs out of memory.
+
+    So the address that a graph holds comes back, unless training has needed the room meanwhile.
+    """
+    own, current = _own_stream(device), torch.cuda.current_stream(device)
+    with torch.cuda.stream(own):
+        memory = torch.empty(size, dtype=torch.uint8, device=device)
+    current.wait_stream(own)
+    memory.record_stream(current)
+    return memory.zero_()
+
+
 def _allocate(size: int, device: torch.device) -> Tensor:
     """Leaving the pages may take as much again."""
+    if device.type != "cuda":
+        return torch.zeros(size, dtype=torch.uint8, device=device)
     try:
-        if device.type != "cuda" or 2 * size < _free_bytes(device):
-            return torch.zeros(size, dtype=torch.uint8, device=device)
+        if 2 * size < _free_bytes(device):
+            return _set_apart(size, device)
     except torch.OutOfMemoryError:
         pass
     raise Unsuited(f"there is no room for twice its cache of {size >> 20} MiB")
@@ -102,6 +138,7 @@ class Steps:
         self._replayed = 0  # steps that the cache and the rest of `kwargs` lack
         self._known: _Known | None = None  # which no other thread has meanwhile
         self._refused = False
+        self._taken: Tensor | None = None  # the logits, if the model has taken this step to compare
 
     def logits_after(self, sequences: Tensor) -> Tensor:
         """They last until the next call."""
@@ -147,19 +184,15 @@ class Steps:
             graph.pages.place(None)
 
     def _begin(self, inputs: dict[str, Any], steps: int) -> Tensor:
-        expected = None
-        try:
-            if not self._refused and steps >= FEWEST_STEPS:
-                known, kind, graph, key = self._load(inputs, steps)
-                if kind not in known.verdicts:
-                    self._try(known, kind, graph)
-                    expected = self._eager(inputs)
-                return self._first_replay(known, kind, graph, key, expected)
-        except Unsuited as why:
-            logger.info("generate runs without a CUDA graph, because %s", why)
-            self._refused = True
-            self._leave(False, 0)
-        return self._eager(inputs) if expected is None else expected
+        self._taken = None
+        if not self._refused and steps >= FEWEST_STEPS:
+            try:
+                return self._first_replay(inputs, *self._load(inputs, steps))
+            except Unsuited as why:
+                logger.info("generate runs without a CUDA graph, because %s", why)
+                self._refused = True
+                self._leave(False, 0)
+        return self._eager(inputs) if self._taken is None else self._taken
 
     def _recall(self, device: torch.device) -> _Known:
         """Forgets what is known if the model has changed."""
@@ -221,40 +254,37 @@ class Steps:
             graph.positions.copy_(inputs["position_ids"])
         return known, kind, graph, key
 
-    def _try(self, known: _Known, kind: _Kind, graph: _Graph) -> None:
+    def _capture(self, inputs: dict[str, Any], known: _Known, kind: _Kind, graph: _Graph) -> Tensor:
+        """Gives the first replay. The first of a kind must match the model's own step."""
         try:
-            with capturing.Trial():
-                graph.forward(self.model, self.cache_name)
-            if not known.signature.holds_for(Signature(self.model, graph.tokens.device)):
+            step, expected = graph.record(self.model, self.cache_name)
+        except Unsuited:
+            raise
+        except Exception as error:  # a true fault shows again in the model's own step
+            raise Unsuited(f"its trial raised {error!r}") from None
+        if kind not in known.verdicts:
+            if not known.signature.holds_for(Signature(self.model, expected.device)):
                 raise Unsuited("a step changes its modules")
-        except Exception as why:  # a true fault shows again in the model's own step
-            known.verdicts[kind] = (
-                str(why) if isinstance(why, Unsuited) else f"its trial raised {why!r}"
-            )
-            raise Unsuited(known.verdicts[kind]) from None
+            expected = self._taken = self._eager(inputs)
+            self._replayed -= 1
+        graph.replay = capturing.capture(step, expected.device)
+        logits = self._replay(graph)
+        if not torch.equal(*(each.contiguous().view(torch.uint8) for each in (logits, expected))):
+            raise Unsuited("a replay has other logits than its own step")
+        return logits
 
     def _first_replay(
-        self, known: _Known, kind: _Kind, graph: _Graph, key: Any, expected: Tensor | None
+        self, inputs: dict[str, Any], known: _Known, kind: _Kind, graph: _Graph, key: Any
     ) -> Tensor:
-        """With `expected`, the model has just taken this step itself."""
-        try:
-            if not hasattr(graph, "replay"):
-                logger.info(
-                    "capturing a step of %d sequences of up to %d tokens", kind.batch, key[1]
-                )
-                graph.replay = capturing.capture(
-                    lambda: graph.step(self.model, self.cache_name), graph.tokens.device
-                )
+        if hasattr(graph, "replay"):
             logits = self._replay(graph)
-            if expected is not None:
-                self._replayed -= 1
-                if not torch.equal(
-                    *(each.contiguous().view(torch.uint8) for each in (logits, expected))
-                ):
-                    raise Unsuited("a replay has other logits than its own step")
-        except Unsuited as why:
-            known.verdicts[kind] = str(why)
-            raise
+        else:
+            logger.info("capturing a step of %d sequences of up to %d tokens", kind.batch, key[1])
+            try:
+                logits = self._capture(inputs, known, kind, graph)
+            except Unsuited as why:
+                known.verdicts[kind] = str(why)
+                raise
         known.verdicts[kind], known.graphs[key] = "", graph
         if len(known.graphs) > _MOST_GRAPHS:
             del known.graphs[next(iter(known.graphs))]

@@ -1,0 +1,145 @@
+"""Records the operators that some work runs, so that they can be fused and run again without it."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sgemm_bi.torch._core import private
+
+
+@dataclass(eq=False)
+class Memory:
+    """One storage. The work made it, unless it has a `given` one."""
+
+    size: int  # in bytes
+    given: Tensor | None = None
+    is_changed: bool = False  # in place, by an operator
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor, as a view of its memory. So operators that only make views are not recorded."""
+
+    memory: Memory
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    def is_contiguous(self) -> bool:
+        sizes = zip(self.shape, self.strides, strict=True)
+        return all(
+            size == 1 or step == math.prod(self.shape[i + 1 :])
+            for i, (size, step) in enumerate(sizes)
+        )
+
+    def has_elements_of(self, other: Value) -> bool:
+        """In the same places. A dimension of one may have any stride."""
+        steps = zip(self.shape, self.strides, other.strides, strict=False)
+        return replace(self, strides=other.strides) == other and all(
+            size == 1 or own == others for size, own, others in steps
+        )
+
+    def is_whole(self) -> bool:
+        """Whether it is all of its memory, in order."""
+        return (
+            self.is_contiguous() and math.prod(self.shape) * self.dtype.itemsize == self.memory.size
+        )
+
+
+class Call(NamedTuple):
+    """`function` gives a tensor or a None for each of `results`, laid out as they say."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: list[Value | None]
+    has_effect: bool = False
+
+    def operands(self) -> Iterator[Value]:
+        leaves = private.tree_leaves((self.args, self.kwargs))
+        return (each for each in leaves if isinstance(each, Value))
+
+    def made(self) -> Iterator[Memory]:
+        return (each.memory for each in self.results if each is not None)
+
+
+class Recorder(private.TorchDispatchMode):
+    """It holds every tensor, so that no storage takes the place of another."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.calls: list[Call] = []
+        self._memories: dict[int, Memory] = {}
+        self._held: list[Tensor] = []
+
+    def value_of(self, tensor: Tensor, is_new: bool = False) -> Value:
+        if tensor.is_conj() or tensor.is_neg():
+            raise NotImplementedError("a lazily conjugated or negated tensor")
+        if (key := private.identity_of_storage(tensor)) not in self._memories:
+            self._held.append(tensor)
+            size = tensor.untyped_storage().nbytes()
+            self._memories[key] = Memory(size, None if is_new else tensor.detach())
+        layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+        return Value(self._memories[key], tensor.dtype, *layout)
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        given = private.tree_map_only(Tensor, self.value_of, (args, kwargs))
+        result = operator(*args, **kwargs)
+        written = [each for each in private.written_arguments(operator, *given) if each is not None]
+        for each in written:
+            each.memory.is_changed = True
+        leaves = private.tree_leaves(result)
+        results = [
+            self.value_of(each, True)
+            if isinstance(each, Tensor) and private.identity_of_storage(each) not in self._memories
+            else None
+            for each in leaves
+        ]
+        has_effect = bool(written) or not any(isinstance(each, Tensor) for each in leaves)
+        if (has_effect or any(results)) and operator is not torch.ops.aten.promote_types.default:
+            self.calls.append(Call(operator, given[0], given[1], results, has_effect))
+        return result
+
+
+def without_unused(calls: list[Call], result: Value) -> list[Call]:
+    needed, kept = {result.memory}, []
+    for call in reversed(calls):
+        if call.has_effect or not needed.isdisjoint(call.made()):
+            needed.update(each.memory for each in call.operands())
+            kept.append(call)
+    return kept[::-1]
+
+
+def play(calls: list[Call], result: Value) -> Tensor:
+    """Frees each memory after its last use."""
+    uses = Counter(each.memory for call in calls for each in call.operands())
+    uses[result.memory] += 1
+    made: dict[Memory, Tensor] = {}
+
+    def tensor_of(value: Value) -> Tensor:
+        memory = value.memory
+        owner = made[memory] if memory.given is None else memory.given
+        uses[memory] -= 1
+        if not uses[memory]:
+            made.pop(memory, None)
+        view = owner.new_empty(0, dtype=value.dtype)
+        return view.set_(owner.untyped_storage(), value.offset, value.shape, value.strides)
+
+    for call in calls:
+        args, kwargs = private.tree_map_only(Value, tensor_of, (call.args, call.kwargs))
+        tensors = private.tree_leaves(call.function(*args, **kwargs))
+        for value, tensor in zip(call.results, tensors, strict=True):
+            if value is not None and uses[value.memory]:
+                made[value.memory] = tensor
+    return tensor_of(result)
