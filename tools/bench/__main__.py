@@ -13,12 +13,12 @@ from typing import Any
 import sgemm_bi
 import torch
 
-from . import attention, first_use, layers, lm, models, operators, ordinary
+from . import attention, first_use, generation, layers, lm, models, operators, ordinary
 from .timer import Case, Contender, Options, Suite, Timing, race
 
 SUITES: dict[str, Suite] = {
     name: suite
-    for module in (models, attention, operators, ordinary, layers, lm, first_use)
+    for module in (models, generation, attention, operators, ordinary, layers, lm, first_use)
     for name, suite in module.SUITES.items()
 }
 

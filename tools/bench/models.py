@@ -48,7 +48,7 @@ class Workload(NamedTuple):
         return len(self.lengths) > 1 or getattr(self.config, "sliding_window", None) is not None
 
 
-_EXPERTS = {
+EXPERTS = {
     "num_experts": 128,
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 768,
@@ -67,7 +67,7 @@ WORKLOADS = {
     ),
     "Two layers of Llama-3-8B: 32,768 tokens": Workload(LLAMA, 1, [32768]),
     "Three layers of Qwen3-30B-A3B: 2 x 4,096 tokens": Workload(
-        decoder("qwen3_moe", 3, 2048, 6144, 32, 151936, **_EXPERTS), 2, [4096]
+        decoder("qwen3_moe", 3, 2048, 6144, 32, 151936, **EXPERTS), 2, [4096]
     ),
     "Two Mistral layers, window 1,024: 8,192 tokens": Workload(
         decoder("mistral", 2, 2048, 7168, 16, 32000, sliding_window=1024), 1, [8192]
