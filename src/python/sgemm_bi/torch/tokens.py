@@ -50,7 +50,7 @@ def _check_options(temperature: Tensor | float, top_k: Tensor | int, top_p: Tens
         raise BadInputError(f"top_p is {top_p}, not above 0 and up to 1")
 
 
-def _signed(seeds: Tensor | Sequence[int]) -> Tensor:
+def as_seeds(seeds: Tensor | Sequence[int]) -> Tensor:
     """Seeds have 64 bits, and those from 2**63 up become negative, as in `torch.manual_seed`."""
     if isinstance(seeds, Tensor):
         return seeds.view(torch.int64) if seeds.dtype == torch.uint64 else seeds
@@ -86,7 +86,7 @@ def _draw(
     arrays = [
         _for_each_row(name, each, dtype, logits) if isinstance(each, Tensor) else None
         for name, each, dtype in (
-            ("seeds", _signed(seeds), torch.int64),
+            ("seeds", as_seeds(seeds), torch.int64),
             ("positions", positions, torch.int64),
             ("temperature", temperature, torch.float32),
             ("top_k", top_k, torch.int64),
@@ -157,7 +157,7 @@ class Sampler:
         top_p: Tensor | float = 1.0,
     ) -> None:
         _check_options(temperature, top_k, top_p)
-        self.seeds = _signed(seeds)
+        self.seeds = as_seeds(seeds)
         self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
         self._prompt: Tensor | None = None
         self._length = self._longest = 0  # of the last call's sequences, and of any

@@ -19,7 +19,9 @@ INITIALISE = "_init_weights"  # which also computes the buffers that are not sto
 
 MIXED_FORWARD, ACTIVE_ADAPTERS = "_mixed_batch_forward", "_active_adapter"  # of PEFT's layers
 
-MAKE_PROCESSOR = "_create_batch_processor"  # of 5.17's manager of continuous batching
+# Of continuous batching: a method of 5.17's manager, a request's member, and part of a fork's name.
+MAKE_PROCESSOR, FIRST_PROMPT_LENGTH = "_create_batch_processor", "_true_initial_tokens"
+CHILD = "__child#"
 
 
 def attention_of(model: Any) -> str:
