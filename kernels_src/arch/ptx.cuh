@@ -117,3 +117,9 @@ SGB_INLINE void pdl_wait_alone() {
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// A kernel starts once the last one has passed its pdl_wait(), so those before that one have ended. After
+// this, which empties L1, it may read what they wrote without waiting.
+SGB_INLINE void see_earlier_kernels() {
+    asm volatile("fence.acq_rel.gpu;" ::: "memory");
+}

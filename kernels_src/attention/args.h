@@ -37,6 +37,7 @@ typedef struct {
     int32_t aligned; // every row that is read starts on 16 bytes, and is whole chunks of 16
     int32_t job, splits, checked;
     int32_t own_columns, stages; // of a block that decodes
+    int32_t span;                // the most keys of a tile that is spread
     float scale, softcap, dropout;
     float prescale, unit; // whose product is `scale`; the second is positive and moderate
 } SgbAttentionArgs;
@@ -147,13 +148,16 @@ SGB_INLINE const char *sgb_misfit(const SgbAttentionArgs *args, int number, int 
         return "a sequence's left padding must lie within its length";
     const int32_t size = (int32_t)args->page_size.value;
     const int32_t oldest = s.first_key + sgb_between(s.diagonal - args->window + 1, 0, s.keys);
-    for (int page = oldest / size + first;
-         args->block_table && s.queries && page * size < s.first_key + s.keys; page += step) {
-        int slot = page * size;
-        if ((uint32_t)sgb_page_entry(args, number, &slot) >= (uint32_t)args->pages)
-            return "the block table must name pages of the cache";
+    const int32_t end = args->block_table && s.queries ? (s.first_key + s.keys + size - 1) / size : 0;
+    const uint32_t *table = (const uint32_t *)sgb_pointer(args->block_table);
+    int strays = 0;
+    for (int page = oldest / size + first; page < end; page += 8 * step) {
+        SGB_UNROLL
+        for (int i = 0; i < 8; i++) // with no branch, so that the loads overlap
+            strays |= table[number * args->block_table_stride + sgb_between(page + i * step, 0, end - 1)] >=
+                      (uint32_t)args->pages;
     }
-    return 0;
+    return strays ? "the block table must name pages of the cache" : 0;
 }
 
 // Copies columns `first`, `first` + `step` and so on of one new key and its value, if the cache has a place

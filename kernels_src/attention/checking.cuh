@@ -4,9 +4,9 @@
 #include "arch/ptx.cuh"
 #include "attention/args.h"
 
-// A whole warp calls it, and one of its lanes speaks.
-SGB_INLINE void assert_fit(const SgbAttentionArgs &args, int sequence) {
-    const char *rule = sgb_misfit(&args, sequence, (int)lane_index(), 32);
+// The block's first `threads` call it, or any one warp. One lane of a warp speaks.
+SGB_INLINE void assert_fit(const SgbAttentionArgs &args, int sequence, uint32_t threads = 32) {
+    const char *rule = sgb_misfit(&args, sequence, (int)(threadIdx.x % threads), (int)threads);
     if (__ffs((int)__ballot_sync(~0U, rule != nullptr)) == (int)lane_index() + 1) {
         __assertfail(rule, "sgemm-bi", 0, "attention", 1);
         __builtin_unreachable();

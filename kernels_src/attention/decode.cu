@@ -12,7 +12,8 @@ constexpr int BLOCKS = STEP / BLOCK; // in a tile
 // A stage of weights ends with each row's top score in each warp.
 constexpr int TOPS_AT = ROWS * STEP * SIZE, WEIGHT_BYTES = TOPS_AT + ROWS * sizeof(Four);
 constexpr int QUERIES_AT = 512, WEIGHTS_AT = QUERIES_AT + ROWS * SGB_HEAD_DIM * SIZE;
-constexpr int TOTALS_AT = WEIGHTS_AT + 2 * WEIGHT_BYTES, TILES_AT = TOTALS_AT + ROWS * SLICE * 4;
+constexpr int TOTALS_AT = WEIGHTS_AT + 2 * WEIGHT_BYTES, OUTPUTS_AT = TOTALS_AT + 2 * TEAM * sizeof(SgbTotal);
+constexpr int TILES_AT = OUTPUTS_AT + ROWS * SLICE * 4;
 static_assert(ROWS == 16 && STEP == 128);
 static_assert(TILES_AT + SGB_STAGES * TILE == SGB_SHARED_BYTES, "the planner must reserve the tiles");
 
@@ -84,13 +85,13 @@ SGB_INLINE void load_queries(const SgbAttentionArgs &args, const Unit &unit) {
         }
 }
 
-// The address of the first of STEP keys, or 0 if they cross a page.
+// The address of the first of 16 keys, or 0 if they cross a page.
 SGB_INLINE uint64_t find_spaced(const SgbAttentionArgs &args, const SgbHeadsView &view, const Unit &unit,
                                 int first) {
     int slot = unit.sequence.first_key + first, entry = unit.sequence.number;
     if (args.block_table)
         entry = sgb_between(sgb_page_entry(&args, entry, &slot), 0, args.pages - 1);
-    return args.block_table && slot + STEP > (int)args.page_size.value
+    return args.block_table && slot + 16 > (int)args.page_size.value
                ? 0
                : sgb_element_of(&view, entry, unit.kv_head, slot);
 }
@@ -108,8 +109,9 @@ SGB_INLINE void load_tiles(const SgbAttentionArgs &args, const Unit &unit, const
 #pragma unroll 1
     for (Steps step{turn}; step.valid(); step.advance()) {
         const uint64_t start = step.key >= turn.first && step.key + STEP <= turn.end
-                                   ? find_spaced(args, view, unit, step.key)
+                                   ? find_spaced(args, view, unit, step.key + (int)lane_index() % 8 * 16)
                                    : 0;
+        const bool spaced = __all_sync(~0U, start != 0);
 #pragma unroll 1
         for (int column = columns.first; column < columns.end; column += 64, ring.advance()) {
             const bool within = column + across < columns.end;
@@ -118,11 +120,14 @@ SGB_INLINE void load_tiles(const SgbAttentionArgs &args, const Unit &unit, const
                 copy_chunk_or_zeros(ring.tile() + places[i % 2] + (top + i / 2 * 8) * 128, from, copies);
             };
             ring.await_empty();
-            if (start) {
-                uint64_t from = start + down * view.row + offset;
+            if (spaced) {
 #pragma unroll
-                for (int i = 0; i < STEP / 4; i++, from += 4 * view.row)
-                    copy(0, i, from, within);
+                for (int top = 0; top < STEP; top += 16) {
+                    uint64_t from = __shfl_sync(~0U, start, top / 16) + down * view.row + offset;
+#pragma unroll
+                    for (int i = 0; i < 4; i++, from += 4 * view.row)
+                        copy(top, i, from, within);
+                }
             } else {
 #pragma unroll 1
                 for (uint32_t top = 0; top < STEP; top += 32) {
@@ -237,11 +242,16 @@ struct Summer {
     const Columns columns{args, true};
     float chains[OWN_ATOMS][8] = {}, sums[4] = {};
     Maxima maxima;
-    SgbTotal totals[2]; // of the segments so far, without split-K
+
+    // Of the segments so far, without split-K.
+    SGB_INLINE SgbTotal &total(int half) {
+        return shared_at<SgbTotal>(shared_start() + TOTALS_AT +
+                                   sizeof(SgbTotal) * (half * TEAM + threadIdx.x));
+    }
 
     // Their outputs.
     SGB_INLINE float &output(int atom, int i) {
-        return shared_at<float>(shared_start() + TOTALS_AT + 4 * ((8 * atom + i) * TEAM + threadIdx.x));
+        return shared_at<float>(shared_start() + OUTPUTS_AT + 4 * ((8 * atom + i) * TEAM + threadIdx.x));
     }
 
     // Found afresh, since the main loop has no registers for them.
@@ -255,7 +265,8 @@ struct Summer {
             values.tile() + swizzled<128>(lane_index() % 16, (threadIdx.x / 32 * 16 + upper_eight()) * SIZE);
         const uint32_t ones[] = {round_pair<FORMAT>(1.0F, 1.0F), round_pair<FORMAT>(1.0F, 1.0F)};
         values.await_full();
-#pragma unroll
+        constexpr int TOGETHER = SLICE > 128 ? 4 : 8; // more would spill registers
+#pragma unroll TOGETHER
         for (int step = 0; step < STEP / 16; step++) {
             const Chunk a = weights.pairs(step);
             uint32_t b[4];
@@ -297,7 +308,7 @@ struct Summer {
     SGB_METHOD void end_segment(int half, int first) {
         const SgbTotal segment = {maxima.at[BLOCKS][half], sums[2 * half]};
         if (!args.splits) {
-            const SgbMerge by = sgb_merge(&totals[half], segment);
+            const SgbMerge by = sgb_merge(&total(half), segment);
 #pragma unroll
             for (int j = 0; j < 4 * OWN_ATOMS; j++) {
                 const int i = j / 2 % 2 * 4 + 2 * half + j % 2;
@@ -320,7 +331,7 @@ struct Summer {
         if (!turn.takes(visible) || !unit.has_row(args, index))
             return;
         const uint64_t to = sgb_row_address(&args.out, &unit.sequence, own);
-        const float factor = sgb_output_factor(&args, totals[half]);
+        const float factor = sgb_output_factor(&args, total(half));
         for_each_pair(half, [&](int atom, int i, int column) {
             const uint32_t pair =
                 round_pair<FORMAT>((output(atom, i) + 0.0F) * factor, (output(atom, i + 1) + 0.0F) * factor);
@@ -328,7 +339,7 @@ struct Summer {
             global_at<uint16_t>(to + (column + 1) * SIZE) = (uint16_t)(pair >> 16);
         });
         if (keeps_total())
-            sgb_store_total(&args, sgb_row_number(&args, &unit.sequence, own), totals[half]);
+            sgb_store_total(&args, sgb_row_number(&args, &unit.sequence, own), total(half));
     }
 
     SGB_METHOD void sum_segment(Steps &step, TileRing &values, WeightRing &weights) {
@@ -357,7 +368,7 @@ struct Summer {
     SGB_METHOD void run(TileRing &values, WeightRing &weights) {
 #pragma unroll
         for (int half = 0; half < 2; half++)
-            totals[half] = sgb_first_total(&args, row(half).head);
+            total(half) = sgb_first_total(&args, row(half).head);
 #pragma unroll
         for (int i = 0; i < 8 * OWN_ATOMS; i++)
             output(i / 8, i % 8) = 0.0F;

@@ -45,8 +45,7 @@ extern "C" __global__ void __launch_bounds__(512, 2)
     const int entry = (int)pinned(blockIdx.x / heads / queries), column = (int)threadIdx.x;
     pdl_wait();
     if (entry >= args.batch) {
-        if (threadIdx.x < 32)
-            assert_fit(args, (int)(blockIdx.x - args.batch * heads * queries));
+        assert_fit(args, (int)(blockIdx.x - args.batch * heads * queries), blockDim.x);
         return;
     }
     const SgbSequence s = sgb_sequence(&args, entry);

@@ -23,7 +23,6 @@ from .timer import Case, Contender, Options, Suite, Work, mode, random
 HEAD_DIMS, LENGTHS = (64, 128, 256), (1500, 4096, 8191, 32768)
 CACHES = (1, 2000), (1, 64000), (8, 8191), (64, 2000), (64, 16000)  # batches and keys
 BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention": SDPBackend.FLASH_ATTENTION}
-PAGE = 256
 
 _MMA = ctypes.create_string_buffer(b"mma")
 
@@ -85,15 +84,15 @@ def prefill(trains: bool, context: Callable[[], Any], options: Options) -> Itera
             yield Case(name, "graph", ours, peers(passes(stock, inputs, causal), options))
 
 
-def decoding(paged: bool, options: Options) -> Iterator[Case]:
-    """The baselines are never paged."""
+def decoding(page: int, options: Options) -> Iterator[Case]:
+    """`page` is 0, or the keys in a page. The baselines are never paged."""
     for head_dim, (batch, keys) in itertools.product(HEAD_DIMS, CACHES):
         q, k, v = inputs = tensors(batch, 1, keys, head_dim)
         lengths, table = torch.full((batch,), keys, dtype=torch.int32, device="cuda"), None
-        if paged:
-            pages = -(-keys // PAGE)
+        if page:
+            pages = -(-keys // page)
             table = torch.randperm(batch * pages, device="cuda").int().view(batch, pages)
-            _, k, v = tensors(batch * pages, 0, PAGE, head_dim)
+            _, k, v = tensors(batch * pages, 0, page, head_dim)
         ours = partial(flash_attn_with_kvcache, q, k, v, cache_seqlens=lengths, block_table=table)
         name = f"{batch} x {keys} keys, head_dim {head_dim}"
         yield Case(name, "graph", Contender(ours), peers(passes(stock, inputs, False), options))
@@ -114,8 +113,9 @@ def window(options: Options) -> Iterator[Case]:
 SUITES: dict[str, Suite] = {
     "attention-forward": partial(prefill, False, contextlib.nullcontext),
     "attention-training": partial(prefill, True, contextlib.nullcontext),
-    "attention-decoding": partial(decoding, False),
-    "attention-paged": partial(decoding, True),
+    "attention-decoding": partial(decoding, 0),
+    "attention-paged": partial(decoding, 256),
+    "attention-small-pages": partial(decoding, 16),
     "attention-window": window,
     "attention-mma-forward": partial(prefill, False, on_mma),
     "attention-mma-training": partial(prefill, True, on_mma),

@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 
+#include "attention/spread.h"
+
 // Those without wgmma fit 99 KiB of shared memory.
 const SgbAttentionVariant sgb_attention_variants[] = {
     {"online_wgmma_64", SGB_TIER_TENSOR, 64, {{12, 128, 2}, {8, 128, 4}, {8, 96, 4}}, SGB_WGMMA_KIND},
@@ -11,6 +13,8 @@ const SgbAttentionVariant sgb_attention_variants[] = {
      256,
      {{8, 64, 2, true}, {8, 48, 2, true}, {8, 48, 2, true}},
      SGB_WGMMA_KIND},
+    {"online_spread_128", SGB_TIER_TENSOR, 128, {{1, 128}, {1, 128}}, SGB_SPREAD_KIND},
+    {"online_spread_256", SGB_TIER_TENSOR, 256, {{1, 128}, {1, 128}}, SGB_SPREAD_KIND},
     {"online_decode_128", SGB_TIER_TENSOR, 128, {{1, 128, 4}}, SGB_DECODING_KIND},
     {"online_decode_256", SGB_TIER_TENSOR, 256, {{1, 128, 4, true}}, SGB_DECODING_KIND},
     {"online_decode_512", SGB_TIER_TENSOR, 512, {{1, 128, 4}}, SGB_DECODING_KIND},
@@ -34,6 +38,8 @@ int sgb_attention_slot(const SgbAttentionVariant *v, SgbAttentionPass pass, int 
 }
 
 int sgb_attention_threads(const SgbAttentionVariant *v, SgbAttentionPass pass) {
+    if (v->kind == SGB_SPREAD_KIND && pass == SGB_PASS_SUMS)
+        return SGB_SUMMING_THREADS;
     return v->kind == SGB_DECODING_KIND ? 320
                                         : 32 * v->tilings[pass].warps + (v->kind == SGB_WGMMA_KIND ? 128 : 0);
 }
@@ -60,8 +66,10 @@ int sgb_attention_shared_bytes(const SgbAttentionVariant *v, SgbAttentionPass pa
     const int pitch = v->head_dim * (v->tier == SGB_TIER_SCALAR ? 4 : 2) + 16, rows = 16 * t.warps;
     if (v->kind == SGB_WGMMA_KIND)
         return wgmma_bytes(v, pass);
+    if (v->kind == SGB_SPREAD_KIND)
+        return pass == SGB_PASS_SUMS ? SGB_VALUES_AT : (rows + SGB_SCORED_KEYS) * pitch;
     if (v->kind == SGB_DECODING_KIND)
-        return 1024 + t.stages * t.step * 128 +
+        return 3072 + t.stages * t.step * 128 +
                rows * (2 * v->head_dim + 4 * t.step + 4 * sgb_attention_slice(v, pass));
     if (pass == SGB_PASS_FORWARD)
         return (t.wide ? 0 : rows * sgb_attention_slice(v, pass) * 4) + (rows + t.stages * t.step) * pitch;
@@ -83,12 +91,14 @@ static bool has_variant(const SgbDevice *device, int index) {
 static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     static const struct {
         const char *name, *file;
-    } KERNELS[][SGB_ATTENTION_PASSES] = {[SGB_PORTABLE_KIND] = {{"forward", "attention/forward.cu"},
-                                                                {"dq", "attention/dq.cu"},
-                                                                {"dkv", "attention/dkv.cu"}},
-                                         [SGB_WGMMA_KIND] = {{"forward", "attention/forward_wgmma.cu"},
-                                                             {"backward", "attention/backward_wgmma.cu"}},
-                                         [SGB_DECODING_KIND] = {{"decode", "attention/decode.cu"}}};
+    } KERNELS[][SGB_ATTENTION_PASSES] = {
+        [SGB_PORTABLE_KIND] = {{"forward", "attention/forward.cu"},
+                               {"dq", "attention/dq.cu"},
+                               {"dkv", "attention/dkv.cu"}},
+        [SGB_WGMMA_KIND] = {{"forward", "attention/forward_wgmma.cu"},
+                            {"backward", "attention/backward_wgmma.cu"}},
+        [SGB_DECODING_KIND] = {{"decode", "attention/decode.cu"}},
+        [SGB_SPREAD_KIND] = {{"scores", "attention/spread_scores.cu"}, {"sums", "attention/spread_sums.cu"}}};
     const bool merges = slot == SGB_ATTENTION_MERGE_SLOT;
     sgb_start_spec(spec, SGB_FAMILY_ATTENTION, slot, merges ? "attention_merge" : "attention_rows",
                    merges ? "attention/merge.cu" : "attention/rows.cu");

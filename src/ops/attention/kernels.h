@@ -5,6 +5,7 @@
 #include "ops/attention/attention.h"
 
 typedef enum { SGB_PASS_FORWARD, SGB_PASS_DQ, SGB_PASS_DKV, SGB_ATTENTION_PASSES } SgbAttentionPass;
+#define SGB_PASS_SUMS SGB_PASS_DQ
 enum { SGB_ATTENTION_ROWS_SLOT, SGB_ATTENTION_MERGE_SLOT };
 enum { SGB_ATTENTION_ROW_WARPS = 4 }; // in a block of the support kernel
 
@@ -14,7 +15,8 @@ typedef struct {
 } SgbAttentionTiling;
 
 // Decoding has only a forward pass, and wgmma has one kernel for the whole backward pass, in dq's slot.
-typedef enum { SGB_PORTABLE_KIND, SGB_WGMMA_KIND, SGB_DECODING_KIND } SgbAttentionKind;
+// Spreading has the second kernel of its forward pass there.
+typedef enum { SGB_PORTABLE_KIND, SGB_WGMMA_KIND, SGB_DECODING_KIND, SGB_SPREAD_KIND } SgbAttentionKind;
 
 typedef struct {
     const char *name;

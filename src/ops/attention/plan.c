@@ -1,4 +1,5 @@
 // Picks the kernels of attention, and launches them.
+#include "attention/spread.h"
 #include "ops/attention/kernels.h"
 #include "ops/attention/tensors.h"
 
@@ -81,11 +82,32 @@ static bool suits_wgmma(const SgbDevice *device, const SgbAttentionArgs *args, b
     return fits;
 }
 
-// The most segments that the keys of one tile can touch.
-static int64_t count_segments(const SgbAttentionArgs *args) {
+// The most keys from the start of a tile's first segment to its end.
+static int64_t find_span(const SgbAttentionArgs *args) {
     const int64_t span = sgb_min(args->keys, (int64_t)args->window + args->lookahead + args->queries);
     const bool start_anywhere = span < args->keys || args->mask.base || args->first_positions;
-    return sgb_ceil_div(span + (start_anywhere ? SGB_KEY_SEGMENT - 1 : 0), SGB_KEY_SEGMENT);
+    return sgb_round_up(span + (start_anywhere ? SGB_KEY_SEGMENT - 1 : 0), 128);
+}
+
+static int64_t count_segments(const SgbAttentionArgs *args) {
+    return sgb_ceil_div(find_span(args), SGB_KEY_SEGMENT);
+}
+
+static int64_t score_bytes(const SgbAttentionArgs *args, const SgbAttentionVariant *v) {
+    return sgb_times(count_tiles(args, v, SGB_PASS_FORWARD),
+                     (int64_t)sgb_spread_rows(args) * sgb_scored_bytes((int)find_span(args)));
+}
+
+// It pays while all the blocks that sum can run at once.
+static bool suits_spreading(const SgbPlanner *planner, const SgbAttentionArgs *args,
+                            const SgbAttentionVariant *v, bool named) {
+    const int64_t span = find_span(args), slices = sgb_ceil_div(args->v_head_dim, SGB_SUMMED_COLUMNS);
+    return suits_decoding(args) && !args->mask.base && span && slices &&
+           count_segments(args) <= SGB_MOST_SPREAD_SEGMENTS &&
+           sgb_weights_of((int)span, sgb_spread_rows(args)) <= planner->device->shared_bytes &&
+           score_bytes(args, v) <= sgb_spare_bytes(planner) &&
+           (named || (has_few_rows(args) &&
+                      count_tiles(args, v, SGB_PASS_FORWARD) <= planner->device->multiprocessors / slices));
 }
 
 static void choose_splits(SgbPlanner *planner, const SgbAttentionArgs *args, Choice *choice) {
@@ -126,6 +148,8 @@ static bool suits(const SgbPlanner *planner, const SgbAttentionArgs *args, bool 
                   const SgbAttentionVariant *v) {
     const bool forced = planner->force.variants, named = forced && !planner->force.by_backend;
     const bool few_rows = !backward && has_few_rows(args);
+    if (v->kind == SGB_SPREAD_KIND)
+        return !backward && suits_spreading(planner, args, v, named);
     if (v->kind == SGB_DECODING_KIND)
         return !backward && (few_rows || named) && suits_decoding(args);
     const bool has_room = backward || total_bytes(planner->device, args, v) <= sgb_spare_bytes(planner);
@@ -153,6 +177,10 @@ int32_t sgb_choose_attention(SgbPlanner *planner, const void *problem, void *cho
             chosen->variant = v;
     if (!chosen->variant)
         return sgb_uncovered(&planner->force, "this attention, with a head_dim of %d", width);
+    if (chosen->variant->kind == SGB_SPREAD_KIND) {
+        chosen->partials = sgb_reserve(planner, score_bytes(args, chosen->variant));
+        return SGB_OK;
+    }
     if (backward)
         chosen->facts = sgb_reserve(planner, sgb_attention_rows(args) * (int64_t)sizeof(SgbQueryFacts));
     else if (chosen->variant->kind != SGB_WGMMA_KIND)
@@ -231,6 +259,19 @@ static void emit_decoding(SgbSink *sink, SgbAttentionArgs *args, const SgbAttent
     emit_step(sink, &step, v, pass, tiles);
 }
 
+static void emit_spread(SgbSink *sink, SgbAttentionArgs *args, const SgbAttentionVariant *v) {
+    const int64_t tiles = count_tiles(args, v, SGB_PASS_FORWARD);
+    SgbStep step;
+    args->span = (int32_t)find_span(args);
+    sgb_start_step(&step, sgb_attention_slot(v, SGB_PASS_FORWARD, args->type), args, sizeof *args);
+    step.grid[1] = (uint32_t)args->span / SGB_SCORED_KEYS;
+    emit_step(sink, &step, v, SGB_PASS_FORWARD, tiles);
+    sgb_start_step(&step, sgb_attention_slot(v, SGB_PASS_SUMS, args->type), args, sizeof *args);
+    step.grid[1] = (uint32_t)sgb_ceil_div(args->v_head_dim, SGB_SUMMED_COLUMNS) + (args->checked != 0);
+    step.shared_bytes = (uint32_t)sgb_weights_of(args->span, sgb_spread_rows(args));
+    emit_step(sink, &step, v, SGB_PASS_SUMS, tiles);
+}
+
 static void emit_wgmma(SgbSink *sink, const SgbAttentionArgs *args, const SgbAttentionVariant *v,
                        bool backward) {
     const SgbAttentionPass pass = backward ? SGB_PASS_DQ : SGB_PASS_FORWARD;
@@ -256,7 +297,8 @@ void sgb_emit_attention(SgbSink *sink, const void *problem, const void *choice) 
     args.facts = sink->workspace + chosen->facts;
     args.partials = sink->workspace + chosen->partials;
     args.splits = chosen->splits;
-    if (args.checked && !args.new_keys && !args.splits) // or appending or merging checks them
+    // Appending, merging and spreading check the lengths themselves.
+    if (args.checked && !args.new_keys && !args.splits && v->kind != SGB_SPREAD_KIND)
         emit_rows(sink, &args, SGB_CHECK_LENGTHS, args.batch);
     emit_rows(sink, &args, SGB_APPEND_KEYS, (int64_t)args.batch * args.num_kv_heads * args.new_keys);
     emit_rows(sink, &args, SGB_SCAN_MASK, chosen->mask_rows);
@@ -265,6 +307,8 @@ void sgb_emit_attention(SgbSink *sink, const void *problem, const void *choice) 
                   heads * sgb_ceil_div(args.queries, SGB_PREPARED_QUERIES));
     if (v->kind == SGB_WGMMA_KIND) {
         emit_wgmma(sink, &args, v, backward);
+    } else if (v->kind == SGB_SPREAD_KIND) {
+        emit_spread(sink, &args, v);
     } else if (v->kind == SGB_DECODING_KIND) {
         emit_decoding(sink, &args, v);
     } else if (backward) {
