@@ -22,6 +22,7 @@ __device__ float sqrtf(float value);
 __device__ float fabsf(float value);
 __device__ float ceilf(float value);
 __device__ float rintf(float value);
+__device__ double floor(double value);
 __device__ double rint(double value);
 __device__ double fabs(double value);
 __device__ unsigned __brev(unsigned bits);
