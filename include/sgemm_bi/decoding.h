@@ -1,5 +1,5 @@
 /* The fused layers of a decoding step (SGB_FAMILY_DECODING). They round wherever the separate calls would,
- * and so have their bits. They are made for up to 64 tokens, and take any number. */
+ * and so have their bits. They are made for up to 64 tokens. */
 #ifndef SGEMM_BI_DECODING_H
 #define SGEMM_BI_DECODING_H
 
@@ -72,5 +72,44 @@ typedef struct SgbRopeAppend {
 
 SGB_API int32_t sgb_rope_append(const SgbEngine *engine, const SgbRopeAppend *call, const SgbLaunch *launch);
 SGB_API int32_t sgb_rope_append_plan(const SgbEngine *engine, const SgbRopeAppend *call, SgbPlan **plan);
+
+/* Chooses each row's experts: the top_k of the softmax of its logits in f32, the likeliest first, and of
+ * equals the earliest. All tensors are contiguous. */
+typedef struct SgbRoute {
+    uint64_t size;
+    uint64_t weights; /* [rows, top_k]: their probabilities */
+    uint64_t indices; /* int64 [rows, top_k] */
+    uint64_t logits;  /* [rows, experts] */
+    int64_t rows;
+    int64_t experts, top_k; /* at most 512 and 16 */
+    int32_t dtype, weights_dtype;
+    int32_t normalize; /* with 1, a row's weights are divided by their sum */
+    int32_t reserved;  /* must be 0 */
+} SgbRoute;
+
+SGB_API int32_t sgb_route(const SgbEngine *engine, const SgbRoute *call, const SgbLaunch *launch);
+SGB_API int32_t sgb_route_plan(const SgbEngine *engine, const SgbRoute *call, SgbPlan **plan);
+
+/* The weighted sum of each row's experts, which are gated MLPs on the tensor-core tier. All tensors are
+ * contiguous. x and the experts' matrices start on 16 bytes, and k and n are multiples of 8. */
+typedef struct SgbExperts {
+    uint64_t size;
+    uint64_t out, x;   /* [rows, k] */
+    uint64_t indices;  /* int64 [rows, top_k]. One that names no expert has a result of zeros. */
+    uint64_t weights;  /* [rows, top_k] */
+    uint64_t gate_up;  /* [experts, 2, n, k]: the gate's weights, and then those of `up` */
+    uint64_t down;     /* [experts, k, n] */
+    uint64_t residual; /* optional, like `out`: added to it last */
+    int64_t rows;      /* at most 64 */
+    int64_t k, n;
+    int64_t experts, top_k; /* at most 512 and 16 */
+    int32_t dtype;          /* SGB_BF16 or SGB_F16, of all but `indices` and `weights` */
+    int32_t weights_dtype, activation;
+    int32_t reserved; /* must be 0 */
+    const char *force;
+} SgbExperts;
+
+SGB_API int32_t sgb_experts(const SgbEngine *engine, const SgbExperts *call, const SgbLaunch *launch);
+SGB_API int32_t sgb_experts_plan(const SgbEngine *engine, const SgbExperts *call, SgbPlan **plan);
 
 #endif

@@ -3,8 +3,8 @@
 #ifndef SGB_KERNELS_DECODING_APPEND_H
 #define SGB_KERNELS_DECODING_APPEND_H
 
+#include "decoding/sums.h"
 #include "rope/args.h"
-#include "rows/formulas.h"
 
 enum { SGB_WIDEST_APPENDED = 256, SGB_APPENDING_WARPS = 4 };
 enum { SGB_OF_Q, SGB_OF_K, SGB_OF_V };
@@ -98,19 +98,26 @@ SGB_INLINE SgbRowState sgb_append_state(const SgbAppendArgs *args, const SgbAppe
     return state;
 }
 
+SGB_INLINE float sgb_append_normalised(const SgbAppendArgs *args, int type, const SgbAppendRow *row,
+                                       const SgbRowState *state, float x, float weight) {
+    const SgbRowArgs *norm = &args->norms[row->tensor != SGB_OF_Q];
+    const SgbRowElement element = {x, 0.0F, weight};
+    return sgb_rounded_to(type, sgb_row_result(SGB_RMS, norm->normalised_type, norm, state, element, 0.0F));
+}
+
+SGB_INLINE float sgb_append_copy(float x) {
+    return x != x ? sgb_from_bits(0x7FFFFFFFU) : x;
+}
+
 SGB_INLINE float sgb_append_result(const SgbAppendArgs *args, int type, const SgbAppendRow *row,
                                    const SgbRowState *state, int column, SgbAppendColumn own) {
-    const SgbRowArgs *norm = &args->norms[row->tensor != SGB_OF_Q];
     SGB_UNROLL
-    for (int i = 0; i < 2; i++) {
-        const SgbRowElement element = {own.x[i], 0.0F, own.weights[i]};
+    for (int i = 0; i < 2; i++)
         if (sgb_is_normalised(args, row))
-            own.x[i] = sgb_rounded_to(
-                type, sgb_row_result(SGB_RMS, norm->normalised_type, norm, state, element, 0.0F));
-    }
-    if (sgb_is_rotated(args, row, column))
-        return sgb_rotated(type, column >= args->half, 0, own.x[0], own.x[1], own.cosine, own.sine);
-    return own.x[0] != own.x[0] ? sgb_from_bits(0x7FFFFFFFU) : own.x[0];
+            own.x[i] = sgb_append_normalised(args, type, row, state, own.x[i], own.weights[i]);
+    return sgb_is_rotated(args, row, column)
+               ? sgb_rotated(type, column >= args->half, 0, own.x[0], own.x[1], own.cosine, own.sine)
+               : sgb_append_copy(own.x[0]);
 }
 
 #endif

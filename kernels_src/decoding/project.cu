@@ -6,6 +6,7 @@
 // gated tile has the gate's columns and then as many of `up`.
 #include "arch/mma.cuh"
 #include "arch/ring.cuh"
+#include "decoding/chosen.cuh"
 #include "decoding/norm.cuh"
 #include "dense/args.h"
 #include "gated/args.h"
@@ -19,6 +20,11 @@ constexpr int TILE = SGB_TILE_N, STEP = SGB_TILE_K, ATOMS = STEP / 64, FORMAT = 
 
 struct Terms {
     static constexpr bool K_MAJOR = true;
+};
+
+struct Tile {
+    int layer, column;
+    int place, expert; // the first among those in use; both are 0 without experts
 };
 
 // A stage has atoms of 64 terms, which are swizzled: x's, and then those of the weights.
@@ -38,13 +44,16 @@ struct Block {
     SGB_METHOD uint32_t weight_atom(int atom) const { return x_atom(ATOMS) + atom * TILE * 128; }
     SGB_METHOD Resident resident() const { return {args.norm, steps * STEP / 8}; }
 
-    // Calls body(layer, column) for the block's tiles.
     template <class Body>
     SGB_METHOD void for_each_tile(Body body) const {
+        const int count = args.routing.indices ? args.tiles * Chosen::get().count : args.tiles;
 #pragma unroll 1
-        for (int tile = (int)blockIdx.x; tile < args.tiles; tile += (int)gridDim.x) {
-            const int layer = (tile >= args.layers[1].first_tile) + (tile >= args.layers[2].first_tile);
-            body(layer, (tile - args.layers[layer].first_tile) * (gated ? TILE / 2 : TILE));
+        for (int number = (int)blockIdx.x; number < count; number += (int)gridDim.x) {
+            const int place = args.routing.indices ? number / args.tiles : 0,
+                      own = number - place * args.tiles;
+            const int layer = (own >= args.layers[1].first_tile) + (own >= args.layers[2].first_tile);
+            body(Tile{layer, (own - args.layers[layer].first_tile) * (gated ? TILE / 2 : TILE), place,
+                      args.routing.indices ? Chosen::get().in_use[place] : 0});
         }
     }
 };
@@ -105,21 +114,22 @@ struct Loader : Block {
     }
 #endif
 
-    SGB_METHOD Source weights_of(int layer, int column) const {
-        return {&all.weights[layer], args.layers[layer].weight, column, gated ? TILE / 2 : TILE,
-                args.layers[layer].n};
+    SGB_METHOD Source weights_of(int layer, const Tile &tile) const {
+        const int first = tile.expert * args.routing.pitch;
+        return {&all.weights[layer], args.layers[layer].weight, first + tile.column, gated ? TILE / 2 : TILE,
+                first + args.layers[layer].n};
     }
 
     SGB_METHOD void load_weights() {
         if (!args.settled)
             pdl_wait_alone();
-        for_each_tile([&](int layer, int column) {
+        for_each_tile([&](const Tile &tile) {
 #pragma unroll 1
             for (int term = 0; term < k; term += STEP, end()) {
                 begin(TILE);
-                copy(weights_of(layer, column), term, weight_atom(0), TILE * 128);
+                copy(weights_of(tile.layer, tile), term, weight_atom(0), TILE * 128);
                 if (gated)
-                    copy(weights_of(1, column), term, weight_atom(0) + TILE / 2 * 128, TILE * 128);
+                    copy(weights_of(1, tile), term, weight_atom(0) + TILE / 2 * 128, TILE * 128);
             }
         });
         pdl_wait(); // so the next kernel's weights load while the memory would be idle
@@ -128,11 +138,12 @@ struct Loader : Block {
     SGB_METHOD void load_x() {
         const int count = (int)sgb_min<int64_t>(args.norm.rows, SGB_PROJECTED_ROWS);
         pdl_wait_alone();
-        for_each_tile([&](int, int) {
+        for_each_tile([&](const Tile &tile) {
+            const int first = gated ? top : top + tile.place * rows;
 #pragma unroll 1
             for (int term = 0; term < k; term += STEP, end()) {
                 begin(count);
-                copy({&all.x, args.norm.x, top, count, top + rows}, term, x_atom(0), args.x_rows * 128);
+                copy({&all.x, args.norm.x, first, count, first + rows}, term, x_atom(0), args.x_rows * 128);
             }
         });
     }
@@ -140,7 +151,8 @@ struct Loader : Block {
 
 struct Multiplier : Block {
     const int row = (int)threadIdx.x / 32 * 16 + (int)lane_index() / 4; // and the one eight below
-    float chains[TILE / 2] = {};                                        // as wgmma lays them out
+    int targets[2] = {};         // the rows of the results that those two go to, or -1
+    float chains[TILE / 2] = {}; // as wgmma lays them out
 
     SGB_METHOD void make_resident() const {
         const Resident x = resident();
@@ -173,11 +185,15 @@ struct Multiplier : Block {
                     chains, moved_descriptor(x, term / 64 * atom_bytes + term % 64 * 2),
                     moved_descriptor(weights, term / 64 * TILE * 128 + term % 64 * 2), step | term);
             commit_wgmma();
-            await_wgmma<0>(); // the memory is slower, so the stage is better spent on loading
-            if (elected())
-                ring.empty().arrive();
+            await_wgmma<1>();
+            if (args.refills) { // the memory is slower, so the stage goes back at once
+                await_wgmma<0>();
+                if (elected())
+                    ring.empty().arrive();
+            }
             ring.advance();
         }
+        await_wgmma<0>();
         settle(chains);
     }
 #else
@@ -221,7 +237,7 @@ struct Multiplier : Block {
     }
 
     SGB_METHOD bool has(const SgbLayerArgs &layer, int half, int column) const {
-        return row + 8 * half < rows && column < layer.n;
+        return targets[half] >= 0 && column < layer.n;
     }
 
     SGB_METHOD Pair fetch(uint64_t base, bool wanted, uint64_t offset) const {
@@ -239,7 +255,14 @@ struct Multiplier : Block {
         if (args.residual && &layer == args.layers)
             results.words.at[0] = round_pair<FORMAT>(results[0] + residual[0], results[1] + residual[1]);
         if (has(layer, half, column))
-            global_at<Pair>(layer.out + offset(layer, top + row + 8 * half, column)) = results;
+            global_at<Pair>(layer.out + offset(layer, targets[half], column)) = results;
+    }
+
+    SGB_METHOD int target_of(const Tile &tile, int own) const {
+        if (own >= rows || !args.routing.indices)
+            return own < rows ? top + own : -1;
+        const int found = Chosen::get().find(own, args.routing.top_k, tile.expert);
+        return gated && found >= 0 ? tile.place * rows + own : found;
     }
 
     SGB_METHOD void work() {
@@ -247,9 +270,10 @@ struct Multiplier : Block {
             pdl_wait_alone();
         else
             make_resident();
-        for_each_tile([&](int number, int first) {
-            const SgbLayerArgs &layer = args.layers[number];
-            const int column = first + (int)lane_index() % 4 * 2;
+        for_each_tile([&](const Tile &tile) {
+            const SgbLayerArgs &layer = args.layers[tile.layer];
+            targets[0] = target_of(tile, row), targets[1] = target_of(tile, row + 8);
+            const int column = tile.column + (int)lane_index() % 4 * 2;
             Pair biases[TILE / 8], residuals[TILE / 8][2]; // the main loop hides their loads
 #pragma unroll
             for (int j = 0; j < TILE / 8; j++) {
@@ -258,16 +282,18 @@ struct Multiplier : Block {
                 biases[j] = fetch(of_up ? args.layers[1].bias : layer.bias, has(layer, 0, own), 2ULL * own);
 #pragma unroll
                 for (int half = 0; half < 2; half++)
-                    residuals[j][half] = fetch(args.residual, !number && !of_up && has(layer, half, own),
-                                               offset(layer, top + row + 8 * half, own));
+                    residuals[j][half] = fetch(args.residual, !tile.layer && !of_up && has(layer, half, own),
+                                               offset(layer, targets[half], own));
             }
             multiply();
-            if (row >= rows)
+            if (__all_sync(~0U, targets[0] < 0 && targets[1] < 0))
                 return;
             Pair results[TILE / 8][2];
 #pragma unroll
             for (int i = 0; i < TILE / 4; i++)
                 results[i / 2][i % 2] = rounded(chains + 2 * i, biases[i / 2]);
+            if (gated && rows == 1 && !args.residual)
+                return store_only_row(layer, column, results);
             if (gated)
                 apply_gate(results);
 #pragma unroll
@@ -277,6 +303,26 @@ struct Multiplier : Block {
         });
     }
 
+    SGB_METHOD Pair gate_of(Pair gate, Pair up) const {
+        return {{{round_pair<FORMAT>(sgb_activated(args.activation, FORMAT, gate[0]) * up[0],
+                                     sgb_activated(args.activation, FORMAT, gate[1]) * up[1])}}};
+    }
+
+    // Of a gate. Four lanes hold all of the row, and hand a pair to each of the others.
+    SGB_METHOD void store_only_row(const SgbLayerArgs &layer, int column,
+                                   const Pair (&results)[TILE / 8][2]) {
+        Pair own[2] = {};
+#pragma unroll
+        for (int j = 0; j < TILE / 8; j++) {
+            const uint32_t pair = __shfl_sync(~0U, results[j][0].words.at[0], (int)lane_index() % 4);
+            if (j % (TILE / 16) == row)
+                own[j / (TILE / 16)].words.at[0] = pair;
+        }
+        targets[0] = __shfl_sync(~0U, targets[0], 0);
+        if (row < TILE / 16)
+            store(layer, 0, column + 8 * row, gate_of(own[0], own[1]), {});
+    }
+
     // This runs once, so its code is kept short: each turn takes the first pairs, and moves the rest up.
     SGB_METHOD void apply_gate(Pair (&results)[TILE / 8][2]) const {
         constexpr int HALF = TILE / 16;
@@ -284,12 +330,8 @@ struct Multiplier : Block {
         for (int turn = 0; turn < HALF; turn++) {
             Pair done[2];
 #pragma unroll
-            for (int half = 0; half < 2; half++) {
-                const Pair gate = results[0][half], up = results[HALF][half];
-                done[half].words.at[0] =
-                    round_pair<FORMAT>(sgb_activated(args.activation, FORMAT, gate[0]) * up[0],
-                                       sgb_activated(args.activation, FORMAT, gate[1]) * up[1]);
-            }
+            for (int half = 0; half < 2; half++)
+                done[half] = gate_of(results[0][half], results[HALF][half]);
 #pragma unroll
             for (int i = 0; i < 2 * (2 * HALF - 1); i++)
                 results[i / 2][i % 2] = i / 2 == HALF - 1 ? done[i % 2] : results[i / 2 + 1][i % 2];
@@ -310,6 +352,8 @@ extern "C" __global__ void __launch_bounds__(TEAM + 64, 2)
 #else
     block.ring.init(32 * loaders, TEAM);
 #endif
+    if (all.args.routing.indices)
+        Chosen::get().read(all.args);
     __syncthreads();
     if (warp < 4) {
         Multiplier{block}.work();

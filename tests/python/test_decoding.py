@@ -4,7 +4,7 @@ import pytest
 import torch
 from sgemm_bi import _c
 from sgemm_bi.torch._core.checks import DTYPES
-from sgemm_bi.torch._ops.decoding import Norm, project, rope_append
+from sgemm_bi.torch._ops.decoding import Norm, mix_experts, project, rope_append, route
 from support import assert_all_same, assert_same
 from torch.nn import functional
 
@@ -50,4 +50,38 @@ def test_rotating_and_caching(device, dtype, head_dim, rotary_dim):
     places = (torch.tensor(each, dtype=torch.int32, device=device) for each in (lengths, pages))
     assert_all_same(
         [rope_append((q, k, v), norms, tables, caches, *places), caches], [rotated_q, expected]
+    )
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize(("experts", "top_k"), [(1, 1), (6, 3), (128, 8), (300, 16)])
+def test_routing(device, experts, top_k, normalize):
+    logits = drawing(device, torch.bfloat16)(6, experts)
+    logits[0], logits[1], logits[2, 1:] = logits[0].round(), logits[1] * 90, -torch.inf  # with ties
+    weights, indices = logits.float().softmax(-1).topk(top_k)
+    weights = weights / weights.sum(-1, keepdim=True) if normalize else weights
+    for dtype in DTYPES:
+        assert_all_same(route(logits, top_k, normalize, dtype), [weights.to(dtype), indices])
+
+
+@pytest.mark.parametrize("weights_dtype", DTYPES)
+@pytest.mark.parametrize(("rows", "top_k"), [(1, 1), (3, 5), (64, 2)])
+def test_experts(device, rows, top_k, weights_dtype):
+    draw = drawing(device, torch.bfloat16)
+    x, residual, gate_up, down = (
+        draw(rows, 72),
+        draw(rows, 72),
+        draw(7, 80, 72) / 8,
+        draw(7, 72, 40),
+    )
+    weights, indices = route(draw(rows, 7), top_k, True, weights_dtype)
+    layers = zip(gate_up, down, strict=True)
+    results = [
+        functional.linear(ours.gated(functional.linear(x, a), None, 0, True), b) for a, b in layers
+    ]
+    chosen = torch.stack(results, 1).gather(1, indices[..., None].expand(-1, -1, 72))
+    expected = (chosen * weights[..., None]).sum(1).to(x.dtype)
+    assert_same(mix_experts(x, (weights, indices), (gate_up, down), 0), expected)
+    assert_same(
+        mix_experts(x, (weights, indices), (gate_up, down), 0, residual), expected + residual
     )

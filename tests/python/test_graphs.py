@@ -98,8 +98,23 @@ def test_a_rollout_has_the_trainers_logits(device, graphs, name):
     assert graphs.replays == 6 or (name in MAY_RUN_EAGERLY.split() and graphs.reasons())
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "phi3"])
-def test_a_layer_is_four_projections_and_its_attention(device, graphs, monkeypatch, name):
+DENSE = ["project", "_attend_after", "project", "project", "project"]
+SPARSE = [
+    "project",
+    "_attend_after",
+    "project",
+    "rms_norm.default",
+    "mm.default",
+    "route",
+    "mix_experts",
+]
+LAYERS = dict.fromkeys(["llama", "qwen2", "qwen3", "phi3"], DENSE) | dict.fromkeys(
+    ["qwen3_moe", "mixtral"], SPARSE
+)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_is_a_few_fused_calls(device, graphs, monkeypatch, name):
     stock, names = steps.fuse, []
 
     def fuse(*args):
@@ -109,7 +124,7 @@ def test_a_layer_is_four_projections_and_its_attention(device, graphs, monkeypat
 
     monkeypatch.setattr(steps, "fuse", fuse)
     assert_as_stock(prepare_model(tiny(name, device=device)))
-    layer = ["project", "_attend_after", "project", "project", "project"]
+    layer = LAYERS[name]
     assert names[names.index("project") :] == [*layer, *layer, "project"]
 
 
@@ -318,7 +333,8 @@ def after_waiting(x: torch.Tensor) -> torch.Tensor:
 def test_a_capture_that_fails_leaves_nothing_behind(device, graphs):
     model = prepare_model(tiny("llama", device=device))
     model.model.layers[1].mlp = Unsuited(lambda _, x: after_waiting(x))
-    assert_as_stock(model)
+    with sgemm_bi.set_batch_invariant_mode(allow=["test_graphs::after_waiting"]):
+        assert_as_stock(model)
     assert "its capture failed" in graphs.reasons()
     with sgemm_bi.set_batch_invariant_mode(False):
         assert torch.rand(9, device=device).lt(1).all()

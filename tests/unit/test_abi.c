@@ -350,6 +350,21 @@ TEST(rope_append_keeps_its_layout) {
     AT(reserved, 412, 4);
 }
 
+TEST(route_keeps_its_layout) {
+    typedef SgbRoute Struct;
+    AT(size, 0, 8); AT(weights, 8, 8); AT(indices, 16, 8); AT(logits, 24, 8); AT(rows, 32, 8);
+    AT(experts, 40, 8); AT(top_k, 48, 8); AT(dtype, 56, 4); AT(weights_dtype, 60, 4); AT(normalize, 64, 4);
+    AT(reserved, 68, 4);
+}
+
+TEST(experts_keeps_its_layout) {
+    typedef SgbExperts Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(x, 16, 8); AT(indices, 24, 8); AT(weights, 32, 8); AT(gate_up, 40, 8);
+    AT(down, 48, 8); AT(residual, 56, 8); AT(rows, 64, 8); AT(k, 72, 8); AT(n, 80, 8); AT(experts, 88, 8);
+    AT(top_k, 96, 8); AT(dtype, 104, 4); AT(weights_dtype, 108, 4); AT(activation, 112, 4);
+    AT(reserved, 116, 4); AT(force, 120, 8);
+}
+
 TEST(cell_keeps_its_layout) {
     typedef SgbCell Struct;
     AT(size, 0, 8); AT(out, 8, 8); AT(memory, 16, 8); AT(input, 24, 8); AT(hidden, 32, 8); AT(state, 40, 8);
@@ -462,6 +477,8 @@ int main(void) {
         cmocka_unit_test(projection_keeps_its_layout),
         cmocka_unit_test(project_keeps_its_layout),
         cmocka_unit_test(rope_append_keeps_its_layout),
+        cmocka_unit_test(route_keeps_its_layout),
+        cmocka_unit_test(experts_keeps_its_layout),
         cmocka_unit_test(cell_keeps_its_layout),
         cmocka_unit_test(wide_operand_keeps_its_layout),
         cmocka_unit_test(doubles_keeps_its_layout),

@@ -121,10 +121,64 @@ static bool make_append(Case *c, Draw *draw) {
     return true;
 }
 
+static bool make_route(Case *c, Draw *draw) {
+    uint64_t fixed = (uint64_t)draw->index, *random = draw->row->use == DIGESTED ? &fixed : &draw->random;
+    SgbRoute *r = case_start(c, "route",
+                             &(SgbRoute){.dtype = draw->index % 3,
+                                         .weights_dtype = draw->index / 3 % 3,
+                                         .normalize = draw->index % 2});
+    const Values values = random_values(random);
+    r->rows = random_between(random, 1, 9);
+    r->experts = random_between(random, 1, 2 << random_between(random, 0, 8));
+    r->top_k = random_between(random, 1, r->experts < 16 ? r->experts : 16);
+    case_describe(c, "%d of %d, %s, values %d", (int)r->top_k, (int)r->experts, type_name(r->dtype), values);
+    fill_wide(c, case_input(c, "logits", &r->logits, r->rows * r->experts * sgb_type_size(r->dtype), 0),
+              r->dtype, r->rows * r->experts, values, random_bits(random));
+    case_output(c, "weights", &r->weights, r->rows * r->top_k * sgb_type_size(r->weights_dtype), 0);
+    case_output(c, "indices", &r->indices, 8 * r->rows * r->top_k, 0);
+    return true;
+}
+
+// Some rows name an expert twice, or one that there is not.
+static bool make_experts(Case *c, Draw *draw) {
+    uint64_t fixed = (uint64_t)draw->index, *random = draw->row->use == DIGESTED ? &fixed : &draw->random;
+    SgbExperts *e =
+        case_start(c, "experts",
+                   &(SgbExperts){.dtype = SGB_BF16 + draw->index % 2, .weights_dtype = draw->index / 2 % 3});
+    const Values values = random_values(random);
+    const bool many = draw->index % 5 == 4;
+    e->activation = (int32_t)random_between(random, 0, 3);
+    e->rows = random_between(random, 1, many || random_one_in(random, 3) ? 64 : 4);
+    e->experts = random_between(random, 1, many ? 512 : 8);
+    e->top_k = random_between(random, 1, e->experts < 16 ? e->experts : 16);
+    e->k = 8 * random_between(random, 1, many ? 4 : 40);
+    e->n = 8 * random_between(random, 1, many ? 4 : 40);
+    case_describe(c, "%d x %d x %d, %d of %d, %s, values %d", (int)e->rows, (int)e->k, (int)e->n,
+                  (int)e->top_k, (int)e->experts, type_name(e->dtype), values);
+    const int64_t choices = e->rows * e->top_k;
+    int64_t *indices = case_input(c, "indices", &e->indices, 8 * choices, 0);
+    uint64_t drawn = random_bits(random);
+    for (int64_t i = 0; !c->hollow && i < choices; i++)
+        indices[i] = random_between(&drawn, -1, e->experts);
+    fill_wide(c, case_input(c, "weights", &e->weights, choices * sgb_type_size(e->weights_dtype), 0),
+              e->weights_dtype, choices, VALUES_ORDINARY, 1);
+    add_matrix(c, "x", &e->x, e->rows * e->k, e->dtype, values, false);
+    add_matrix(c, "gate_up", &e->gate_up, 2 * e->experts * e->n * e->k, e->dtype, VALUES_ORDINARY, false);
+    add_matrix(c, "down", &e->down, e->experts * e->n * e->k, e->dtype, VALUES_ORDINARY, false);
+    if (random_one_in(random, 2))
+        add_matrix(c, "residual", &e->residual, e->rows * e->k, e->dtype, values, false);
+    case_output(c, "out", &e->out, 2 * e->rows * e->k, 0);
+    return true;
+}
+
 const Row decoding_rows[] = {
     {"projections", EACH_VARIANT, make_project, 160, 41},
     {"long and wide projections", EACH_VARIANT, make_project, 24, .option = 1},
     {"rotating and caching", COMPARED, make_append, 180, 37},
+    {"routing", COMPARED, make_route, 180, 19},
+    {"experts", EACH_VARIANT, make_experts, 60, 11},
+    {"digest of routing", DIGESTED, make_route, 36, .tier = SGB_TIER_SCALAR},
+    {"digest of experts", DIGESTED, make_experts, 12, .tier = SGB_TIER_TENSOR},
     {"digest of projections", DIGESTED, make_project, 48, .tier = SGB_TIER_TENSOR},
     {"digest of rotating", DIGESTED, make_append, 36, .tier = SGB_TIER_SCALAR},
     {"decoding", TIMED, make_project, 1,

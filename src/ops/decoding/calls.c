@@ -31,6 +31,15 @@ SGB_DESCRIPTOR(SgbRopeAppend, reserved, 0, .q_out.base = 1, .q.base = 1, .k.base
 SGB_OPERATION(rope_append, SgbRopeAppend, SgbAppendArgs, SGB_FAMILY_DECODING, sgb_check_append,
               sgb_cpu_append, NULL, sgb_emit_append);
 
-const SgbOp sgb_decoding_op = {
-    "decoding", SGB_FAMILY_DECODING, &sgb_decoding_kernels,
-    (const SgbOperation *const[]){&project_operation, &rope_append_operation, NULL}};
+SGB_DESCRIPTOR(SgbRoute, reserved, 0, .weights = 1, .indices = 1, .logits = 1);
+SGB_OPERATION(route, SgbRoute, SgbRouteArgs, SGB_FAMILY_DECODING, sgb_check_route, sgb_cpu_route, NULL,
+              sgb_emit_route);
+
+SGB_DESCRIPTOR(SgbExperts, force, offsetof(SgbExperts, force), .out = 1, .x = 1, .indices = 1, .weights = 1,
+               .gate_up = 1, .down = 1, .residual = 1);
+SGB_OPERATION(experts, SgbExperts, SgbExpertsProblem, SGB_FAMILY_DECODING, sgb_check_experts, sgb_cpu_experts,
+              sgb_choose_experts, sgb_emit_experts);
+
+const SgbOp sgb_decoding_op = {"decoding", SGB_FAMILY_DECODING, &sgb_decoding_kernels,
+                               (const SgbOperation *const[]){&project_operation, &rope_append_operation,
+                                                             &route_operation, &experts_operation, NULL}};

@@ -8,12 +8,19 @@
 
 enum { MOST_ROWS = 65535 * SGB_PROJECTED_ROWS, LONGEST = 1 << 28 };
 
-static int32_t check_size(const char *name, int64_t size, int64_t least, int64_t most) {
-    return size >= least && size <= most && size % 8 == 0
+int32_t sgb_check_width(const char *name, int64_t width, int64_t least, int64_t most) {
+    return width >= least && width <= most && width % 8 == 0
                ? SGB_OK
                : sgb_fail(SGB_ERR_INVALID_ARG,
-                          "%s is %" PRId64 ", not a multiple of 8 from %" PRId64 " to %" PRId64, name, size,
+                          "%s is %" PRId64 ", not a multiple of 8 from %" PRId64 " to %" PRId64, name, width,
                           least, most);
+}
+
+int32_t sgb_check_aligned(const SgbOutline *outline) {
+    for (const SgbRegion *r = outline->regions; r < outline->regions + outline->count; r++)
+        if (r->base % 16)
+            return sgb_fail(SGB_ERR_INVALID_ARG, "%s is not aligned to 16 bytes", r->name);
+    return SGB_OK;
 }
 
 static int32_t check_numbers(const SgbProject *p) {
@@ -23,7 +30,7 @@ static int32_t check_numbers(const SgbProject *p) {
     SGB_TRY(sgb_check_choice("settled", p->settled, 0, 1, "a truth value"));
     SGB_TRY(sgb_check_choice("activation", p->activation, 0, SGB_ACTIVATIONS - 1, "an SGB_ACTIVATION_"));
     SGB_TRY(sgb_check_not_negative("rows", p->rows));
-    SGB_TRY(check_size("k", p->k, 8, p->norm.weight ? SGB_MAX_NORMALIZED : LONGEST));
+    SGB_TRY(sgb_check_width("k", p->k, 8, p->norm.weight ? SGB_MAX_NORMALIZED : LONGEST));
     if (p->gated && (p->second.n != p->first.n || p->second.out || p->third.n))
         return sgb_fail(SGB_ERR_INVALID_ARG, "%s",
                         "a gate takes two layers with one n, and only the first has an out");
@@ -52,17 +59,14 @@ int32_t sgb_check_project(const void *descriptor, void *problem, SgbOutline *out
     SGB_TRY(sgb_reads(outline, matrix("x", p->x, p->rows, p->k)));
     for (int i = 0; i < SGB_MOST_LAYERS; i++) {
         const SgbProjection *l = layers[i];
-        SGB_TRY(check_size(NAMES[i][0], l->n, 0, LONGEST));
+        SGB_TRY(sgb_check_width(NAMES[i][0], l->n, 0, LONGEST));
         SGB_TRY(sgb_reads(outline, matrix(NAMES[i][1], l->weight, l->n, p->k)));
         SGB_TRY(sgb_reads(outline, sgb_optional_vector(NAMES[i][2], l->bias, 2, l->n)));
         SGB_TRY(sgb_writes(outline, matrix(NAMES[i][3], l->out, p->gated && i ? 0 : p->rows, l->n)));
         args->layers[i] = (SgbLayerArgs){l->out, l->weight, l->bias, (int32_t)l->n};
     }
     SGB_TRY(sgb_reads(outline, matrix("residual", p->residual, p->residual ? p->rows : 0, p->first.n)));
-    for (const SgbRegion *r = outline->regions; r < outline->regions + outline->count; r++)
-        if (r->base % 16)
-            return sgb_fail(SGB_ERR_INVALID_ARG, "%s is not aligned to 16 bytes", r->name);
-    return SGB_OK;
+    return sgb_check_aligned(outline);
 }
 
 static int32_t multiply(const SgbCpu *cpu, const SgbRowArgs *x, const SgbLayerArgs *layer) {

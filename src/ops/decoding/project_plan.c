@@ -10,9 +10,9 @@ typedef struct {
 } Variant;
 
 static const Variant VARIANTS[] = {{"project_wgmma_16", true, 16, 256}, {"project_wgmma_32", true, 32, 256},
-                                   {"project_wgmma_48", true, 48, 128}, {"project_wgmma_96", true, 96, 128},
-                                   {"project_mma_16", false, 16, 128},  {"project_mma_32", false, 32, 128},
-                                   {"project_mma_64", false, 64, 64}};
+                                   {"project_wgmma_48", true, 48, 128}, {"project_wgmma_64", true, 64, 128},
+                                   {"project_wgmma_96", true, 96, 128}, {"project_mma_16", false, 16, 128},
+                                   {"project_mma_32", false, 32, 128},  {"project_mma_64", false, 64, 64}};
 
 enum { THREADS = SGB_NORM_THREADS + 64 };
 _Static_assert(sizeof(SgbTmaProjectArgs) <= SGB_MAX_ARGS_BYTES, "a step holds them");
@@ -34,9 +34,16 @@ static SgbVariantName name_variant(int index) {
 
 static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     static const char *const TYPES[] = {"f32", "bf16", "f16"};
-    if (slot == SGB_NORM_SLOT) {
-        sgb_start_spec(spec, SGB_FAMILY_DECODING, slot, "project_norm", "decoding/norm.cu");
-        spec->info.threads = SGB_NORM_THREADS;
+    static const struct {
+        const char *name, *file;
+        int threads;
+    } SMALL[] = {{"project_norm", "decoding/norm.cu", SGB_NORM_THREADS},
+                 {"route", "decoding/route.cu", 32},
+                 {"mix_experts", "decoding/mix.cu", SGB_MIXING_THREADS}};
+    if (slot >= SGB_NORM_SLOT && slot < SGB_PROJECT_SLOTS) {
+        sgb_start_spec(spec, SGB_FAMILY_DECODING, slot, SMALL[slot - SGB_NORM_SLOT].name,
+                       SMALL[slot - SGB_NORM_SLOT].file);
+        spec->info.threads = SMALL[slot - SGB_NORM_SLOT].threads;
         return true;
     }
     const bool appends = slot < SGB_NORM_SLOT;
@@ -59,11 +66,7 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
 
 const SgbKernelTable sgb_decoding_kernels = {count_slots, describe, name_variant, has_variant};
 
-typedef struct {
-    const Variant *variant;
-    bool resident;
-    uint64_t normalised; // in the workspace, unless x is resident
-} Choice;
+typedef SgbProjectChoice Choice;
 SGB_CHOICE(Choice);
 
 // Numbers the tiles through the layers. The second of a gate lies in the first one's.
@@ -83,7 +86,8 @@ static int64_t weight_bytes(const SgbRowArgs *norm) {
 
 // In columns that a multiprocessor loads. A chain takes as long as 16 of those, and x comes from L2.
 static int64_t cost_of(const SgbDevice *device, SgbProjectArgs args, const Variant *v) {
-    const int64_t blocks = number_tiles(&args, v) * sgb_ceil_div(args.norm.rows, SGB_PROJECTED_ROWS);
+    const int64_t blocks =
+        number_tiles(&args, v) * sgb_most_in_use(&args) * sgb_ceil_div(args.norm.rows, SGB_PROJECTED_ROWS);
     const int64_t each = sgb_max(v->tile, 24) + sgb_min(args.norm.rows, SGB_PROJECTED_ROWS) / 4;
     return sgb_ceil_div(blocks, device->multiprocessors) * (each + 1);
 }
@@ -92,17 +96,17 @@ int32_t sgb_choose_project(SgbPlanner *planner, const void *problem, void *choic
     const SgbProjectArgs *args = problem;
     const SgbDevice *device = planner->device;
     Choice *chosen = choice;
-    *chosen = (Choice){0};
+    *chosen = (Choice){-1};
     for (int i = 0; i < (int)SGB_COUNT(VARIANTS); i++) {
         const Variant *v = &VARIANTS[i];
         const bool suits = planner->force.variants
                                ? sgb_force_allows(&planner->force, i) && has_variant(device, i)
                                : v->wgmma == sgb_has_wgmma(device);
-        if (suits &&
-            (!chosen->variant || cost_of(device, *args, v) < cost_of(device, *args, chosen->variant)))
-            chosen->variant = v;
+        if (suits && (chosen->variant < 0 ||
+                      cost_of(device, *args, v) < cost_of(device, *args, &VARIANTS[chosen->variant])))
+            chosen->variant = i;
     }
-    if (!chosen->variant)
+    if (chosen->variant < 0)
         return sgb_uncovered(&planner->force, "%s", "these projections");
     chosen->resident = args->norm.weight && args->norm.rows == 1; // from two on, a launch costs less
     if (args->norm.weight && !chosen->resident)
@@ -127,22 +131,26 @@ static void add_map(SgbStep *step, size_t offset, uint64_t base, int64_t rows, i
 
 // Gives the bytes of shared memory. Small weights leave room for the next kernel's, which then load early.
 static int64_t lay_out(const SgbDevice *device, const Choice *chosen, SgbProjectArgs *args) {
-    const Variant *v = chosen->variant;
+    const Variant *v = &VARIANTS[chosen->variant];
     const int64_t steps = sgb_ceil_div(args->norm.length, v->step);
-    const int64_t resident = chosen->resident ? 2 * steps * v->step + weight_bytes(&args->norm) : 0;
+    const int64_t resident = chosen->resident        ? 2 * steps * v->step + weight_bytes(&args->norm)
+                             : args->routing.indices ? SGB_CHOSEN_BYTES
+                                                     : 0;
     args->x_rows =
         chosen->resident ? 0 : (int32_t)sgb_round_up(sgb_min(args->norm.rows, SGB_PROJECTED_ROWS), 8);
     args->stages_at = (int32_t)sgb_round_up(SGB_RESIDENT_AT + resident, 1024);
     const int64_t stage = 2LL * v->step * (args->x_rows + v->tile);
-    const int64_t needed = sgb_max(sgb_ceil_div(args->tiles, device->multiprocessors) * steps, 2);
+    const int64_t needed =
+        sgb_max(sgb_ceil_div(args->tiles * sgb_most_in_use(args), device->multiprocessors) * steps, 2);
     args->stages = (int32_t)sgb_min(sgb_min((device->shared_bytes - args->stages_at) / stage, needed),
                                     SGB_MOST_PROJECT_STAGES);
+    args->refills = args->stages < needed;
     return args->stages_at + args->stages * stage;
 }
 
 void sgb_emit_project(SgbSink *sink, const void *problem, const void *choice) {
     const Choice *chosen = choice;
-    const Variant *v = chosen->variant;
+    const Variant *v = &VARIANTS[chosen->variant];
     SgbTmaProjectArgs all = {.args = *(const SgbProjectArgs *)problem};
     SgbProjectArgs *args = &all.args;
     SgbRowArgs *x = &args->norm;
@@ -154,20 +162,23 @@ void sgb_emit_project(SgbSink *sink, const void *problem, const void *choice) {
         x->weight = 0;
     }
     args->tiles = number_tiles(args, v);
+    const bool gated = args->activation != SGB_NOT_GATED;
+    const int64_t tiles = args->tiles * sgb_most_in_use(args), room = sink->device->multiprocessors;
     const int64_t shared_bytes = lay_out(sink->device, chosen, args);
-    sgb_start_step(&step, SGB_PROJECT_SLOTS + 2 * (int)(v - VARIANTS) + x->type - SGB_BF16, &all, sizeof all);
+    sgb_start_step(&step, SGB_PROJECT_SLOTS + 2 * chosen->variant + x->type - SGB_BF16, &all, sizeof all);
     step.block[0] = THREADS;
-    step.grid[0] =
-        (uint32_t)sgb_ceil_div(args->tiles, sgb_ceil_div(args->tiles, sink->device->multiprocessors));
+    step.grid[0] = (uint32_t)(args->routing.indices ? sgb_min(tiles, room)
+                                                    : sgb_ceil_div(tiles, sgb_ceil_div(tiles, room)));
     step.grid[1] = (uint32_t)sgb_ceil_div(x->rows, SGB_PROJECTED_ROWS);
     step.shared_bytes = (uint32_t)shared_bytes;
     if (v->wgmma && args->x_rows)
-        add_map(&step, offsetof(SgbTmaProjectArgs, x), x->x, x->rows, x->length,
-                sgb_min(x->rows, SGB_PROJECTED_ROWS));
+        add_map(&step, offsetof(SgbTmaProjectArgs, x), x->x, x->rows * (gated ? 1 : sgb_most_in_use(args)),
+                x->length, sgb_min(x->rows, SGB_PROJECTED_ROWS));
     for (size_t i = 0; v->wgmma && i < SGB_MOST_LAYERS; i++)
         if (args->layers[i].n)
             add_map(&step, offsetof(SgbTmaProjectArgs, weights) + i * sizeof(SgbTensorMap),
-                    args->layers[i].weight, args->layers[i].n, x->length,
-                    v->tile >> (args->activation != SGB_NOT_GATED));
+                    args->layers[i].weight,
+                    (args->routing.experts - 1L) * args->routing.pitch + args->layers[i].n, x->length,
+                    v->tile >> gated);
     sgb_emit(sink, SGB_FAMILY_DECODING, &step);
 }

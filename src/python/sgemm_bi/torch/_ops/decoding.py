@@ -8,12 +8,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from sgemm_bi import _c
 from sgemm_bi.torch._core.checks import DTYPES
 from sgemm_bi.torch._core.launch import address, launch, single
 from sgemm_bi.torch._ops.heads import BY_POSITION, empty_heads, heads_of
+
+MOST_ROWS = 64  # for which they pay
 
 
 class Norm(NamedTuple):
@@ -99,4 +102,53 @@ def rope_append(
         dtype=DTYPES[q.dtype],
     )
     launch(out, call)
+    return out
+
+
+def route(logits: Tensor, top_k: int, normalize: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Gives the weights and the indices of each row's experts."""
+    rows = logits.numel() // logits.shape[-1]
+    weights, indices = (logits.new_empty(rows, top_k, dtype=each) for each in (dtype, torch.int64))
+    call = _c.route(
+        weights=weights.data_ptr(),
+        indices=indices.data_ptr(),
+        logits=logits.data_ptr(),
+        rows=rows,
+        experts=logits.shape[-1],
+        top_k=top_k,
+        dtype=DTYPES[logits.dtype],
+        weights_dtype=DTYPES[dtype],
+        normalize=normalize,
+    )
+    launch(logits, call)
+    return weights, indices
+
+
+def mix_experts(
+    x: Tensor,
+    routing: tuple[Tensor, Tensor],
+    layers: tuple[Tensor, Tensor],
+    activation: int,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """Takes what `route` gives, and the layers gate_up[experts, 2 n, k] and down[experts, k, n]."""
+    (weights, indices), (gate_up, down), out = routing, layers, torch.empty_like(x)
+    call = _c.experts(
+        out=out.data_ptr(),
+        x=x.data_ptr(),
+        indices=indices.data_ptr(),
+        weights=weights.data_ptr(),
+        gate_up=gate_up.data_ptr(),
+        down=down.data_ptr(),
+        residual=address(residual),
+        rows=len(x),
+        k=x.shape[1],
+        n=down.shape[2],
+        experts=len(down),
+        top_k=indices.numel() // len(x),
+        dtype=DTYPES[x.dtype],
+        weights_dtype=DTYPES[weights.dtype],
+        activation=activation,
+    )
+    launch(x, call)
     return out

@@ -16,11 +16,12 @@ from torch import Tensor
 
 from sgemm_bi import _c
 from sgemm_bi.torch._ops.attention import Inputs, Options, attend, split_arguments
-from sgemm_bi.torch._ops.decoding import Norm, project, rope_append
-from sgemm_bi.transformers.decoding.tape import Call, Memory, Value
+from sgemm_bi.torch._ops.decoding import MOST_ROWS, Norm, project, rope_append
+from sgemm_bi.transformers.decoding.experts import fuse_experts, fuse_routers
+from sgemm_bi.transformers.decoding.tape import Call, Memory, Value, without_unused
 
 _aten, _ours = torch.ops.aten, torch.ops.sgemm_bi
-_MOST_ROWS, _MOST_LAYERS, _WIDEST_HEAD = 64, 3, 256
+_MOST_LAYERS, _WIDEST_HEAD = 3, 256
 
 
 class _Flow:
@@ -75,14 +76,7 @@ class _Flow:
 
 
 def _is_aligned(value: Value | None) -> bool:
-    """Whether it is contiguous, starts on 16 bytes, and stays as it is."""
-    if value is None:
-        return True
-    given = value.memory.given
-    start = value.offset * value.dtype.itemsize + (
-        0 if given is None else given.untyped_storage().data_ptr()
-    )
-    return value.is_contiguous() and start % 16 == 0 and not value.memory.is_changed
+    return value is None or value.is_aligned()
 
 
 class _Linear(NamedTuple):
@@ -108,7 +102,7 @@ def _as_linear(place: int, call: Call) -> _Linear | None:
         and x.dtype in (torch.bfloat16, torch.float16)
         and len(weight.shape) == 2
         and all(size and size % 8 == 0 for size in weight.shape)
-        and 0 < math.prod(x.shape[:-1]) <= _MOST_ROWS
+        and 0 < math.prod(x.shape[:-1]) <= MOST_ROWS
         and (bias is None or (bias.shape, bias.dtype) == (weight.shape[:1], x.dtype))
         and all(map(_is_aligned, (x, weight, bias)))
     )
@@ -250,13 +244,15 @@ def _fuse_append(flow: _Flow, place: int, totals: dict[Value, Value]) -> None:
         options,
         order,
     )
-    flow.replace(places, place, Call(_attend_after, arguments, {}, call.results[:1], True))
+    flow.replace(places, place, Call(_attend_after, arguments, {}, call.results[:1], call.written))
 
 
 def fuse(
     calls: list[Call], result: Value, tensor_cores: bool, totals: dict[Value, Value]
 ) -> list[Call]:
     """`totals` has, for a cache's lengths before the step, its lengths after it."""
+    calls = without_unused(fuse_experts(calls) if tensor_cores else calls, result)
+    calls = without_unused(fuse_routers(calls), result)
     flow = _Flow(calls, result)
     for place, call in enumerate(calls):
         if call.function is _ours.append_and_attend.default:

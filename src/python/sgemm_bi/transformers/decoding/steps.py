@@ -16,7 +16,7 @@ from sgemm_bi.transformers import _private
 from sgemm_bi.transformers.decoding import capturing
 from sgemm_bi.transformers.decoding.fusing import fuse
 from sgemm_bi.transformers.decoding.signatures import Signature
-from sgemm_bi.transformers.decoding.tape import Recorder, play, without_unused
+from sgemm_bi.transformers.decoding.tape import Recorder, play
 from sgemm_bi.transformers.limits import require_mode
 from sgemm_bi.transformers.pages import PAGE, Pages, Shape, Unsuited, bytes_for, shapes_of
 from sgemm_bi.transformers.patterns import has_gaps
@@ -69,8 +69,7 @@ class _Graph:
         result, lengths, totals = map(
             recorder.value_of, (logits, self.pages.lengths, self.pages.totals)
         )
-        calls = without_unused(recorder.calls, result)
-        calls = fuse(calls, result, require_mode().tensor_cores, {lengths: totals})
+        calls = fuse(recorder.calls, result, require_mode().tensor_cores, {lengths: totals})
 
         def step() -> Tensor:
             with torch.autocast(logits.device.type, enabled=False):

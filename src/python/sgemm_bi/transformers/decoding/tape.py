@@ -47,6 +47,14 @@ class Value:
             size == 1 or own == others for size, own, others in steps
         )
 
+    def is_aligned(self) -> bool:
+        """Whether it is contiguous, starts on 16 bytes, and stays as it is."""
+        given = self.memory.given
+        start = self.offset * self.dtype.itemsize + (
+            0 if given is None else given.untyped_storage().data_ptr()
+        )
+        return self.is_contiguous() and start % 16 == 0 and not self.memory.is_changed
+
     def is_whole(self) -> bool:
         """Whether it is all of its memory, in order."""
         return (
@@ -61,7 +69,7 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: list[Value | None]
-    has_effect: bool = False
+    written: tuple[Value, ...] = ()  # in place
 
     def operands(self) -> Iterator[Value]:
         leaves = private.tree_leaves((self.args, self.kwargs))
@@ -106,16 +114,17 @@ class Recorder(private.TorchDispatchMode):
             else None
             for each in leaves
         ]
-        has_effect = bool(written) or not any(isinstance(each, Tensor) for each in leaves)
-        if (has_effect or any(results)) and operator is not torch.ops.aten.promote_types.default:
-            self.calls.append(Call(operator, given[0], given[1], results, has_effect))
+        if written or any(results) or result is None:
+            self.calls.append(Call(operator, given[0], given[1], results, tuple(written)))
         return result
 
 
 def without_unused(calls: list[Call], result: Value) -> list[Call]:
+    """A call that gives nothing and writes nothing is a check, and stays."""
     needed, kept = {result.memory}, []
     for call in reversed(calls):
-        if call.has_effect or not needed.isdisjoint(call.made()):
+        changed = [*call.made(), *(each.memory for each in call.written)]
+        if not changed or any(each in needed or each.given is not None for each in changed):
             needed.update(each.memory for each in call.operands())
             kept.append(call)
     return kept[::-1]
