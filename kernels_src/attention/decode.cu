@@ -269,13 +269,15 @@ struct Summer {
 #pragma unroll TOGETHER
         for (int step = 0; step < STEP / 16; step++) {
             const Chunk a = weights.pairs(step);
+            const float by[] = {step ? factors[BLOCKS - 1][0] : factors[0][0],
+                                step ? factors[BLOCKS - 1][1] : factors[0][1]};
             uint32_t b[4];
             read_matrices<Terms<false>, 4>(b, from + step * 16 * 128);
 #pragma unroll
             for (int i = 0; i < (16 * step % BLOCK ? 0 : 8); i++) {
-                chains[ATOM][i] *= factors[16 * step / BLOCK][i / 2 % 2];
+                chains[ATOM][i] *= by[i / 2 % 2];
                 if (ATOM == 0 && i < 4)
-                    sums[i] *= factors[16 * step / BLOCK][i / 2];
+                    sums[i] *= by[i / 2];
             }
             mma_16x8x16<FORMAT>(chains[ATOM], a.at, b);
             mma_16x8x16<FORMAT>(chains[ATOM] + 4, a.at, b + 2);
