@@ -35,30 +35,39 @@ def seeded(model: Any, batch: int, prompt: int, steps: int) -> Work:
     )
 
 
+def cases_of(options: Options, name: str) -> dict[str, int]:
+    """A model's wanted cases, with their batches."""
+    cases = {f"{name}, batch {batch}": batch for batch in BATCHES}
+    return {case: batch for case, batch in cases.items() if options.wants(case)}
+
+
 def wanted(options: Options, models: dict[str, Any]) -> Iterator[tuple[str, Any, int]]:
     for name, config in models.items():
-        cases = {f"{name}, batch {batch}": batch for batch in BATCHES}
-        if names := list(filter(options.wants, cases)):
+        if cases := cases_of(options, name):
             model = prepared(config, options.device)
-            yield from ((each, model, cases[each]) for each in names)
+            yield from ((case, model, batch) for case, batch in cases.items())
 
 
 def rollouts(options: Options) -> Iterator[Case]:
     """256 tokens after 200, beside stock vLLM if that is installed."""
     has_peer = options.baselines and importlib.util.find_spec("vllm")
-    peers = {name: Peer(config) for name, config in DENSE.items() if has_peer}
-    for peer in peers.values():
-        peer.started.result()
+    peers = {
+        name: Peer(config) for name, config in DENSE.items() if has_peer and cases_of(options, name)
+    }
     for name, model, batch in wanted(options, DENSE):
-        given, baselines = prompts(model, batch, 200).tolist(), {}
-        if has_peer:
-            baselines["vLLM"] = Contender(
-                partial(peers[name.split(",")[0]].generate, given, 256, TOP_P)
-            )
-        ours = Contender(seeded(model, batch, 200, 256), mode)
-        yield Case(name, "wall", ours, baselines, {"tokens": 256 * batch}, rounds=3)
-    for peer in peers.values():
-        peer.close()
+        work, baselines = seeded(model, batch, 200, 256), {}
+        with mode():
+            work()  # which compiles while the peers start
+        for each in peers.values():
+            each.started.result()
+        if peer := peers.get(name.split(",")[0]):
+            given = prompts(model, batch, 200).tolist()
+            baselines["vLLM"] = Contender(partial(peer.generate, given, 256, TOP_P))
+        yield Case(
+            name, "wall", Contender(work, mode), baselines, {"tokens": 256 * batch}, rounds=3
+        )
+    for each in peers.values():
+        each.close()
 
 
 def seconds_of(work: Work) -> float:
