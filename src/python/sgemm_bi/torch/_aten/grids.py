@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sgemm_bi import _c
 from sgemm_bi.torch._aten.forms import every_form
 from sgemm_bi.torch._aten.overrides import Override, require_real_type
 from sgemm_bi.torch._core.checks import BadInputError, check_beside
@@ -17,7 +18,9 @@ from sgemm_bi.torch._core.settings import Settings
 from sgemm_bi.torch._ops.grids import grid_gradients, grid_sample
 
 
-def _check(rank: int, x: Tensor, grid: Tensor) -> None:
+def _check(rank: int, x: Tensor, grid: Tensor, interpolation: int) -> None:
+    if rank == 3 and interpolation == _c.SAMPLE_CUBIC:
+        raise NotCovered("cubic weights in a volume")
     require_real_type(x.dtype)
     check_beside("the grid", grid, x.dtype, "the input", x)
     fits = x.ndim == grid.ndim == rank + 2 and (len(x), rank) == (len(grid), grid.shape[-1])
@@ -26,12 +29,12 @@ def _check(rank: int, x: Tensor, grid: Tensor) -> None:
 
 
 def _forward(rank: int, x: Tensor, grid: Tensor, *options: Any) -> Tensor:
-    _check(rank, x, grid)
+    _check(rank, x, grid, options[0])
     return grid_sample(x, grid, options)
 
 
 def _backward(rank: int, grad: Tensor, x: Tensor, grid: Tensor, *args: Any) -> Any:
-    _check(rank, x, grid)
+    _check(rank, x, grid, args[0])
     check_beside("the gradient", grad, x.dtype, "the input", x)
     if grad.shape != (*x.shape[:2], *grid.shape[1:-1]):
         raise BadInputError(f"the gradient is {list(grad.shape)}, unlike the result")
