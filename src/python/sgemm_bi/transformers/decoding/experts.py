@@ -16,11 +16,13 @@ from sgemm_bi.torch._ops.decoding import MOST_ROWS, mix_experts, route
 from sgemm_bi.transformers.decoding.tape import Call, Memory, Value
 
 _MOST_EXPERTS, _MOST_CHOSEN = 512, 16
-_SYNONYMS = {"_to_copy": "to", "_softmax": "softmax", "masked_fill_": "masked_fill", "div_": "div"}
 
 
 class _Term(NamedTuple):
-    """A tensor as a formula. One that is not all of an operator's result has no name."""
+    """A tensor as a formula. One that is not all of an operator's result has no name.
+
+    A name has no underscore at either end, so an operator in place has that of its other form.
+    """
 
     name: str
     args: tuple[Any, ...]
@@ -35,9 +37,9 @@ class _Formulas:
         self.latest: dict[Memory, _Term] = {}
         self.of_calls: list[_Term | None] = []
         for place, call in enumerate(calls):
-            name = getattr(call.function, "overloadpacket", call.function).__name__
-            name, options = _SYNONYMS.get(name, name), call.kwargs.keys()
-            if name not in ("to", "arange", "empty_like", "cumsum") and options:
+            name = getattr(call.function, "overloadpacket", call.function).__name__.strip("_")
+            name = "to" if name == "to_copy" else name
+            if name not in ("to", "arange", "empty_like", "cumsum") and call.kwargs:
                 name = ""
             args = tuple(map(self._operand, call.args))
             made = [each for each in (*call.results, *call.written) if each is not None]
@@ -98,7 +100,7 @@ class _Order:
     def input_of(self, term: _Term) -> tuple[_Term, Value] | None:
         """Of a grouped GEMM on these groups, with its weights as [experts, outputs, inputs]."""
         match self.unmasked(term):
-            case _Term("_grouped_mm", (rows, _Term(value=given), offsets)) if self.are_offsets(
+            case _Term("grouped_mm", (rows, _Term(value=given), offsets)) if self.are_offsets(
                 offsets
             ):
                 (count, k, n), (apart, down, across) = given.shape, given.strides
@@ -119,7 +121,7 @@ def _unsorted(term: _Term) -> tuple[_Term, _Term] | None:
     """What is put back in the tokens' order, and the permutation that had sorted it."""
     match term:
         case _Term(
-            "index", (rows, [_Term("index_put_", (_, [order], _Term("arange", (count,))))])
+            "index", (rows, [_Term("index_put", (_, [order], _Term("arange", (count,))))])
         ) if (
             order.name == "sort"
             and order.origin[1] == 1
@@ -151,7 +153,7 @@ def _weighted(term: _Term) -> tuple[_Term, _Term, _Term] | None:
 def _mlp_of(results: _Term, order: _Term, top_k: int) -> tuple[_Term, Any, int] | None:
     """The tokens, the layers and the activation that those sorted results come from."""
     gemm = results.args[0] if results.name == "masked_fill" else results
-    if gemm.name != "_grouped_mm" or len(shape := gemm.args[1].value.shape) != 3:
+    if gemm.name != "grouped_mm" or len(shape := gemm.args[1].value.shape) != 3:
         return None
     sorting = _Order(order, shape[0])
     match sorting.input_of(results):
@@ -179,7 +181,8 @@ def _experts_for(term: _Term, formulas: _Formulas) -> tuple[Any, ...] | None:
     fits = (
         x.value.shape == (rows, k) == (rows, layers[1].shape[1])
         and x.value.dtype == term.value.dtype == layers[0].dtype == layers[1].dtype != torch.float32
-        and {weights.value.dtype, summed.dtype} <= DTYPES.keys()
+        and weights.value.dtype in DTYPES
+        and summed.dtype == torch.promote_types(x.value.dtype, weights.value.dtype)
         and indices.value.dtype == torch.int64
         and 0 < rows <= MOST_ROWS
         and top_k <= min(_MOST_CHOSEN, layers[0].shape[0])
