@@ -10,6 +10,7 @@ import sgemm_bi
 import torch
 from sgemm_bi import UncoveredError, UncoveredWarning, set_batch_invariant_mode
 from sgemm_bi.torch._aten import catalog, closed_world
+from sgemm_bi.torch._aten.halves import rounds_at_once
 from support import assert_same, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -110,8 +111,10 @@ def test_exact_operators_and_the_mode_off_run_no_python(device):
         work()
         sys.setprofile(None)
 
+    # Where PyTorch rounds f64 to f16 at once, a CPU's cast is not exact, and has an override.
+    dtype = torch.float32 if device == "cpu" and rounds_at_once() else torch.bfloat16
     with set_batch_invariant_mode():
-        traced(lambda: torch.cat([x.floor().neg(), x.abs().view(2, 4)[0]]).bfloat16().argmax())
+        traced(lambda: torch.cat([x.floor().neg(), x.abs().view(2, 4)[0]]).to(dtype).argmax())
     traced(lambda: (x.exp() * 2 + x / 3).lgamma().cumsum(0).normal_())
     assert calls == ["<lambda>"] * 2
 

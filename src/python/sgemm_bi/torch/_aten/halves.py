@@ -1,6 +1,7 @@
-"""Makes a CPU round float64 to float16 by way of float32, as GPUs and x86 CPUs do.
+"""Makes a CPU round float64 to float16 by way of float32, as GPUs do.
 
-PyTorch rounds it at once on aarch64. Elsewhere there are no overrides here.
+PyTorch rounds it at once on aarch64, and its newest versions do on x86 too. Elsewhere there
+are no overrides here.
 """
 
 from __future__ import annotations
