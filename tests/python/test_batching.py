@@ -90,3 +90,8 @@ def test_the_sequences_of_one_request_differ(model):
 def test_seeds_must_be_as_many_as_the_prompts(model):
     with pytest.raises(ValueError, match="1 seeds for 3 prompts"):
         model.generate_batch(PROMPTS, seeds=[1], **settings())
+
+
+def test_seeds_are_refused_where_nothing_would_draw_from_them(model):
+    with pytest.raises(ValueError, match="do_sample=True"):
+        model.generate_batch(PROMPTS, seeds=SEEDS)

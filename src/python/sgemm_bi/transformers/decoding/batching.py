@@ -145,10 +145,17 @@ def init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def generate_batch(
-    model: Any, inputs: Any, *args: Any, seeds: Tensor | Sequence[int] | None = None, **kwargs: Any
+    model: Any,
+    inputs: Any,
+    generation_config: Any = None,
+    *args: Any,
+    seeds: Tensor | Sequence[int] | None = None,
+    **kwargs: Any,
 ) -> Any:
     if seeds is not None:
         if len(seeds) != len(inputs):
             raise BadInputError(f"there are {len(seeds)} seeds for {len(inputs)} prompts")
+        if not (generation_config or model.generation_config).do_sample:
+            raise BadInputError("seeds need a generation configuration with do_sample=True")
         inputs = list(map(_Prompt, inputs, as_seeds(seeds).tolist()))
-    return type(model).generate_batch(model, inputs, *args, **kwargs)
+    return type(model).generate_batch(model, inputs, generation_config, *args, **kwargs)
