@@ -42,6 +42,8 @@ typedef struct {
     float prescale, unit; // whose product is `scale`; the second is positive and moderate
 } SgbAttentionArgs;
 
+enum { SGB_PAGE_BOX = 16 }; // the rows of a box in pages that do not hold whole tiles
+
 // Boxes are up to 64 rows of 64 columns, at (column, row, head, entry of the batch).
 typedef struct {
     SgbTensorMap q, k, v, dout;
@@ -117,6 +119,10 @@ SGB_INLINE int32_t sgb_page_entry(const SgbAttentionArgs *args, int sequence, in
     const int32_t index = (int32_t)sgb_divide((uint32_t)*slot, &args->page_size);
     *slot -= index * (int32_t)args->page_size.value;
     return ((const int32_t *)sgb_pointer(args->block_table))[sequence * args->block_table_stride + index];
+}
+
+SGB_INLINE int sgb_has_small_pages(const SgbAttentionArgs *args) {
+    return args->block_table && args->page_size.value % 128;
 }
 
 SGB_INLINE uint64_t sgb_key_row(const SgbAttentionArgs *args, const SgbHeadsView *view, const SgbSequence *s,

@@ -50,6 +50,7 @@ struct Tiles {
     }
 };
 
+template <bool SMALL_PAGES>
 SGB_INLINE void produce(const SgbTmaAttentionArgs &all, bool values) {
     Feeder feeder({shared_start() + BARRIERS_AT}, all.args);
     Ring<2> ring = ring_of(values);
@@ -58,13 +59,20 @@ SGB_INLINE void produce(const SgbTmaAttentionArgs &all, bool values) {
         const Unit &unit = tiles.unit;
 #pragma unroll 1
         for (int key = tiles.first; key < tiles.end; key += BLOCK, ring.advance()) {
+            const int own =
+                SMALL_PAGES ? sgb_min(key + Feeder::lane_box_row(), (unit.sequence.keys - 1) & -SGB_PAGE_BOX)
+                            : key;
             const Source from =
-                key_source(values ? all.v : all.k, all.args, unit.sequence, unit.kv_head, key);
+                key_source(values ? all.v : all.k, all.args, unit.sequence, unit.kv_head, own);
             ring.await_empty();
+            const uint32_t tile = values ? values_at(ring.stage) : keys_at(ring.stage);
+            const uint32_t gap = values ? values_gap(ring.stage) : ATOM;
             // The scores of keys past the end are replaced, so those may be anything.
-            feeder.feed<BLOCK>(ring.full(), values ? values_at(ring.stage) : keys_at(ring.stage),
-                               values ? values_gap(ring.stage) : ATOM, from,
-                               values ? unit.sequence.keys - key : BLOCK);
+            const int count = values ? unit.sequence.keys - key : BLOCK;
+            if constexpr (SMALL_PAGES)
+                feeder.feed_pages<BLOCK>(ring.full(), tile, gap, from, count);
+            else
+                feeder.feed<BLOCK>(ring.full(), tile, gap, from, count);
         }
     }
 }
@@ -252,8 +260,10 @@ extern "C" __global__ void __launch_bounds__(THREADS + 128, 1)
     pdl_wait();
     if (warp >= SGB_WARPS) {
         shrink_registers<PRODUCER_REGISTERS>();
-        if (warp < SGB_WARPS + 2)
-            produce(all, warp > SGB_WARPS);
+        if (warp < SGB_WARPS + 2 && sgb_has_small_pages(&all.args))
+            produce<true>(all, warp > SGB_WARPS);
+        else if (warp < SGB_WARPS + 2)
+            produce<false>(all, warp > SGB_WARPS);
     } else {
         grow_registers<CONSUMER_REGISTERS>();
         Consumer{all.args, warp / 4}.work();

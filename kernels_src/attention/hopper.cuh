@@ -23,7 +23,6 @@ SGB_INLINE Source query_source(const SgbTensorMap &map, const SgbAttentionArgs &
     return {map, s.first_query + row.query, row.head, args.cu_seqlens_q ? 0 : s.number};
 }
 
-// Pages hold whole tiles.
 SGB_INLINE Source key_source(const SgbTensorMap &map, const SgbAttentionArgs &args, const SgbSequence &s,
                              int kv_head, int key) {
     int slot = s.first_key + key, entry = args.cu_seqlens_k ? 0 : s.number;
@@ -54,8 +53,34 @@ struct Feeder {
                 Box<4>{&from.map, {i % ATOMS * 64, from.row + i / ATOMS * BOX, from.head, from.entry}}.load(
                     tile + i % ATOMS * gap + i / ATOMS * BOX * 128, barrier);
         }
-        if (!clears)
-            return;
+        if (clears)
+            clear<COUNT>(full, tile, gap, count);
+    }
+
+    // The row of a tile at which a lane's box starts, in feed_pages().
+    SGB_INLINE int lane_box_row() {
+        return (int)lane_index() / ATOMS * SGB_PAGE_BOX;
+    }
+
+    // Likewise from small pages, where each lane has a box and a source of its own.
+    template <int COUNT>
+    SGB_METHOD void feed_pages(Barrier full, uint32_t tile, uint32_t gap, const Source &from, int count) {
+        static_assert(ATOMS * COUNT <= 32 * SGB_PAGE_BOX);
+        const Barrier barrier = count < COUNT ? landed : full;
+        const int atom = (int)lane_index() % ATOMS;
+        if (elected())
+            barrier.expect(ATOMS * COUNT * 128);
+        __syncwarp();
+        if (lane_box_row() < COUNT)
+            Box<4>{&from.map, {atom * 64, from.row, from.head, from.entry}}.load(
+                tile + atom * gap + lane_box_row() * 128, barrier);
+        __syncwarp();
+        if (count < COUNT)
+            clear<COUNT>(full, tile, gap, count);
+    }
+
+    template <int COUNT>
+    SGB_METHOD void clear(Barrier full, uint32_t tile, uint32_t gap, int count) {
         landed.await(parity);
         parity ^= 1;
 #pragma unroll 1

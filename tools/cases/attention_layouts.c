@@ -97,6 +97,7 @@ static int64_t add_starts(const Sample *s, const char *name, uint64_t *field, in
 
 // Some lengths and pages are out of range.
 static void add_cache(const Sample *s) {
+    static const int PLAIN_PAGES[] = {16, 48, 64, 128, 256};
     SgbAttention *a = s->a;
     int32_t lengths[MOST_SEQUENCES], starts[MOST_SEQUENCES], positions[MOST_SEQUENCES];
     for (int i = 0; i < a->batch; i++) {
@@ -118,7 +119,7 @@ static void add_cache(const Sample *s) {
     }
     if (s->layout != PAGED)
         return;
-    a->page_size = s->plain                      ? 128 * random_between(s->random, 1, 2)
+    a->page_size = s->plain ? PLAIN_PAGES[random_between(s->random, 0, SGB_COUNT(PLAIN_PAGES) - 1)]
                    : random_one_in(s->random, 2) ? 16
                                                  : random_between(s->random, 1, 300);
     a->pages = a->batch * sgb_ceil_div(a->keys, a->page_size);

@@ -76,7 +76,7 @@ static bool suits_wgmma(const SgbDevice *device, const SgbAttentionArgs *args, b
                                    : sgb_heads_are_aligned(&args->out);
     bool fits = sgb_has_wgmma(device) && suits_decoding(args) && writes_chunks && !args->mask.base &&
                 !sgb_changes_scores(args) && !args->first_positions &&
-                !(args->block_table && (args->key_starts || args->page_size.value % 128));
+                !(args->block_table && (args->key_starts || args->page_size.value % SGB_PAGE_BOX));
     for (int tensor = !backward; tensor < 3 + backward; tensor++)
         fits = fits && describe_map(args, tensor, 64, &map);
     return fits;
@@ -279,8 +279,9 @@ static void emit_wgmma(SgbSink *sink, const SgbAttentionArgs *args, const SgbAtt
     const SgbTmaAttentionArgs all = {.args = *args, .key_blocks = (int32_t)key_blocks};
     SgbStep step;
     sgb_start_step(&step, sgb_attention_slot(v, pass, args->type), &all, sizeof all);
+    const int box_rows = sgb_has_small_pages(args) ? SGB_PAGE_BOX : sgb_attention_box_rows(v, pass);
     for (int tensor = !backward; tensor < 3 + backward; tensor++)
-        describe_map(args, tensor, sgb_attention_box_rows(v, pass), &step.maps[step.map_count++]);
+        describe_map(args, tensor, box_rows, &step.maps[step.map_count++]);
     emit_step(sink, &step, v, pass,
               backward ? key_blocks + count_tiles(args, v, pass) : count_persistent(sink->device, args, v));
 }
