@@ -67,11 +67,16 @@ typedef struct {
     uint64_t width, period;
 } Runs;
 
-// A run is a row, or with `joined` it spans the axis of the lesser stride.
-static Runs runs_of(const SgbRegion *r, bool joined) {
+// A run is a piece of a row, or a row, or it spans the axis of the lesser stride.
+enum { PIECES, ROWS, JOINED, KINDS_OF_RUNS };
+
+static Runs runs_of(const SgbRegion *r, int kind) {
     const uint64_t size = (uint64_t)r->element_bytes, pitch = r->rows > 1 ? (uint64_t)r->pitch : 0;
     const uint64_t stride = r->matrices > 1 ? (uint64_t)r->stride : 0;
-    if (!joined)
+    if (kind == PIECES && r->piece)
+        return (Runs){(uint64_t)r->piece * size,
+                      common_divisor(common_divisor(pitch, stride), (uint64_t)r->step) * size};
+    if (kind != JOINED)
         return (Runs){(uint64_t)r->columns * size, common_divisor(pitch, stride) * size};
     const uint64_t lesser =
         stride < pitch ? (uint64_t)(r->matrices - 1) * stride : (uint64_t)(r->rows - 1) * pitch;
@@ -86,8 +91,8 @@ int32_t sgb_check_apart(const SgbRegion *written, const SgbRegion *other) {
     const uint64_t distance = high->base - low->base;
     if (distance >= (uint64_t)span_bytes(low))
         return SGB_OK;
-    for (int joined = 0; joined < 4; joined++) {
-        const Runs below = runs_of(low, joined & 1), above = runs_of(high, joined & 2);
+    for (int i = 0; i < KINDS_OF_RUNS * KINDS_OF_RUNS; i++) {
+        const Runs below = runs_of(low, i % KINDS_OF_RUNS), above = runs_of(high, i / KINDS_OF_RUNS);
         const uint64_t period = common_divisor(below.period, above.period);
         if (period && distance % period >= below.width && distance % period + above.width <= period)
             return SGB_OK;

@@ -12,6 +12,7 @@ typedef struct {
     int element_bytes;
     int64_t matrices, rows, columns;
     int64_t stride, pitch;
+    int64_t piece, step; // optional: a row touches only pieces of so many elements, which start `step` apart
 } SgbRegion;
 
 // A region that is touched needs an address that is aligned to its element, and an end that exists.

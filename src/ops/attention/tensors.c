@@ -37,8 +37,8 @@ int32_t sgb_place_heads(const SgbHeadsTensor *t, SgbOutline *outline) {
     }
     const int64_t run = sgb_plus(t->width, sgb_times(axes[0].count - 1, axes[0].stride));
     const SgbRegion region = {
-        t->name, t->given->base, t->size,       axes[2].count, axes[1].stride ? axes[1].count : 1,
-        run,     axes[2].stride, axes[1].stride};
+        t->name, t->given->base, t->size,        axes[2].count, axes[1].stride ? axes[1].count : 1,
+        run,     axes[2].stride, axes[1].stride, t->width,      axes[0].stride};
     return (t->written ? sgb_writes : sgb_reads)(outline, region);
 }
 
