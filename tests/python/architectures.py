@@ -9,6 +9,19 @@ from support import assert_same
 
 VOCABULARY = 120
 
+DECODERS = """
+    bloom codegen cohere cohere2 falcon gemma gemma2 gemma3_text glm4 gpt2 gpt_bigcode gpt_neo
+    gpt_neox gptj granite llama mistral mpt olmo2 opt phi phi3 qwen2 qwen3 roberta smollm3
+    stablelm starcoder2 xglm deepseek_v3 glm4_moe gpt_oss granitemoe mixtral olmoe qwen2_moe
+    qwen3_moe deepseek_v2 llama4_text
+"""
+SETTINGS = {
+    "t5": {"decoder_start_token_id": 0},
+    "longt5": {"decoder_start_token_id": 0},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "gemma2": {"attn_logit_softcapping": 2.0},
+}
+
 # Each configuration takes those of these names that it knows.
 SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",

@@ -6,15 +6,9 @@ import pytest
 import sgemm_bi
 import torch
 import transformers
-from architectures import TRIALS, distance, padded, run, sequences_of, tiny
+from architectures import DECODERS, SETTINGS, TRIALS, distance, padded, run, sequences_of, tiny
 from support import assert_same, randn
 
-DECODERS = """
-    bloom codegen cohere cohere2 falcon gemma gemma2 gemma3_text glm4 gpt2 gpt_bigcode gpt_neo
-    gpt_neox gptj granite llama mistral mpt olmo2 opt phi phi3 qwen2 qwen3 roberta smollm3
-    stablelm starcoder2 xglm deepseek_v3 glm4_moe gpt_oss granitemoe mixtral olmoe qwen2_moe
-    qwen3_moe deepseek_v2 llama4_text
-"""
 ENCODERS = "albert bert deberta-v2 distilbert electra modernbert mpnet roberta mobilebert"
 PADDING, EARLY = ("right", "left", "middle"), {"left", "middle"}
 PACKING = {"lengths", "positions"}
@@ -39,12 +33,6 @@ REPORTED = {
 NOT_PACKED = """
     codegen falcon gpt_neo gptj xglm llama4_text deberta-v2 mpnet mobilebert t5 longt5 bart
 """
-SETTINGS = {
-    "t5": {"decoder_start_token_id": 0},
-    "longt5": {"decoder_start_token_id": 0},
-    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
-    "gemma2": {"attn_logit_softcapping": 2.0},
-}
 
 
 @pytest.mark.parametrize(

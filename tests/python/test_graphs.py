@@ -13,11 +13,11 @@ import pytest
 import sgemm_bi
 import torch
 import transformers
-from architectures import decodes_alike, padded, sequences_of, tiny
+from architectures import DECODERS, SETTINGS, decodes_alike, padded, sequences_of, tiny
 from sgemm_bi import Sampler, prepare_model
 from sgemm_bi.transformers.decoding import capturing, loop, steps
 from support import assert_all_same, assert_same
-from test_architectures import DECODERS, REPORTED, SETTINGS
+from test_architectures import REPORTED
 from torch import nn
 from transformers.models.llama import modeling_llama as llama
 
