@@ -4,6 +4,7 @@ import pytest
 import torch
 from sgemm_bi import _c
 from sgemm_bi.torch._core.checks import DTYPES
+from sgemm_bi.torch._ops import gated, rope  # noqa: F401 (they register their ops)
 from sgemm_bi.torch._ops.decoding import Norm, mix_experts, project, rope_append, route
 from support import assert_all_same, assert_same
 from torch.nn import functional
@@ -47,10 +48,12 @@ def test_rotating_and_caching(device, dtype, head_dim, rotary_dim):
         for i in range(3):
             page, place = divmod(length + i, 4)
             expected[:, pages[row][page], :, place] = torch.stack([rotated_k, v])[:, row, :, i]
-    places = (torch.tensor(each, dtype=torch.int32, device=device) for each in (lengths, pages))
-    assert_all_same(
-        [rope_append((q, k, v), norms, tables, caches, *places), caches], [rotated_q, expected]
-    )
+    given = {"key_lengths": lengths, "block_table": pages}
+    by_length = {name: torch.tensor(each, device=device).int() for name, each in given.items()}
+    for places in by_length, {"slots": torch.tensor([[8, 9, 10], [15, 4, 5]], device=device)}:
+        written = caches.clone()
+        result = rope_append((q, k, v), norms, tables, written, **places)
+        assert_all_same([result, written], [rotated_q, expected])
 
 
 @pytest.mark.parametrize("normalize", [False, True])
@@ -85,3 +88,13 @@ def test_experts(device, rows, top_k, weights_dtype):
     assert_same(
         mix_experts(x, (weights, indices), (gate_up, down), 0, residual), expected + residual
     )
+
+
+def test_keys_and_values_may_share_a_row_but_no_element(device):
+    draw = drawing(device, torch.bfloat16)
+    heads, tables, cache = draw(3, 1, 2, 1, 16), draw(2, 1, 1, 16), draw(3, 2, 4, 32)
+    slots = torch.tensor([5], device=device)
+    rope_append(heads, [None] * 2, tables, cache.chunk(2, 3), slots=slots)
+    assert_same(cache[1, :, 1, 16:], heads[2, 0, :, 0])
+    with pytest.raises(ValueError, match="overlaps k_cache"):
+        rope_append(heads, [None] * 2, tables, (cache[..., :16], cache[..., 15:31]), slots=slots)

@@ -14,6 +14,9 @@ from sgemm_bi.torch._core.checks import needs_gradient, refuse_tangents
 
 Function = Callable[..., Any]
 
+# For an op of `torch.ops`, what runs it sooner on plain tensors that need no gradient.
+WITHOUT_DISPATCH: dict[Any, Function] = {}
+
 
 def _for_transforms(
     name: str, op: Any, save: Function | None, backward: Function | None
@@ -70,6 +73,8 @@ def quick_op(
     op = torch.library.custom_op(f"sgemm_bi::{name}", run, mutates_args=mutates, schema=schema)
     op.register_fake(empty)
     quick, transformable = cached(run), _for_transforms(name, op, save, backward)
+    if not mutates:
+        WITHOUT_DISPATCH[getattr(torch.ops.sgemm_bi, name).default] = quick
     differentiable: Function = op
     if backward is not None:
         op.register_autograd(backward, setup_context=save)

@@ -70,10 +70,15 @@ def rope_append(
     norms: tuple[Norm | None, Norm | None],
     tables: tuple[Tensor, Tensor],
     caches: tuple[Tensor, Tensor],
-    key_lengths: Tensor,
-    block_table: Tensor,
+    *,
+    slots: Tensor | None = None,
+    key_lengths: Tensor | None = None,
+    block_table: Tensor | None = None,
 ) -> Tensor:
-    """Takes q, k and v, and gives q. Rows are contiguous, and the tables are as `rope` has them."""
+    """Takes q, k and v, and gives q. Rows are contiguous, and the tables are as `rope` has them.
+
+    The tokens are placed by `slots`, or else by the other two.
+    """
     q, k, v = heads
     out, (batch, count, positions, head_dim) = empty_heads(q, q.shape, BY_POSITION), q.shape
     cos, sin = (heads_of(each[:, None].expand(batch, 1, -1, -1)) for each in tables)
@@ -88,8 +93,9 @@ def rope_append(
         v_cache=heads_of(caches[1]),
         q_norm=_described(norms[0]),
         k_norm=_described(norms[1]),
-        key_lengths=key_lengths.data_ptr(),
-        block_table=block_table.data_ptr(),
+        slots=address(slots),
+        key_lengths=address(key_lengths),
+        block_table=address(block_table),
         batch=batch,
         heads=count,
         num_kv_heads=k.shape[1],
@@ -98,7 +104,7 @@ def rope_append(
         rotary_dim=tables[0].shape[2],
         pages=len(caches[0]),
         page_size=caches[0].shape[2],
-        block_table_stride=block_table.shape[1],
+        block_table_stride=0 if block_table is None else block_table.shape[1],
         dtype=DTYPES[q.dtype],
     )
     launch(out, call)

@@ -15,8 +15,9 @@ from sgemm_bi._progress import logger
 from sgemm_bi.transformers import _private
 from sgemm_bi.transformers.decoding import capturing
 from sgemm_bi.transformers.decoding.fusing import fuse
+from sgemm_bi.transformers.decoding.playing import Player
 from sgemm_bi.transformers.decoding.signatures import Signature
-from sgemm_bi.transformers.decoding.tape import Recorder, play
+from sgemm_bi.transformers.decoding.tape import Recorder, Tape
 from sgemm_bi.transformers.limits import require_mode
 from sgemm_bi.transformers.pages import PAGE, Pages, Shape, Unsuited, bytes_for, shapes_of
 from sgemm_bi.transformers.patterns import has_gaps
@@ -70,10 +71,11 @@ class _Graph:
             recorder.value_of, (logits, self.pages.lengths, self.pages.totals)
         )
         calls = fuse(recorder.calls, result, require_mode().tensor_cores, {lengths: totals})
+        play = Player(Tape(calls, result))
 
         def step() -> Tensor:
             with torch.autocast(logits.device.type, enabled=False):
-                found = play(calls, result)
+                found = play()
             for each in counters:
                 if each is not None:
                     each.add_(1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -55,11 +54,34 @@ class Value:
         )
         return self.is_contiguous() and start % 16 == 0 and not self.memory.is_changed
 
+    def columns(self, pitch: int) -> range | None:
+        """Those that it spans in a matrix with that pitch, unless it runs from row to row."""
+        steps = zip(self.shape, self.strides, strict=True)
+        first = self.offset % pitch
+        end = first + 1 + sum((size - 1) * step for size, step in steps if step % pitch)
+        return range(first, end) if end <= pitch else None
+
+    def moved(self, memory: Memory, pitch: int, new_pitch: int, shift: int) -> Value:
+        """Its `columns` in another matrix, where they lie `shift` further to the right."""
+        strides = (step if step % pitch else step // pitch * new_pitch for step in self.strides)
+        offset = self.offset // pitch * new_pitch + self.offset % pitch + shift
+        return Value(memory, self.dtype, self.shape, tuple(strides), offset)
+
+    def narrow(self, dim: int, part: range) -> Value:
+        shape = (*self.shape[:dim], len(part), *self.shape[dim + 1 :])
+        return replace(self, shape=shape, offset=self.offset + part.start * self.strides[dim])
+
     def is_whole(self) -> bool:
         """Whether it is all of its memory, in order."""
         return (
             self.is_contiguous() and math.prod(self.shape) * self.dtype.itemsize == self.memory.size
         )
+
+
+def new_value(dtype: torch.dtype, *shape: int) -> Value:
+    """A contiguous one, in a memory of its own."""
+    strides = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+    return Value(Memory(math.prod(shape) * dtype.itemsize), dtype, shape, strides, 0)
 
 
 class Call(NamedTuple):
@@ -77,6 +99,14 @@ class Call(NamedTuple):
 
     def made(self) -> Iterator[Memory]:
         return (each.memory for each in self.results if each is not None)
+
+
+class Tape(NamedTuple):
+    """Each play is given `inputs` anew. Other memories that the calls do not make are kept."""
+
+    calls: list[Call]
+    result: Value
+    inputs: tuple[Value, ...] = ()
 
 
 class Recorder(private.TorchDispatchMode):
@@ -128,27 +158,3 @@ def without_unused(calls: list[Call], result: Value) -> list[Call]:
             needed.update(each.memory for each in call.operands())
             kept.append(call)
     return kept[::-1]
-
-
-def play(calls: list[Call], result: Value) -> Tensor:
-    """Frees each memory after its last use."""
-    uses = Counter(each.memory for call in calls for each in call.operands())
-    uses[result.memory] += 1
-    made: dict[Memory, Tensor] = {}
-
-    def tensor_of(value: Value) -> Tensor:
-        memory = value.memory
-        owner = made[memory] if memory.given is None else memory.given
-        uses[memory] -= 1
-        if not uses[memory]:
-            made.pop(memory, None)
-        view = owner.new_empty(0, dtype=value.dtype)
-        return view.set_(owner.untyped_storage(), value.offset, value.shape, value.strides)
-
-    for call in calls:
-        args, kwargs = private.tree_map_only(Value, tensor_of, (call.args, call.kwargs))
-        tensors = private.tree_leaves(call.function(*args, **kwargs))
-        for value, tensor in zip(call.results, tensors, strict=True):
-            if value is not None and uses[value.memory]:
-                made[value.memory] = tensor
-    return tensor_of(result)
