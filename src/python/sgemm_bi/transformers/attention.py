@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sgemm_bi.torch._core.checks import DTYPES, BadInputError, needs_gradient
 from sgemm_bi.torch._core.reports import LENGTH
 from sgemm_bi.torch._ops.attention import Arrays, Inputs, Options, attend
-from sgemm_bi.transformers import pages
+from sgemm_bi.transformers import outside_cache, pages
 from sgemm_bi.transformers.limits import report_limit, require_mode
 from sgemm_bi.transformers.masks import LazyMask, made_dense
 from sgemm_bi.transformers.patching import uncompiled
@@ -176,6 +176,9 @@ def attention(
     pattern = attention_mask.pattern if isinstance(attention_mask, LazyMask) else None
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     rule = pattern.rule if pattern else None
+    if (numbers := outside_cache.recording.get()) is not None:
+        rule = rule if position_bias is None else None
+        return outside_cache.record(x, options, rule, numbers), None
     if (layer := pages.layer_of(key)) is not None and value is layer.waiting:
         layer.waiting = None
         return _on_pages(x, options, rule if position_bias is None else None, layer), None

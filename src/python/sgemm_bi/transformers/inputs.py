@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch._core.reports import PADDING
-from sgemm_bi.transformers import _private, alibi, packing
+from sgemm_bi.transformers import _private, alibi, outside_cache, packing
 from sgemm_bi.transformers.adapters import adapt_peft
 from sgemm_bi.transformers.limits import makes_masks, report_limit, require_mode
 from sgemm_bi.transformers.masks import LazyMask
@@ -95,7 +95,7 @@ class _Watch(_Forward):
             kwargs = {
                 name: each for name, each in kwargs.items() if name not in packing.LENGTH_ARGUMENTS
             }
-        if not self.reads_mask:
+        if not self.reads_mask or outside_cache.recording.get() is not None:
             return args, kwargs, None
         given = dict(zip(self.names, args, strict=False)) | kwargs
         tokens = given.get("input_ids")

@@ -25,6 +25,7 @@ from sgemm_bi.torch._core.checks import (
 from sgemm_bi.torch._core.compiling_ahead import UNALLOCATED
 from sgemm_bi.torch._core.custom_ops import quick_op
 from sgemm_bi.torch._core.launch import dense, launch, launch_checked, tier
+from sgemm_bi.torch._ops.dense import as_rows
 from sgemm_bi.torch._ops.heads import BY_POSITION, empty_heads, heads_of, rows_of
 from sgemm_bi.torch._ops.rows import reduce_op
 
@@ -185,7 +186,11 @@ def _fields(x: Inputs, options: Options) -> tuple[dict[str, Any], list[object]]:
         )
     new_k, new_v = (None if item is None else rows_of(item) for item in (x.new_k, x.new_v))
     given = x.arrays._asdict() | {"sinks": x.sinks}
-    arrays = {name: dense(item) for name, item in given.items() if item is not None}
+    arrays = {
+        name: as_rows(item)[0] if name == "block_table" else dense(item)
+        for name, item in given.items()
+        if item is not None
+    }
     fields: dict[str, Any] = {name: item.data_ptr() for name, item in arrays.items()}
     queries, keys, mask, dtype = q.shape[2], k.shape[2], x.mask, DTYPES[q.dtype]
     if mask is not None:
@@ -194,8 +199,8 @@ def _fields(x: Inputs, options: Options) -> tuple[dict[str, Any], list[object]]:
         fields.update(
             mask=heads_of(mask), mask_kind=kind, mask_dtype=DTYPES.get(mask.dtype, _c.F32)
         )
-    if (table := x.arrays.block_table) is not None:
-        fields.update(pages=k.shape[0], page_size=keys, block_table_stride=table.shape[1])
+    if (table := arrays.get("block_table")) is not None:
+        fields.update(pages=k.shape[0], page_size=keys, block_table_stride=as_rows(table)[1])
         keys *= table.shape[1]
     if x.arrays.cu_seqlens_q is not None:
         fields.update(total_queries=queries, total_keys=keys if table is None else 0)
@@ -271,14 +276,19 @@ def _attend(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     return results
 
 
+def attend_into(out: Tensor, x: Inputs, options: Options) -> None:
+    """For checked inputs that need no gradient. Packed rows outside every sequence stay."""
+    fields, _copies = _fields(x, options)
+    launch_checked(out, _c.attention(**fields, out=heads_of(out)))
+
+
 @cached
 def _attend_alone(x: Inputs, options: Options, order: list[int]) -> Tensor:
     """With no statistics."""
     _check(x)
     out = empty_heads(x.q, (*x.q.shape[:3], x.v.shape[3]), order)
     _start_results(x, out)
-    fields, _copies = _fields(x, options)
-    launch_checked(out, _c.attention(**fields, out=heads_of(out)))
+    attend_into(out, x, options)
     return out
 
 
