@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 # Members of transformers' modules. The last is the `forward` that Accelerate's hooks wrap.
@@ -22,6 +23,14 @@ MIXED_FORWARD, ACTIVE_ADAPTERS = "_mixed_batch_forward", "_active_adapter"  # of
 # Of continuous batching: a method of 5.17's manager, a request's member, and part of a fork's name.
 MAKE_PROCESSOR, FIRST_PROMPT_LENGTH = "_create_batch_processor", "_true_initial_tokens"
 CHILD = "__child#"
+
+GROUPED_MM = "_grouped_mm"  # the operator that its experts call
+
+
+def planned_dtype(model: Any, name: str, dtype: Any) -> Any:
+    """Of a tensor that `from_pretrained` keeps in another type than the model's, or else None."""
+    plan = model._get_dtype_plan(dtype).items()
+    return next((each for glob, each in plan if re.search(glob.replace("*", ".*"), name)), None)
 
 
 def attention_of(model: Any) -> str:

@@ -92,10 +92,11 @@ class _RopeWatch:
             report_limit(LENGTH, f"{type(module).__name__} rescales beyond {self.limit} positions")
 
 
-def watch_rope(module: Any) -> None:
+def rope_limit(module: Any) -> int | None:
+    """Of a module that rescales its frequencies beyond so many positions."""
     kinds = getattr(module, "rope_type", None)
     if not isinstance(kinds, str | dict) or not hasattr(module, "config"):
-        return
+        return None
     limits = []
     for layer, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
         if "dynamic" in kind:
@@ -103,5 +104,9 @@ def watch_rope(module: Any) -> None:
         elif kind == "longrope":
             parameters = module.config.rope_parameters
             limits.append(parameters.get(layer, parameters)["original_max_position_embeddings"])
-    if limits:
-        add_pre_hook(module, _RopeWatch(min(limits)))
+    return min(limits, default=None)
+
+
+def watch_rope(module: nn.Module) -> None:
+    if (limit := rope_limit(module)) is not None:
+        add_pre_hook(module, _RopeWatch(limit))

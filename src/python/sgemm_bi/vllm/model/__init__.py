@@ -1,0 +1,1 @@
+"""The served model, which needs nothing of vLLM's."""
