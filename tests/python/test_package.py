@@ -22,6 +22,24 @@ def test_importing_loads_neither_pytorch_nor_cuda():
     assert loaded == "False []"
 
 
+def test_the_plugin_for_vllm_does_nothing_while_it_is_off():
+    code = """
+import os, sys
+from importlib.metadata import entry_points
+groups = "vllm.general_plugins", "vllm.platform_plugins"
+results = [entry_points(group=each)["sgemm_bi"].load()() for each in groups]
+print(results, {"torch", "vllm"} & set(sys.modules), os.environ["VLLM_PLUGINS"])
+"""
+    assert run_python(code, SGB_VLLM="0", VLLM_PLUGINS="other") == "[None, None] set() other"
+
+
+def test_a_list_of_vllms_plugins_cannot_leave_it_out():
+    show = "import os; print(os.environ['VLLM_PLUGINS'], os.environ['SGB_VLLM'])"
+    assert run_python(show, SGB_VLLM="1", VLLM_PLUGINS="other") == "other,sgemm_bi 1"
+    enable = "import sgemm_bi; sgemm_bi.vllm.enable()"
+    assert run_python(f"{enable}; {show}", VLLM_PLUGINS="other") == "other,sgemm_bi 1"
+
+
 def test_a_missing_pytorch_is_named():
     message = run_python(
         "import sys; sys.modules['torch'] = None\nimport sgemm_bi\n"
@@ -102,7 +120,7 @@ def private_names(tree):
             yield name if name.isidentifier() and hasattr(torch.ops.aten, name) else ""
 
 
-def test_only_three_modules_use_other_libraries_private_names():
+def test_only_four_modules_use_other_libraries_private_names():
     trees = {
         str(path.relative_to(sgemm_bi.__path__[0])): ast.parse(path.read_text())
         for path in Path(sgemm_bi.__file__).parent.rglob("*.py")
@@ -123,14 +141,22 @@ def test_only_three_modules_use_other_libraries_private_names():
         for name in private_names(tree)
         if re.match("_[a-zA-Z]", name) and name not in ours
     }
-    assert users == {
+    assert users - {"vllm/_private.py"} == {
         "torch/_core/private.py",
         "torch/_core/private_dispatcher.py",
         "transformers/_private.py",
     }
 
 
-LEVELS = ["torch._core", "torch._ops", "torch._aten", "torch._dispatch", "torch", "transformers"]
+LEVELS = [
+    "torch._core",
+    "torch._ops",
+    "torch._aten",
+    "torch._dispatch",
+    "torch",
+    "transformers",
+    "vllm",
+]
 
 
 def level_of(module):

@@ -20,12 +20,13 @@ if TYPE_CHECKING:
     from sgemm_bi import flash_attn as flash_attn
     from sgemm_bi import linalg as linalg
     from sgemm_bi import torch as torch
+    from sgemm_bi import vllm as vllm
     from sgemm_bi.torch import *  # noqa: F403
     from sgemm_bi.transformers import *  # noqa: F403
 
 __version__ = _native.version()
 
-_SUBMODULES = ("batch_invariant_ops", "flash_attn", "linalg", "torch")
+_SUBMODULES = ("batch_invariant_ops", "flash_attn", "linalg", "torch", "vllm")
 
 
 def _exports_of(package: str) -> list[str]:

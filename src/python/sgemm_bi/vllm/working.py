@@ -1,0 +1,74 @@
+"""What the workers for a GPU and for a CPU add to vLLM's own."""
+
+from __future__ import annotations
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from sgemm_bi.torch.mode import enable_batch_invariant_mode, set_batch_invariant_mode
+from sgemm_bi.vllm.holding import holding, keeping_generators
+from sgemm_bi.vllm.options import SETTINGS
+
+
+class InTheMode:
+    """It comes before vLLM's worker among a class's bases."""
+
+    vllm_config: Any
+    model_runner: Any
+    device: torch.device
+
+    @property
+    def tensor_cores(self) -> bool:
+        return bool(self.vllm_config.additional_config[SETTINGS]["tensor_cores"])
+
+    @property
+    def _stock(self) -> Any:
+        return super()
+
+    def working(self) -> AbstractContextManager[Any]:
+        return holding(self.tensor_cores, self.device.type)
+
+    @property
+    def is_alone(self) -> bool:
+        """In its process, or else it shares that with the program that started it."""
+        return bool(self.vllm_config.additional_config[SETTINGS]["process"] != os.getpid())
+
+    def discreetly(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.is_alone else keeping_generators()
+
+    def load_model(self, **kwargs: Any) -> None:
+        threads = torch.get_num_threads()
+        if self.is_alone:
+            enable_batch_invariant_mode(tensor_cores=self.tensor_cores)
+        with (
+            set_batch_invariant_mode(tensor_cores=self.tensor_cores),  # a strict one
+            self.working(),
+            self.discreetly(),
+        ):
+            self._stock.load_model(**kwargs)
+            self.model_runner.record()
+        if not self.is_alone or self.device.type == "cpu":  # vLLM may have left only one
+            torch.set_num_threads(threads)
+
+    def determine_available_memory(self) -> Any:
+        with self.working(), self.discreetly():
+            return self._stock.determine_available_memory()
+
+    def compile_or_warm_up_model(self) -> Any:
+        with self.working(), self.discreetly():
+            return self._stock.compile_or_warm_up_model()
+
+    def execute_model(self, scheduled: Any) -> Any:
+        with self.working():
+            return self._stock.execute_model(scheduled)
+
+    def sample_tokens(self, grammars: Any) -> Any:
+        with self.working():
+            return self._stock.sample_tokens(grammars)
+
+    def execute_dummy_batch(self) -> None:
+        with self.working():
+            self._stock.execute_dummy_batch()
