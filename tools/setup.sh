@@ -82,10 +82,9 @@ prepare_example() {
     fi
 }
 
-# need_python: sets $venv to an environment with PyTorch and what the Python tests and checks use.
-# SGB_TORCH and SGB_TRANSFORMERS pick other versions, which get an environment of their own.
-need_python() {
-    venv=$root/build-venv${SGB_TORCH:+-$SGB_TORCH}${SGB_TRANSFORMERS:+-$SGB_TRANSFORMERS}
+# need_venv FOLDER REQUIREMENT...: sets $venv to that environment, and makes it if it is not there.
+need_venv() {
+    venv=$root/$1
     # Many tests start a process, and without byte code each would compile PyTorch's source again.
     unset PYTHONDONTWRITEBYTECODE
     [ ! -f "$venv/ready" ] || return 0
@@ -95,7 +94,32 @@ need_python() {
     python3 -m venv "$venv"
     # uv unpacks PyTorch's gigabytes several times as fast as pip.
     "$venv/bin/pip" install --quiet --disable-pip-version-check uv
-    "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" -r "$root/tests/python/requirements.txt" \
-        "torch==${SGB_TORCH:-2.11}.*" "transformers==${SGB_TRANSFORMERS:-5.27}.*"
+    "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" "${@:2}"
     touch "$venv/ready"
+}
+
+# need_python: an environment with PyTorch and what the Python tests and checks use.
+# SGB_TORCH and SGB_TRANSFORMERS pick other versions, which get an environment of their own.
+need_python() {
+    need_venv "build-venv${SGB_TORCH:+-$SGB_TORCH}${SGB_TRANSFORMERS:+-$SGB_TRANSFORMERS}" \
+        -r "$root/tests/python/requirements.txt" \
+        "torch==${SGB_TORCH:-2.11}.*" "transformers==${SGB_TRANSFORMERS:-5.27}.*"
+}
+
+# need_vllm RELEASE: an environment with that vLLM, and the PyTorch that it asks for.
+need_vllm() {
+    need_venv "build-venv-vllm-$1" "vllm==$1.*" 'transformers==5.27.*' 'peft==0.22.*' pytest
+}
+
+# run_pytest FOLDER ARGUMENT...: installs the wheel into $venv, and runs those tests from outside the checkout.
+# SGB_WHEEL takes the absolute path of a wheel that is already built.
+run_pytest() {
+    need cc=build-essential c++=build-essential
+    scratch=$(mktemp -d)
+    trap 'rm -rf "$scratch"' EXIT
+    cd "$scratch" || return
+    "$venv/bin/pip" wheel --quiet --disable-pip-version-check --no-deps --wheel-dir . "${SGB_WHEEL:-$root}"
+    "$venv/bin/pip" install --quiet --disable-pip-version-check --no-deps --force-reinstall ./*-abi3-*.whl
+    # PyTorch's cache of compiled graphs cannot tell one build of the package from the next.
+    TORCHINDUCTOR_CACHE_DIR=$scratch/inductor "$venv/bin/python" -m pytest --quiet "$root/$1" "${@:2}"
 }
