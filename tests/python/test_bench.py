@@ -66,3 +66,12 @@ def test_the_compiled_baseline_computes_the_models_own_gradients(monkeypatch):
         model.lm_head.weight.grad = None
         make(model, inputs)()
     torch.testing.assert_close(*gradients)
+
+
+def test_an_engine_in_the_mode_and_one_outside_get_the_same_weights():
+    config = models.decoder("qwen3", 1, 256, 512, 8, 1000)
+    outside = dict(models.random_weights(config, "cpu"))
+    with timer.mode():
+        inside = dict(models.random_weights(config, "cpu"))
+    torch.testing.assert_close(inside, outside, rtol=0, atol=0)
+    assert outside["lm_head.weight"].float().std() == pytest.approx(3**-0.5 / 32, rel=0.02)

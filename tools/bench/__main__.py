@@ -13,29 +13,54 @@ from typing import Any
 import sgemm_bi
 import torch
 
-from . import attention, first_use, generation, layers, lm, models, operators, ordinary
-from .timer import Case, Contender, Options, Suite, Timing, race
+from . import (
+    attention,
+    engines,
+    first_use,
+    generation,
+    layers,
+    lm,
+    models,
+    operators,
+    ordinary,
+    serving,
+)
+from .timer import Case, Contender, Options, Suite, race
 
 SUITES: dict[str, Suite] = {
     name: suite
-    for module in (models, generation, attention, operators, ordinary, layers, lm, first_use)
+    for module in (
+        models,
+        attention,
+        operators,
+        ordinary,
+        layers,
+        lm,
+        first_use,
+        serving,
+        generation,
+    )
     for name, suite in module.SUITES.items()
 }
+_WITH_ENGINES = "serving", "rollouts"  # which share them
 
 
 def measure(case: Case, options: Options) -> dict[str, Any]:
-    own = {"ours": case.ours} if isinstance(case.ours, Contender) else {}
-    contenders = own | (case.baselines if options.baselines else {})
+    given = {"ours": case.ours, **(case.baselines if options.baselines else {})}
+    contenders = {name: each for name, each in given.items() if isinstance(each, Contender)}
     timings = race(contenders, case.clock, options.device, case.rounds)
     peaks = {name: round(each.peak_bytes / 2**20, 1) for name, each in timings.items()}
-    ours = timings.pop("ours") if isinstance(case.ours, Contender) else Timing(case.ours, 0)
-    baselines = {name: each.seconds * 1e6 for name, each in timings.items()}
+    baselines = {
+        name: 1e6 * (timings[name].seconds if isinstance(each, Contender) else each)
+        for name, each in given.items()
+    }
+    ours = baselines.pop("ours")
     return {
         "case": case.name,
         "clock": case.clock,
-        "us": ours.seconds * 1e6,
+        "us": ours,
         "baselines_us": baselines,
-        "speed": min(baselines.values()) / 1e6 / ours.seconds if baselines else None,
+        "speed": min(baselines.values()) / ours if baselines else None,
         "peak_mib": peaks if options.device == "cuda" else {},
         **case.facts,
     }
@@ -68,6 +93,8 @@ def main() -> None:
     about = sgemm_bi.fingerprint(arguments.device)
     machine = {name: about[name] for name in ("device", "version", "torch")}
     for suite in arguments.suites or suites:
+        if suite not in _WITH_ENGINES:
+            engines.stop()
         torch.manual_seed(0)
         for case in suites[suite](options):
             if options.wants(case.name):
@@ -76,4 +103,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    finally:
+        engines.stop()

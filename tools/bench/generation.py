@@ -11,25 +11,26 @@ from typing import Any
 import sgemm_bi
 import torch
 
-from .models import EXPERTS, decoder, prepared, qwen
-from .timer import Case, Contender, Options, Suite, Work, mode
-from .vllm_peer import Peer
+from . import engines
+from .engines import TOP_P, Request
+from .models import DENSE, EXPERTS, decoder, prepared
+from .timer import Case, Options, Suite, Work, in_turns, mode
 
-DENSE = {"Qwen3-0.6B": qwen(28), "Qwen3-8B": decoder("qwen3", 36, 4096, 12288, 32, 151936)}
 SPARSE = {"Qwen3-30B-A3B": decoder("qwen3_moe", 48, 2048, 6144, 32, 151936, **EXPERTS)}
-BATCHES, TOP_P = (1, 64), 0.95
+BATCHES = 1, 64
+PROMPT, STEPS = 200, 256  # of a rollout
 BYTES_A_MICROSECOND = 4.3e6  # of a large copy on an H200
 
 
-def prompts(model: Any, batch: int, length: int) -> torch.Tensor:
+def prompts(config: Any, batch: int, length: int) -> torch.Tensor:
     tokens = torch.Generator().manual_seed(0)
-    return torch.randint(model.config.vocab_size, (batch, length), generator=tokens)
+    return torch.randint(config.vocab_size, (batch, length), generator=tokens)
 
 
 def seeded(model: Any, batch: int, prompt: int, steps: int) -> Work:
     return partial(
         model.eval().generate,
-        prompts(model, batch, prompt).to(model.device),
+        prompts(model.config, batch, prompt).to(model.device),
         max_new_tokens=steps,
         logits_processor=[sgemm_bi.Sampler(list(range(batch)), top_p=TOP_P)],
     )
@@ -48,26 +49,26 @@ def wanted(options: Options, models: dict[str, Any]) -> Iterator[tuple[str, Any,
             yield from ((case, model, batch) for case, batch in cases.items())
 
 
+def rollout_requests(name: str, batch: int) -> list[Request]:
+    return [Request(each, STEPS) for each in prompts(DENSE[name], batch, PROMPT).tolist()]
+
+
 def rollouts(options: Options) -> Iterator[Case]:
-    """256 tokens after 200, beside stock vLLM if that is installed."""
+    """Beside stock vLLM, if that is installed."""
     has_peer = options.baselines and importlib.util.find_spec("vllm")
-    peers = {
-        name: Peer(config) for name, config in DENSE.items() if has_peer and cases_of(options, name)
-    }
-    for name, model, batch in wanted(options, DENSE):
-        work, baselines = seeded(model, batch, 200, 256), {}
+    names = [name for name in DENSE if has_peer and cases_of(options, name)]
+    peers = {name: engines.engine(engines.STOCK, name) for name in names}
+    for case, model, batch in wanted(options, DENSE):
+        works, name = {"ours": seeded(model, batch, PROMPT, STEPS)}, case.split(",")[0]
+        if name in peers:
+            works[engines.STOCK] = partial(
+                peers[name].generate, rollout_requests(name, batch), False
+            )
         with mode():
-            work()  # which compiles while the peers start
-        for each in peers.values():
-            each.started.result()
-        if peer := peers.get(name.split(",")[0]):
-            given = prompts(model, batch, 200).tolist()
-            baselines["vLLM"] = Contender(partial(peer.generate, given, 256, TOP_P))
-        yield Case(
-            name, "wall", Contender(work, mode), baselines, {"tokens": 256 * batch}, rounds=3
-        )
-    for each in peers.values():
-        each.close()
+            works["ours"]()  # which compiles while the peers start
+            engines.await_all()
+            seconds = in_turns(works, 3)
+        yield Case(case, "wall", seconds.pop("ours"), seconds, {"tokens": STEPS * batch})
 
 
 def seconds_of(work: Work) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import random
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -37,6 +38,9 @@ def decoder(
 
 def qwen(layers: int) -> Any:
     return decoder("qwen3", layers, 1024, 3072, 16, 151936, tie_word_embeddings=True)
+
+
+DENSE = {"Qwen3-0.6B": qwen(28), "Qwen3-8B": decoder("qwen3", 36, 4096, 12288, 32, 151936)}
 
 
 class Workload(NamedTuple):
@@ -82,6 +86,19 @@ def build(config: Any, device: str, attention: str = "sdpa") -> Any:
         return transformers.AutoModelForCausalLM.from_config(
             copy.deepcopy(config), dtype=torch.bfloat16, attn_implementation=attention
         )
+
+
+def random_weights(config: Any, device: str) -> Iterator[tuple[str, Tensor]]:
+    """The same in every process, in the mode or out of it, which torch's draws are not."""
+    draw = random.Random(0)
+    for name, each in build(config, "meta").named_parameters():
+        start = draw.getrandbits(30)
+        values = torch.empty_like(each, device=device)
+        for i, piece in enumerate(values.view(-1).split(1 << 24)):
+            numbers = torch.arange(len(piece), device=device).add_(start + (i << 24))
+            numbers.mul_(numbers).mul_(0x2545F4914F6CDD1D).bitwise_right_shift_(48)
+            piece.copy_(numbers).mul_(2**-20)  # uniform within 1/32
+        yield name, values + 1 if each.ndim == 1 else values
 
 
 def prepared(config: Any, device: str) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -37,8 +37,8 @@ class Case:
 
     name: str
     clock: Clock
-    ours: Contender | float  # or the seconds that it took in a process of its own
-    baselines: dict[str, Contender] = field(default_factory=dict)
+    ours: Contender | float  # or the seconds that it has taken already
+    baselines: Mapping[str, Contender | float] = field(default_factory=dict)
     facts: dict[str, float] = field(default_factory=dict)  # more for the record
     rounds: int = 5
 
@@ -128,3 +128,12 @@ def race(
         name: Timing(statistics.median(turn[name] for turn in turns), runner.peak_bytes)
         for name, runner in runners.items()
     }
+
+
+def in_turns(works: Mapping[str, Work], rounds: int) -> dict[str, float]:
+    """The median seconds of calls that are too long for `race`, after a round that warms up."""
+    turns = [
+        {name: _seconds(each, "wall", "cuda") for name, each in works.items()}
+        for _ in range(rounds + 1)
+    ]
+    return {name: statistics.median(turn[name] for turn in turns[1:]) for name in works}
