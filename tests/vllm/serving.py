@@ -42,12 +42,14 @@ def saved(folder, name):
 
 @contextlib.contextmanager
 def engine(folder, **options):
+    # vLLM collects many times as it starts, and each would walk all that was imported again.
+    gc.collect()
+    gc.freeze()
     llm = LLM(folder, disable_log_stats=False, **SMALL | options)
     try:
         yield llm
     finally:
         llm.llm_engine.engine_core.shutdown()
-        gc.collect()
 
 
 def count_of(llm, metric):
