@@ -83,15 +83,17 @@ prepare_example() {
 }
 
 # need_venv FOLDER REQUIREMENT...: sets $venv to that environment, and makes it if it is not there.
+# SGB_PYTHON picks the interpreter.
 need_venv() {
     venv=$root/$1
     # Many tests start a process, and without byte code each would compile PyTorch's source again.
     unset PYTHONDONTWRITEBYTECODE
     [ ! -f "$venv/ready" ] || return 0
-    python3 -m ensurepip --version >/dev/null 2>&1 || install_packages python3-venv
-    python3 -c 'import os, sysconfig; exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' ||
+    local python=${SGB_PYTHON:-python3}
+    "$python" -m ensurepip --version >/dev/null 2>&1 || install_packages python3-venv
+    "$python" -c 'import os, sysconfig; exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' ||
         install_packages python3-dev
-    python3 -m venv "$venv"
+    "$python" -m venv "$venv"
     # uv unpacks PyTorch's gigabytes several times as fast as pip.
     "$venv/bin/pip" install --quiet --disable-pip-version-check uv
     "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" "${@:2}"

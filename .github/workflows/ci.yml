@@ -27,3 +27,5 @@ jobs:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
+        env:
+          SGB_PYTHON: python3
