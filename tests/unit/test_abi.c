@@ -382,7 +382,20 @@ TEST(doubles_keeps_its_layout) {
     AT(base, 0, 8); AT(batch_stride, 8, 8); AT(row_stride, 16, 8); AT(column_stride, 24, 8);
 }
 
+TEST(entropy_keeps_its_layout) {
+    typedef SgbEntropy Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(likeliest, 16, 8); AT(logits, 24, 8); AT(statistics, 32, 8);
+    AT(rows, 40, 8); AT(vocabulary, 48, 8); AT(dtype, 56, 4); AT(temperature, 60, 4); AT(force, 64, 8);
+}
+
+TEST(checksum_keeps_its_layout) {
+    typedef SgbChecksum Struct;
+    AT(size, 0, 8); AT(sums, 8, 8); AT(words, 16, 96); AT(counts, 112, 96); AT(firsts, 208, 96);
+    AT(arrays, 304, 8); AT(force, 312, 8);
+}
+
 TEST(constants_keep_their_values) {
+    IS(SGB_FAMILY_ENTROPY, 8388608); IS(SGB_FAMILY_CHECKSUM, 16777216); IS(SGB_CHECKSUM_ARRAYS, 12);
     IS(SGB_FAMILY_RECURRENT, 2097152); IS(SGB_CELL_LSTM, 0); IS(SGB_CELL_GRU, 1);
     IS(SGB_FAMILY_DECODING, 4194304); IS(SGB_MAX_NORMALIZED, 8192);
     IS(SGB_BAG_SUM, 0); IS(SGB_BAG_MEAN, 1); IS(SGB_BAG_MAX, 2);
@@ -476,6 +489,8 @@ int main(void) {
         cmocka_unit_test(norm_keeps_its_layout),
         cmocka_unit_test(projection_keeps_its_layout),
         cmocka_unit_test(project_keeps_its_layout),
+        cmocka_unit_test(entropy_keeps_its_layout),
+        cmocka_unit_test(checksum_keeps_its_layout),
         cmocka_unit_test(rope_append_keeps_its_layout),
         cmocka_unit_test(route_keeps_its_layout),
         cmocka_unit_test(experts_keeps_its_layout),
