@@ -5,6 +5,7 @@ A CPU takes the same way through the pages, and calls the step in the place of a
 
 import contextlib
 import copy
+import functools
 import gc
 import logging
 import weakref
@@ -95,7 +96,9 @@ MAY_RUN_EAGERLY = "codegen falcon gpt_neo gptj xglm llama4_text deepseek_v2 deep
 def test_a_rollout_has_the_trainers_logits(device, graphs, name):
     model = prepare_model(tiny(name, device=device, use_cache=True, **SETTINGS.get(name, {})))
     decodes_alike(model, None if "rollout" in REPORTED.get(name, ()) else 0, 7)
-    assert graphs.replays == 6 or (name in MAY_RUN_EAGERLY.split() and graphs.reasons())
+    assert (graphs.captures, graphs.replays) == (1, 6) or (
+        name in MAY_RUN_EAGERLY.split() and graphs.reasons()
+    )
 
 
 DENSE = ["project", "_attend_after", "project", "project", "project"]
@@ -358,3 +361,18 @@ def test_deleting_a_model_frees_its_graphs(device, graphs):
         assert not any(each() is not None for each in held)
     finally:
         gc.enable()
+
+
+def test_a_graph_follows_the_weights_under_a_trainers_autocast(device, graphs, monkeypatch):
+    """accelerate wraps `forward` so, and the prefill leaves its casts in autocast's cache."""
+    monkeypatch.setattr(steps, "_allocate", functools.cache(steps._allocate))  # so the graph stays
+    model = prepare_model(tiny("llama").float().to(device))
+    model.forward = torch.autocast(device, torch.bfloat16)(model.forward)
+    for _ in range(2):
+        with torch.autocast(device, torch.bfloat16):
+            found = rollout(model, 4).logits
+            with stock_loop():
+                assert_all_same(found, rollout(model, 4).logits)
+        for each in model.parameters():
+            each.detach().mul_(1.5)
+    assert graphs.replays == 6

@@ -47,13 +47,15 @@ class Trial(private.TorchDispatchMode):
 
 @contextlib.contextmanager
 def without_kept_casts() -> Iterator[None]:
-    """Autocast frees the weights that it has cast, and they would miss an optimiser's step."""
-    before = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
+    """Autocast frees the weights that it has cast, and they would miss an optimiser's step.
+
+    Turning its cache off would not do, since a trainer's wrapper of `forward` turns it on again.
+    """
+    torch.clear_autocast_cache()
     try:
         yield
     finally:
-        torch.set_autocast_cache_enabled(before)
+        torch.clear_autocast_cache()
 
 
 def _record(graph: Any, work: Callable[[], Tensor]) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sgemm_bi.torch._ops.decoding import MOST_ROWS
 from sgemm_bi.transformers import _private, outside_cache, routing
-from sgemm_bi.transformers.decoding.capturing import Trial
+from sgemm_bi.transformers.decoding.capturing import Trial, without_kept_casts
 from sgemm_bi.transformers.decoding.experts import fuse_experts, fuse_routers
 from sgemm_bi.transformers.decoding.flow import Flow
 from sgemm_bi.transformers.decoding.fusing import fuse_projections, rotation_before
@@ -73,6 +73,7 @@ def _record(decoder: Decoder, count: int) -> tuple[Tape, Tape]:
     with (
         model.get_output_embeddings().register_forward_pre_hook(cut),
         _setting(outside_cache.recording, itertools.count()),
+        without_kept_casts(),
         recorder,
         Trial(),  # type: ignore[no-untyped-call]
     ):
