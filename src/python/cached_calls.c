@@ -19,6 +19,7 @@ static _Thread_local struct {
     bool waits;
     int count;
     SgbTensor results[SGB_MOST_RESULTS];
+    uint_fast64_t generation; // a switch of the mode may change what the call gives
 } aside;
 
 static atomic_uint_fast64_t generation;
@@ -253,6 +254,7 @@ bool sgb_repeat(const SgbCachedCall *cached, const SgbTensorCall *call, SgbTenso
 }
 
 void sgb_repeat_aside(const SgbCachedCall *cached, const SgbTensorCall *call) {
+    aside.generation = generation;
     aside.count = cached->results.stock ? 0 : cached->results.count;
     aside.waits = cached->results.stock || sgb_repeat(cached, call, aside.results);
 }
@@ -261,6 +263,11 @@ int sgb_take_repeated(SgbTensor *results) {
     if (!aside.waits)
         return -1;
     aside.waits = false;
+    if (aside.generation != generation) {
+        for (int i = 0; i < aside.count; i++)
+            sgb_torch.destroy(aside.results[i]);
+        return -1;
+    }
     memcpy(results, aside.results, sizeof aside.results);
     return aside.count;
 }

@@ -70,7 +70,7 @@ extern atomic_bool sgb_checks_calls;
 void sgb_repeat_aside(const SgbCachedCall *cached, const SgbTensorCall *call);
 
 // Hands over what this thread repeated aside, and gives the number of tensors. That is 0 for a call that was
-// left to PyTorch's own kernel, and -1 if there was no call.
+// left to PyTorch's own kernel, and -1 if there was no call since the mode was last switched.
 int sgb_take_repeated(SgbTensor *results);
 
 // Takes over the plan that this thread has just run. With NULL, no call that is under way will be cached.

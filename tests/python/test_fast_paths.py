@@ -137,3 +137,22 @@ def test_the_check_recomputes_each_cached_call_and_catches_a_stale_one():
     counts, error = run_python(STALE, SGB_FAST_PATHS="check").splitlines()
     assert counts == "[('<lambda>', 2), ('aten::add.Tensor', 2), ('aten::mm', 2)]"
     assert error == "sgemm-bi's cached call of <lambda> differs from a fresh one"
+
+
+def test_checking_forgets_a_call_that_met_a_switch_of_the_mode():
+    """Another thread switches it after C has repeated the call, and before Python runs it."""
+    code = """
+import sgemm_bi, torch
+from sgemm_bi import _native
+from sgemm_bi.torch import mode
+sgemm_bi.enable_batch_invariant_mode()
+own = mode._installation._made[torch.ops.aten.mm.default, "CPU"]._open
+x, settings = torch.ones(2, 2), own.settings
+for own.settings in settings, settings, None:
+    x @ x
+own.settings = settings
+own.route.send(True)
+_native.forget_calls()
+print((2 * x @ x).sum().item())
+"""
+    assert run_python(code, SGB_FAST_PATHS="check") == "16.0"

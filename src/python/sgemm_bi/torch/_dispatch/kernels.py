@@ -43,6 +43,7 @@ def make_kernel(override: Override, registration: Registration) -> Callable[...,
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         settings = registration.settings
         if settings is None:
+            _native.take_repeated()  # or a later call would be compared with this one
             registration.step_aside()
             return stock(keys, *args, **kwargs)
         try:
