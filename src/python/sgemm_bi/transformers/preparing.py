@@ -10,6 +10,14 @@ from sgemm_bi.transformers import buffers, configs, fusion, inputs, limits, loss
 from sgemm_bi.transformers.decoding import generation
 
 
+def _without_hub_kernels(model: PreTrainedModel) -> None:
+    """They can be on by default, but exist for some devices alone, and may bypass the mode."""
+    if getattr(model, "use_kernels", False):
+        if not hasattr(model, "reset_kernels"):
+            raise BadInputError("the model runs kernels from the hub: load it without use_kernels")
+        model.reset_kernels()
+
+
 def prepare(root: nn.Module) -> None:
     limits.require_mode()
     modules = list(root.modules()) if isinstance(root, nn.Module) else []
@@ -19,6 +27,8 @@ def prepare(root: nn.Module) -> None:
             f"the model is a {type(root).__name__}, which holds no PreTrainedModel of transformers"
         )
     limits.report_layers(modules)  # first, so that a refused model stays as it was
+    for model in models:
+        _without_hub_kernels(model)
     if not all(map(inputs.is_watched, models)):
         configs.unshare(root)
     for model in models:
