@@ -1,3 +1,4 @@
+import faulthandler
 import os
 import re
 import subprocess
@@ -62,8 +63,13 @@ def run_python(code, *arguments, **environment):
 
 
 def run_ranks(work, count, *arguments):
-    """In processes that are forked from one which has only imported PyTorch."""
-    torch.multiprocessing.set_forkserver_preload(["sgemm_bi.torch", "torch._dynamo"])
+    """In processes that are forked from one which has only imported libraries.
+
+    TRL would start CUDA there, which does not survive a fork.
+    """
+    trl = [each for each in sys.modules if each.startswith("trl.trainer.")]
+    modules = ["sgemm_bi.torch", "torch._dynamo", *trl * (not torch.cuda.is_available())]
+    torch.multiprocessing.set_forkserver_preload(modules)
     torch.multiprocessing.start_processes(
         _on_loopback, (work, *arguments), count, start_method="forkserver"
     )
@@ -71,6 +77,7 @@ def run_ranks(work, count, *arguments):
 
 def _on_loopback(rank, work, *arguments):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    faulthandler.dump_traceback_later(400, exit=True)  # if the ranks wait for each other
     work(rank, *arguments)
 
 

@@ -7,6 +7,7 @@ import pytest
 import sgemm_bi
 import torch
 from architectures import padded, sequences_of, tiny
+from sgemm_bi.torch._ops.tokens import describe_rows, score_tokens
 from support import DTYPES, assert_all_same, assert_same, gradients, randn
 
 
@@ -202,3 +203,21 @@ def test_a_draft_changes_no_sampled_token(device, mode, draft):
     model.lm_head.register_forward_hook(lambda _, x, y: calls.append(y.shape[1]))
     assert_same(generate(**settings), expected)
     assert max(calls) > 1 and (draft != "itself" or len(calls) < 24)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("vocabulary", [1, 2047, 151936])
+def test_a_rows_entropy_is_close_to_f64_and_has_the_cpus_bits(device, dtype, vocabulary):
+    logits = (torch.randn(4, vocabulary) * torch.tensor([[0], [1], [5], [30]])).to(dtype)
+    logits[1, 1:9] = -math.inf
+
+    def described(x):
+        return describe_rows(x, score_tokens(x, x.new_zeros(4, dtype=torch.int64), 0.7)[1], 0.7)
+
+    facts, likeliest = described(logits.to(device))
+    scaled = logits.double() / 0.7
+    shares = scaled.softmax(1)
+    expected = torch.special.entr(shares).sum(1), shares.square().sum(1), scaled.mean(1)
+    torch.testing.assert_close(facts.cpu().double(), torch.stack(expected, 1), rtol=2e-5, atol=2e-5)
+    assert_same(likeliest, logits.argmax(1))
+    assert_same(facts[2:], described(logits.flip(0))[0].flip(0)[2:])

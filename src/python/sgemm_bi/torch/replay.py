@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from sgemm_bi import _c, _native
+from sgemm_bi.torch._core import sharded
 from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch._core.launch import engine_for
 from sgemm_bi.torch._core.reports import uncovered_operations
@@ -43,6 +44,7 @@ def fingerprint(device: torch.device | str | int | None = None) -> dict[str, Any
         "version": _native.version(),
         "torch": str(torch.__version__),
         "transformers": getattr(sys.modules.get("transformers"), "__version__", None),
+        "trl": getattr(sys.modules.get("trl"), "__version__", None),
     }
 
 
@@ -59,7 +61,7 @@ def _quantizer(tensor: torch.Tensor) -> list[object]:
 def _pieces(value: object, path: str) -> Iterator[Any]:
     """A form of `value` that no other value has. Users pin its hash, so it must never change."""
     if isinstance(value, torch.Tensor):
-        whole = value.full_tensor() if hasattr(value, "full_tensor") else value  # a DTensor
+        whole = sharded.whole(value) if sharded.is_sharded(value) else value
         if whole.layout != torch.strided or whole.is_meta or whole.is_nested:
             layout = "nested" if whole.is_nested else whole.layout
             raise BadInputError(f"{path} is {layout} on {whole.device}, not dense values")

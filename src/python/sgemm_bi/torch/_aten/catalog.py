@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from sgemm_bi.torch._aten import (
     autocast,
     bags,
     closed_world,
+    collectives,
     complex_numbers,
     convolution,
     doubles,
@@ -103,9 +103,16 @@ def computing() -> list[Override]:
 
 
 @functools.cache
-def _lasting() -> list[Override]:
+def lasting() -> list[Override]:
+    """All but those that report other libraries' operators."""
     covered = [*computing(), *unreported.overrides(computing())]
-    return [*covered, *closed_world.overrides(covered), *autocast.overrides(), *halves.overrides()]
+    return [
+        *covered,
+        *closed_world.overrides(covered),
+        *autocast.overrides(),
+        *halves.overrides(),
+        *collectives.overrides(),
+    ]
 
 
 @functools.cache
@@ -114,9 +121,3 @@ def decompositions() -> dict[Any, Any]:
     return dict(resampling.decompositions()) | dict.fromkeys(
         each.operator for each in recurrent.overrides()
     )
-
-
-def every_override() -> Iterator[Override]:
-    """Of two for one dispatch entry, the later one holds."""
-    yield from closed_world.of_other_libraries()  # which come and go
-    yield from _lasting()

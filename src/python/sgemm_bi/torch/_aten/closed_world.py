@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import configparser
 import functools
+import re
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ from sgemm_bi.torch._core.reports import NotCovered
 from sgemm_bi.torch._core.settings import Settings
 
 _REASON = "its bits may differ between devices"
+_ADDS_ACROSS_RANKS = re.compile(r"(c10d|symm_mem)::\w*(reduce|matmul|_mm)")
 
 
 @functools.cache
@@ -101,9 +103,16 @@ def overrides(covered: Iterable[Override]) -> Iterator[Override]:
             )
 
 
+@functools.cache
+def _is_watched(name: str) -> bool:
+    namespace, unwatched = name.partition("::")[0], table()["unwatched"]
+    if namespace == "aten" or name in unwatched:
+        return False
+    return namespace not in unwatched or bool(_ADDS_ACROSS_RANKS.match(name))
+
+
 def of_other_libraries() -> Iterator[Override]:
-    unwatched = table()["unwatched"]
-    for name in private_dispatcher.operator_names():
-        if not name.startswith("aten::") and unwatched.isdisjoint((name, name.partition("::")[0])):
-            keys = DEVICES if private_dispatcher.is_shared(name) else _own_keys(name)
+    for name in filter(_is_watched, private_dispatcher.unsorted_operator_names()):
+        keys = DEVICES if private_dispatcher.is_shared(name) else _own_keys(name)
+        if keys:
             yield Override(name, _report_floats, keys=keys, traced=False)

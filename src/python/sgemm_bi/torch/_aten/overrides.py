@@ -16,10 +16,16 @@ from sgemm_bi.torch._core.reports import (
 )
 
 COMPOSITE, AUTOCAST = "CompositeImplicitAutograd", "AutocastCPU"  # dispatch keys
+ALL_DEVICES = "BackendSelect"  # the last one before a device's own
+SKIPPED = AUTOCAST, ALL_DEVICES  # by calls of an operator that has no kernel there
 
 
-def below_autocast(operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return operator.redispatch(keys & private_dispatcher.keys_after(AUTOCAST), *args, **kwargs)
+def below(key: str, operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Unlike a direct call of a kernel, this releases the GIL."""
+    return operator.redispatch(keys & private_dispatcher.keys_after(key), *args, **kwargs)
+
+
+below_autocast = functools.partial(below, AUTOCAST)
 
 
 def find_operator(qualified_name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Every use of a name that PyTorch keeps private, apart from those in private_dispatcher.py."""
+"""Every use of a name that PyTorch keeps private, apart from those in the other private_*.py."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import multiprocessing
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from types import CodeType, SimpleNamespace
+from types import CodeType
 from typing import Any
 
 import torch
@@ -192,24 +192,6 @@ def replaced(owner: object, **members: object) -> Iterator[None]:
         for name, each in before.items():
             if getattr(owner, name) is members[name]:
                 setattr(owner, name, each)
-
-
-@contextlib.contextmanager
-def drawing_dtensors_with(handlers: dict[Any, Any], region: Callable[..., Any]) -> Iterator[None]:
-    """Handlers run operators on DTensors. Factories draw inside `region` of the result's spec."""
-    from torch.distributed.tensor import DTensor, _random
-
-    own = DTensor._op_dispatcher._custom_op_handlers
-    before = {each: own[each] for each in handlers if each in own}
-    tracker = SimpleNamespace(_distribute_region=region, distribute_region_enabled=True)
-    try:
-        own.update(handlers)
-        with replaced(_random, _rng_tracker=tracker):
-            yield
-    finally:
-        for each in handlers:
-            own.pop(each, None)
-        own.update(before)
 
 
 def current_autograd_node() -> Any:

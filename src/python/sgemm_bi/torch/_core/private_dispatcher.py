@@ -52,9 +52,13 @@ def is_mutable(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 
 
-def operator_names() -> list[str]:
+def unsorted_operator_names() -> list[str]:
     """Of the whole dispatcher, with namespaces and overloads."""
-    return sorted(torch._C._dispatch_get_all_op_names())
+    return torch._C._dispatch_get_all_op_names()
+
+
+def operator_names() -> list[str]:
+    return sorted(unsorted_operator_names())
 
 
 def has_own_kernel(name: str, key: str) -> bool:
@@ -191,6 +195,7 @@ def address_of_has_names() -> int:
     return private.address_of("_ZN2at4impl9has_namesEPKN3c1010TensorImplE")
 
 
+@functools.cache
 def _name_of(entry: Entry) -> str:
     return f"{entry[0].replace('::', '/')}/{entry[1]}"
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sgemm_bi.torch._core import private_distributed
 from sgemm_bi.torch._core.checks import BadInputError
 
 
@@ -58,3 +59,40 @@ def on_shards(
     return DTensor.from_local(
         result, mesh, placements(whole, Replicate()), shape=whole.shape, stride=whole.stride()
     )
+
+
+def row_counts(rows: int, ranks: int) -> list[int]:
+    """Of each rank's shard, as `torch.chunk` cuts them."""
+    most = -(-rows // ranks)
+    return [max(min(most, rows - rank * most), 0) for rank in range(ranks)]
+
+
+def row_group(tensor: Any) -> Any:
+    """The ranks that share out a DTensor's rows, if it is sharded only so, as by FSDP2."""
+    from torch.distributed.tensor import Shard
+
+    placements = getattr(tensor, "placements", ())
+    cut = [(i, each) for i, each in enumerate(placements) if not each.is_replicate()]
+    if len(cut) != 1 or type(cut[0][1]) is not Shard or cut[0][1].dim:
+        return None
+    mesh = tensor.device_mesh
+    return None if mesh.get_coordinate() is None else mesh.get_group(cut[0][0])
+
+
+def first_row(tensor: Tensor) -> int:
+    """Of this rank's shard of a plain tensor, or of one with a `row_group`."""
+    group = row_group(tensor) if is_sharded(tensor) else None
+    return 0 if group is None else sum(row_counts(len(tensor), group.size())[: group.rank()])
+
+
+def whole(tensor: Any) -> Tensor:
+    """Of a DTensor. Every rank must call it. Unlike `full_tensor`, it suits gloo on a GPU."""
+    if (group := row_group(tensor)) is None:
+        everything: Tensor = tensor.full_tensor()
+        return everything
+    local = private_distributed.local_part(tensor).detach().to(tensor.device_mesh.device_type)
+    padded = local.new_zeros(row_counts(len(tensor), group.size())[0], *tensor.shape[1:])
+    padded[: len(local)] = local
+    gathered = padded.new_empty(group.size() * len(padded), *tensor.shape[1:])
+    torch.distributed.all_gather_into_tensor(gathered, padded, group)
+    return gathered[: len(tensor)]

@@ -14,15 +14,17 @@ import torch
 
 import sgemm_bi
 from sgemm_bi import _native
-from sgemm_bi.torch._aten.catalog import computing, decompositions, every_override
+from sgemm_bi.torch._aten.catalog import computing, decompositions, lasting
+from sgemm_bi.torch._aten.closed_world import of_other_libraries
 from sgemm_bi.torch._aten.overrides import COMPOSITE, Override, find_operator
-from sgemm_bi.torch._core import private, private_dispatcher
+from sgemm_bi.torch._core import private, private_dispatcher, private_distributed
 from sgemm_bi.torch._core.launch import on_pytorchs_threads
 from sgemm_bi.torch._core.seeds import watching_captures
 from sgemm_bi.torch._core.settings import Settings
 from sgemm_bi.torch._dispatch.interception import Interception
 from sgemm_bi.torch._dispatch.kernels import make_kernel, make_tracing_rule
 from sgemm_bi.torch._dispatch.sharded_draws import drawing_by_global_position
+from sgemm_bi.torch._dispatch.sharded_norms import norms_of_whole_tensors
 from sgemm_bi.torch._dispatch.subnormals import watching_subnormals
 
 # Others replace these too, which keeps calls from ever reaching the mode's operators.
@@ -95,10 +97,11 @@ class Installation:
         self._open: set[Interception] = set()
         self._undo = contextlib.ExitStack()
 
-    def _choose(self) -> dict[Interception, Override]:
+    def _intercept(self, overrides: Iterable[Override]) -> dict[Interception, Override]:
+        """Of two for one dispatch entry, the later one holds."""
         latest = {
             (override.operator, key): override
-            for override in every_override()
+            for override in overrides
             if override.operator is not None  # or PyTorch does not have it
             for key in ((COMPOSITE,) if override.composite else override.keys)
         }
@@ -108,6 +111,20 @@ class Installation:
                     *entry, partial(make_kernel, override), override.gated
                 )
         return {self._made[entry]: override for entry, override in latest.items()}
+
+    @functools.cached_property
+    def _lasting(self) -> dict[Interception, Override]:
+        return self._intercept(lasting())
+
+    @functools.cached_property
+    def _aten_entries(self) -> set[private_dispatcher.Entry]:
+        own = (each for each in self._lasting if each.operator.namespace == "aten")
+        return {(each.operator.name(), each.key) for each in own}
+
+    def _choose(self) -> dict[Interception, Override]:
+        """Other libraries' operators come and go."""
+        own = self._lasting  # first, so that it has the entries that both want
+        return self._intercept(of_other_libraries()) | own
 
     def apply(self, settings: Settings | None) -> set[str]:
         """Gives the operators for which another library has kernels too."""
@@ -129,19 +146,15 @@ class Installation:
         if settings is None:
             return contested
         # Then `torch.library` refuses a second kernel, unless it is told to allow one.
-        claimed = private_dispatcher.claim_entries(
-            {
-                (each.operator.name(), each.key)
-                for each in chosen
-                if each.operator.namespace == "aten"
-            }
-        )
+        claimed = private_dispatcher.claim_entries(self._aten_entries)
         self._undo.callback(private_dispatcher.release_entries, claimed)
         self._undo.enter_context(_separate_compiled_code(settings))
         self._undo.enter_context(on_pytorchs_threads())
         self._undo.enter_context(watching_captures())
         self._undo.enter_context(watching_subnormals(settings))
         self._undo.enter_context(drawing_by_global_position())
+        self._undo.enter_context(norms_of_whole_tensors())
+        self._undo.enter_context(private_distributed.watching_coalescing())
         self._trace_with(dataclasses.replace(settings, tracing=True), chosen.values())
         return contested
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from sgemm_bi.torch._aten.overrides import AUTOCAST, COMPOSITE, below_autocast
+from sgemm_bi.torch._aten.overrides import AUTOCAST, COMPOSITE, SKIPPED, below
 from sgemm_bi.torch._core import private_dispatcher
 from sgemm_bi.torch._dispatch.routing import Route, computed_kernel
 
@@ -57,8 +57,8 @@ class Registration:
 
         beneath = computed_kernel(operator, key)
         self.stock: Callable[..., Any] = missing if beneath is None else beneath.call_boxed
-        if key == AUTOCAST and not private_dispatcher.has_own_kernel(operator.name(), key):
-            self.stock = partial(below_autocast, operator)
+        if key in SKIPPED and not private_dispatcher.has_own_kernel(operator.name(), key):
+            self.stock = partial(below, key, operator)
         elif key != COMPOSITE and private_dispatcher.starts_with_two_tensors(operator):
             self.stock = _taking_numbers(self.stock)
         self.key = key

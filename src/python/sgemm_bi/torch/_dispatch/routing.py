@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sgemm_bi import _native
-from sgemm_bi.torch._aten.overrides import AUTOCAST, COMPOSITE
+from sgemm_bi.torch._aten.overrides import COMPOSITE, SKIPPED
 from sgemm_bi.torch._core import private_dispatcher
 from sgemm_bi.torch._core.cached_calls import CACHES
 from sgemm_bi.torch._core.fast_paths import warn_off
@@ -60,7 +60,7 @@ class Route:
         self.kernel = computed_kernel(operator, key)
         if self._table is not None:
             try:
-                bit = private_dispatcher.bit_of_key(key) if key == AUTOCAST else 0
+                bit = private_dispatcher.bit_of_key(key) if key in SKIPPED else 0
                 self._table.find(self.kernel, bit)
                 self._choose_functions(self._table, caches, gated)
             except OSError as why:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sgemm_bi.torch._aten.overrides import find_operator
-from sgemm_bi.torch._core import private, private_dispatcher
+from sgemm_bi.torch._core import private, private_dispatcher, private_distributed
 from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch._core.sharded import is_sharded
 from sgemm_bi.torch._ops.random import drawing_at
@@ -93,5 +93,8 @@ def drawing_by_global_position() -> Iterator[None]:
         for each in map(find_operator, names)
         if each and not private_dispatcher.out_arguments(each)
     )
-    with private.drawing_dtensors_with(dict.fromkeys(operators, _draw), _region):
+    with (
+        private_distributed.handling_dtensors(dict.fromkeys(operators, _draw)),
+        private_distributed.drawing_dtensors_in(_region),
+    ):
         yield

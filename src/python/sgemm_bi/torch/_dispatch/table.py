@@ -92,7 +92,7 @@ class Table:
 
     def is_displaced(self) -> bool:
         """Whether a later registration has taken its place."""
-        return all(self._words[i] != self.functor for i in self.starts)
+        return self.functor not in map(self._words.__getitem__, self.starts)
 
     def skip_key(self, skips: bool) -> None:
         """A thread that has read a mask before this still finds our kernel in the entry."""
@@ -102,5 +102,4 @@ class Table:
 
     def write(self, start: int, functions: Sequence[int]) -> None:
         if self._words[start] == self.functor:
-            for i, function in enumerate(functions, start + 1):
-                self._words[i] = function
+            self._words[start + 1 : start + 1 + len(functions)] = functions  # type: ignore[call-overload]

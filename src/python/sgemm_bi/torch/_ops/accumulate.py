@@ -26,27 +26,46 @@ def _unmark(parameter: Tensor) -> None:
         vars(parameter.grad).pop(_FINISHED, None)
 
 
-class Sums:
-    """Those of one C call's parameters. `words` has the sums, and then their bounds."""
+class Words:
+    """The sums of one C call's tensors, and then their bounds."""
 
-    def __init__(self, numbered: Sequence[tuple[int, Tensor]], resolution: float) -> None:
-        self.numbers = [number for number, _ in numbered]
-        self.parameters = [each for _, each in numbered]
-        self.counts = [each.numel() for each in self.parameters]
-        self.words = self.parameters[0].new_zeros(
-            sum(self.counts) + 2 * len(numbered), dtype=torch.int64
-        )
-        self._hooks: list[Any] = []
-        self.used = [False] * len(numbered)  # by this rank, since the last finish()
+    def __init__(self, counts: Sequence[int], device: torch.device, resolution: float) -> None:
+        self.counts = counts
+        self.words = torch.zeros(sum(counts) + 2 * len(counts), dtype=torch.int64, device=device)
         self.fields: dict[str, Any] = {
-            "counts": _padded(self.counts),
-            "tensors": len(numbered),
+            "counts": _padded(counts),
+            "tensors": len(counts),
             "resolution": resolution,
         }
 
     @property
     def bounds(self) -> Tensor:
         return self.words[-2 * len(self.counts) :: 2]
+
+    def run(self, call: Any, grads: Sequence[int], dtypes: Sequence[int], bounds: int = 0) -> None:
+        """Takes addresses. Other `bounds` may stand in for its own."""
+        sums = self.words.data_ptr()
+        bounds = bounds or sums + self.words.nbytes - 16 * len(grads)
+        fields = self.fields | {"sums": sums, "bounds": bounds}
+        launch(self.words, call(grads=_padded(grads), dtypes=_padded(dtypes), **fields))
+
+    def run_on(self, call: Any, grads: Sequence[Tensor | None]) -> None:
+        addresses = [0 if each is None else each.data_ptr() for each in grads]
+        self.run(
+            call, addresses, [_c.F32 if each is None else DTYPES[each.dtype] for each in grads]
+        )
+
+
+class Sums(Words):
+    """Those of whole parameters."""
+
+    def __init__(self, numbered: Sequence[tuple[int, Tensor]], resolution: float) -> None:
+        self.numbers = [number for number, _ in numbered]
+        self.parameters = [each for _, each in numbered]
+        counts = [each.numel() for each in self.parameters]
+        super().__init__(counts, self.parameters[0].device, resolution)
+        self._hooks: list[Any] = []
+        self.used = [False] * len(numbered)  # by this rank, since the last finish()
 
     @functools.cached_property
     def gpu(self) -> int:
@@ -86,15 +105,8 @@ class Sums:
                     f"parameter {number} has a gradient that finish() would lose: call add() first"
                 )
 
-    def _run(self, call: Any, grads: Sequence[Tensor | None]) -> None:
-        addresses = [0 if each is None else each.data_ptr() for each in grads]
-        dtypes = [_c.F32 if each is None else DTYPES[each.dtype] for each in grads]
-        sums, end = self.words.data_ptr(), self.words.nbytes - 16 * len(grads)
-        fields = self.fields | {"sums": sums, "bounds": sums + end}
-        launch(self.words, call(grads=_padded(addresses), dtypes=_padded(dtypes), **fields))
-
     def add(self, grads: Sequence[Tensor | None]) -> None:
-        self._run(_c.accumulate, [None if each is None else dense(each) for each in grads])
+        self.run_on(_c.accumulate, [None if each is None else dense(each) for each in grads])
         for i, grad in enumerate(grads):
             if grad is not None:
                 self.parameters[i].grad, self.used[i] = None, True
@@ -106,7 +118,7 @@ class Sums:
         for each, wanted in zip(self.parameters, used, strict=True):
             each.grad, dtype = None, each.grad_dtype or each.dtype
             grads.append(each.new_empty(each.shape, dtype=dtype) if wanted else None)
-        self._run(_c.accumulate_finish, grads)
+        self.run_on(_c.accumulate_finish, grads)
         self.used = [False] * len(grads)
         self._hooks = self._hooks or [
             each.register_post_accumulate_grad_hook(_unmark)

@@ -146,3 +146,25 @@ def _sample(
 
 
 draw_tokens = quick_op("sample", _sample, _empty_tokens)
+
+
+def describe_rows(logits: Tensor, statistics: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """For [rows, vocabulary] and `score_tokens`' statistics, without a gradient.
+
+    Gives each row's entropy, sum of squared probabilities and mean logit, and its likeliest token.
+    """
+    logits, statistics = dense(logits), dense(statistics)
+    out = statistics.new_empty(len(logits), 3)
+    likeliest = out.new_empty(len(logits), dtype=torch.int64)
+    call = _c.entropy(
+        out=out.data_ptr(),
+        likeliest=likeliest.data_ptr(),
+        logits=logits.data_ptr(),
+        statistics=statistics.data_ptr(),
+        rows=len(logits),
+        vocabulary=logits.shape[1],
+        dtype=DTYPES[logits.dtype],
+        temperature=single(temperature),
+    )
+    launch(out, call)
+    return out, likeliest
