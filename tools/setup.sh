@@ -110,7 +110,7 @@ need_python() {
 
 # need_vllm RELEASE: an environment with that vLLM, and the PyTorch that it asks for.
 need_vllm() {
-    need_venv "build-venv-vllm-$1" "vllm==$1.*" 'transformers==5.27.*' 'peft==0.22.*' pytest
+    need_venv "build-venv-vllm-$1" "vllm==$1.*" 'transformers==5.27.*' 'peft==0.22.*' 'trl==1.20.*' pytest
 }
 
 # run_pytest FOLDER ARGUMENT...: installs the wheel into $venv, and runs those tests from outside the checkout.

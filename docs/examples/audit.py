@@ -24,6 +24,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 WIDTH, CONTEXT, SEQUENCES = 64, 32, 4  # those sequences are one unit
+FIELDS: dict[str, dict[str, type]] = {
+    "run.json": {"text": str, "seed": int, "units": int, "ranks": int, "fingerprint": dict},
+    "log.jsonl": {"step": int, "loss": float, "digest": str, "tensors": dict},
+}
 
 Digests = dict[str, str]
 
@@ -160,9 +164,13 @@ def train(options: argparse.Namespace) -> None:
 
 def read_json(path: Path, text: str) -> Any:
     try:
-        return json.loads(text)
+        found = json.loads(text)
     except json.JSONDecodeError as error:
         refuse(f"{path} is damaged: {error}")
+    for name, kind in FIELDS[path.name].items():
+        if not isinstance(found, dict) or not isinstance(found.get(name), kind):
+            refuse(f"{path} is damaged: it has no {name}")
+    return found
 
 
 def read_log(path: Path) -> list[Any]:

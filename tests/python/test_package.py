@@ -49,7 +49,12 @@ def test_a_missing_pytorch_is_named():
 
 
 def test_every_name_is_at_the_top_and_in_the_torch_module():
-    assert set(sgemm_bi.__all__) == {"Engine", "prepare_model", *sgemm_bi.torch.__all__}
+    assert set(sgemm_bi.__all__) == {
+        "Engine",
+        "prepare_model",
+        "prepare_trainer",
+        *sgemm_bi.torch.__all__,
+    }
     assert len(sgemm_bi.__all__) > 30 and callable(sgemm_bi.prepare_model)
     for name in sgemm_bi.torch.__all__:
         assert getattr(sgemm_bi, name) is getattr(sgemm_bi.torch, name)
@@ -120,7 +125,7 @@ def private_names(tree):
             yield name if name.isidentifier() and hasattr(torch.ops.aten, name) else ""
 
 
-def test_only_four_modules_use_other_libraries_private_names():
+def test_only_a_few_modules_use_other_libraries_private_names():
     trees = {
         str(path.relative_to(sgemm_bi.__path__[0])): ast.parse(path.read_text())
         for path in Path(sgemm_bi.__file__).parent.rglob("*.py")
@@ -144,7 +149,9 @@ def test_only_four_modules_use_other_libraries_private_names():
     assert users - {"vllm/_private.py"} == {
         "torch/_core/private.py",
         "torch/_core/private_dispatcher.py",
+        "torch/_core/private_distributed.py",
         "transformers/_private.py",
+        "transformers/trainers/_private.py",
     }
 
 
@@ -154,6 +161,7 @@ LEVELS = [
     "torch._aten",
     "torch._dispatch",
     "torch",
+    "audit",
     "transformers",
     "vllm",
 ]

@@ -3,9 +3,6 @@
 import copy
 import inspect
 import pickle
-import runpy
-import sys
-from pathlib import Path
 
 import peft
 import pytest
@@ -427,24 +424,3 @@ def test_a_pretrained_model_ignores_left_padding(name):
         transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     )
     TRIALS["left"](model)
-
-
-def test_every_importance_ratio_of_the_grpo_example_is_one(tmp_path, monkeypatch, capsys):
-    import tokenizers
-
-    letters = {
-        each: i for i, each in enumerate(["<unk>", "<pad>", "</s>", *map(chr, range(10, 127))])
-    }
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE(letters, [])),
-        pad_token="<pad>",
-        eos_token="</s>",
-        chat_template="{{ messages[0].content }}",
-    )
-    for each in tokenizer, tiny("llama"):
-        each.save_pretrained(tmp_path)
-    monkeypatch.setattr(
-        sys, "argv", ["grpo.py", "--model", str(tmp_path), "--steps", "3", "--tokens", "8"]
-    )
-    runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/grpo.py"), run_name="__main__")
-    assert capsys.readouterr().out.endswith("importance ratios, from 1.0 to 1.0\n")

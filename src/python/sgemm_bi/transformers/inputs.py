@@ -28,7 +28,7 @@ from sgemm_bi.transformers.routing import BY_HAND, NAMES
 Limit = tuple[Callable[[Tensor], Tensor], str]
 
 
-class _Forward(Bound):
+class Forward(Bound):
     """Takes the place of a model's `forward`, which PEFT calls without running its hooks."""
 
     def __init__(self, model: PreTrainedModel) -> None:
@@ -41,7 +41,7 @@ class _Forward(Bound):
         return self.inner or MethodType(type(self.module).forward, self.module)
 
 
-class _Relay(_Forward):
+class _Relay(Forward):
     """Of a model that holds another, and that may drop a collator's arguments on the way to it."""
 
     def __init__(self, model: PreTrainedModel) -> None:
@@ -65,7 +65,7 @@ def _call_with(variable: ContextVar[Any], value: Any, function: Any, args: Any, 
         variable.reset(token)
 
 
-class _Watch(_Forward):
+class _Watch(Forward):
     """Of a model that makes its layers' masks."""
 
     def __init__(self, model: PreTrainedModel) -> None:
@@ -75,7 +75,7 @@ class _Watch(_Forward):
         self.first_position = first_position(model) if "position_ids" in self.names else None
         self.limits = list(_limits_of(model, self.names))
         self.has_own_window = _has_own_window(model)  # which ends at a static cache's last key
-        self.packing_limit = _packing_limit(model, self.names)
+        self.packing_limit = packing_limit(model, self.names)
         self.is_causal = makes_masks(model, "causal") and getattr(
             model.config, "is_decoder", True
         ) | (not makes_masks(model, "bidirectional"))
@@ -239,7 +239,7 @@ def _limits_of(model: PreTrainedModel, names: list[str]) -> Iterator[Limit]:
         yield has_gaps, f"padding inside a sequence, where {kind} measures distances by index"
 
 
-def _packing_limit(model: PreTrainedModel, names: list[str]) -> str:
+def packing_limit(model: PreTrainedModel, names: list[str]) -> str:
     """Why a packed sequence may differ from that sequence alone, as one after padding may."""
     kind = type(model).__name__
     for shows, reason in _limits_of(model, names):

@@ -41,6 +41,13 @@ class Runner(_private.SamplingDummies, GPUModelRunner):  # type: ignore[misc]
         self.model.record(self.lora_manager.make_slots() if self.lora_config else None)
         self._sampling = Sampling(self.sampler, self.num_speculative_steps)
 
+    def capture_again(self) -> None:
+        manager = self.cudagraph_manager
+        if manager is not None and manager.graphs:
+            stale, manager.graphs, manager.hidden_states = manager.graphs, {}, None
+            self.capture_model()
+            del stale  # only now, since they keep the graphs' memory pool alive
+
     def add_requests(self, scheduled: Any) -> None:
         """vLLM would take a missing seed from NumPy's generator, which may be a trainer's."""
         if not scheduled.scheduled_new_reqs:  # 0.26 would send all settings to the device again

@@ -69,6 +69,7 @@ class ServedModel(nn.Module):
         self._weights = Weights(model, shards)
         self._programs: list[Programs] = []  # without adapters, and with them
         self._layers: list[cache.Layer] = []
+        self._adopted: list[tuple[int, torch.dtype]] = []  # the tensors of a trainer's model
 
     @staticmethod
     def get_model_state_cls() -> type:
@@ -99,6 +100,24 @@ class ServedModel(nn.Module):
         self._layers = [cache.Layer(f"layers.{i}.attention", each) for i, each in shapes]
         known = self._vllm_config.compilation_config.static_forward_context
         known.update({each.layer_name: each for each in self._layers})
+
+    def serve_instead(self, model: Any) -> bool:
+        """Runs a trainer's prepared model from now on, under the autocast that is in force.
+
+        Gives whether anything has changed, in which case graphs must be captured again.
+        """
+        places = [(each.data_ptr(), each.dtype) for each in (*model.parameters(), *model.buffers())]
+        if places == self._adopted:
+            return False
+        served, cached = self._vllm_config.model_config, self._programs[0].shapes
+        with _refusing(served):
+            programs = record(self.decoder._replace(model=model), served.max_model_len)
+            if programs.shapes != cached:
+                raise Unsuited(
+                    f"its cache is {cached[0].dtype}, and the trainer's {programs.shapes[0].dtype}"
+                )
+        self._programs, self._adopted = [programs], places
+        return True
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         embedded: Tensor = self.decoder.model.get_input_embeddings()(input_ids)

@@ -61,6 +61,18 @@ class InTheMode:
         with self.working(), self.discreetly():
             return self._stock.compile_or_warm_up_model()
 
+    def serve_instead(self, model: Any) -> None:
+        """A trainer's own model, so that its adapters and its autocast hold for rollouts."""
+        if self.model_runner.model.serve_instead(model):
+            with self.working(), self.discreetly():
+                self.model_runner.capture_again()
+
+    def logits_of(self, tokens: torch.Tensor) -> torch.Tensor:
+        with self.working():
+            positions = torch.arange(len(tokens), device=tokens.device)
+            logits: torch.Tensor = self.model_runner.model.decoder.logits(tokens, positions)
+        return logits
+
     def execute_model(self, scheduled: Any) -> Any:
         with self.working():
             return self._stock.execute_model(scheduled)

@@ -1,0 +1,57 @@
+"""TRL's trainers with a colocated engine."""
+
+import contextlib
+import gc
+import os
+
+import pytest
+import sgemm_bi
+import torch
+import trainer_runs as runs
+from serving import DEVICE
+from trl.import_utils import is_vllm_available
+
+pytestmark = pytest.mark.skipif(is_vllm_available("0.36.0"), reason="TRL 1.20 does not take it")
+COLOCATED = {
+    "use_vllm": True,
+    "vllm_max_model_length": 64,
+    "vllm_gpu_memory_utilization": 0.02,
+    "vllm_enable_sleep_mode": False,
+}
+
+
+@contextlib.contextmanager
+def colocated(*arguments, **settings):
+    """TRL sets a launcher's variables for vLLM."""
+    before = dict(os.environ)
+    gc.freeze()
+    trainer = runs.make(*arguments, **COLOCATED | settings)
+    try:
+        yield sgemm_bi.prepare_trainer(trainer, unit_tokens=runs.UNIT_TOKENS)
+    finally:
+        trainer.vllm_generation.llm.llm_engine.engine_core.shutdown()
+        os.environ.clear()
+        os.environ.update(before)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "settings"),
+    [
+        ("grpo", torch.bfloat16, {"lora": True}),
+        ("grpo", torch.float32, {}),
+        ("rloo", torch.bfloat16, {"top_k": 20}),
+    ],
+)
+def test_vllm_and_generate_give_the_same_weights(kind, dtype, settings, tmp_path):
+    settings = settings | {"max_steps": 3}
+    with sgemm_bi.set_batch_invariant_mode():
+        model = runs.save_model(tmp_path / "model", dtype=dtype)
+        expected = runs.run(kind, model, tmp_path, 12, **settings)
+        with colocated(kind, model, tmp_path, 2, DEVICE, **settings) as trainer:
+            trainer.train()
+            assert sgemm_bi.digest(runs.weights_of(trainer)) == expected
+    for logged in trainer.state.log_history[:-1] if kind == "grpo" else ():
+        assert [
+            logged[f"sampling/raw_importance_sampling_ratio/{each}"] for each in ("min", "max")
+        ] == [1, 1]
+        assert logged["sampling/sampling_logp_difference/max"] == 0
