@@ -24,6 +24,7 @@ from . import (
     operators,
     ordinary,
     serving,
+    trainers,
 )
 from .timer import Case, Contender, Options, Suite, race
 
@@ -39,6 +40,7 @@ SUITES: dict[str, Suite] = {
         first_use,
         serving,
         generation,
+        trainers,
     )
     for name, suite in module.SUITES.items()
 }
