@@ -70,6 +70,7 @@ static int count_slots(void) {
 static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     (void)device;
     sgb_start_spec(spec, SGB_FAMILY_CHECKSUM, slot, "checksum", "checksum/checksum.cu");
+    sgb_define(spec, "PLAIN_POINTERS", 1);
     return true;
 }
 

@@ -79,6 +79,7 @@ static int count_slots(void) {
 static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     (void)device;
     sgb_start_spec(spec, SGB_FAMILY_ENTROPY, slot, "entropy", "entropy/entropy.cu");
+    sgb_define(spec, "PLAIN_POINTERS", 1);
     return true;
 }
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainingArguments
+from transformers import EarlyStoppingCallback, TrainingArguments
 
 from sgemm_bi.audit import witnesses
 from sgemm_bi.audit.records import Entry, Record, RecordError
@@ -157,7 +157,11 @@ def _on_one_device(replay: Replay, on_cpu: bool) -> Iterator[None]:
             vars(args).update({name: each for name, each in changes.items() if hasattr(args, name)})
             stock(args)
 
-        with private.replaced(TrainingArguments, __post_init__=post_init):
+        with (
+            private.replaced(TrainingArguments, __post_init__=post_init),
+            # It insists on evaluation, and the record knows where the run stopped.
+            private.replaced(EarlyStoppingCallback, on_train_begin=lambda *_, **__: None),
+        ):
             yield
 
 

@@ -113,7 +113,7 @@ class GradientAccumulator:
     def _end_pass(self) -> None:
         self._exchange.settle()
         for each in self._sharded:
-            each.end_unit()
+            each.has_sent = False
 
     @contextlib.contextmanager
     def idle(self) -> Iterator[None]:
@@ -136,7 +136,7 @@ class GradientAccumulator:
         """Writes the sum over all ranks' units to `.grad`, and starts again from zero."""
         for batch in self._batches:
             batch.check_finishing()
-        if any(each.passes for each in self._sharded):
+        if any(each.has_sent for each in self._sharded):
             raise BadInputError("a backward pass has run since the last add(): call add() first")
         alone = not (dist.is_available() and dist.is_initialized())
         if self._batches and not alone:

@@ -64,7 +64,7 @@ class ShardedSums:
             )
             for first in range(0, len(shards), most)
         }
-        self.passes = 0  # since the last add()
+        self.has_sent = False  # since the last add()
         # For each pass: what the ranks' shards add to the bounds, and which gradients this had.
         self._rounds: list[tuple[Tensor, list[bool]]] = []
         private_distributed.before_reducing(group, self._send)
@@ -84,6 +84,12 @@ class ShardedSums:
         grads = [None if each is None else each.grad for each in wholes]
         if all(each is None for each in grads):
             return
+        if self.has_sent:
+            raise BadInputError(
+                "a layer got gradients twice since the last add(). Under FSDP2, call add() after "
+                "each backward pass, and checkpoint a shared layer with use_reentrant=False. "
+                "To train without the GradientAccumulator, delete it"
+            )
         self.exchange.settle()
         by_type: dict[torch.dtype, list[int]] = {}
         for index, each in enumerate(wholes):
@@ -108,7 +114,7 @@ class ShardedSums:
         bounds = torch.zeros(ranks, len(grads), 2, dtype=torch.int64, device=self.device)
         self._rounds.append((bounds, [each is not None for each in grads]))
         self.exchange.under_way.append((self, delivery))
-        self.passes += 1
+        self.has_sent = True
 
     def receive(self, delivery: _Delivery) -> None:
         for work in delivery.works:
@@ -127,15 +133,6 @@ class ShardedSums:
                     for rows, column in places
                 ]
                 words.run(_c.accumulate, addresses, dtypes, bounds[rank, first:].data_ptr())
-
-    def end_unit(self) -> None:
-        passes, self.passes = self.passes, 0
-        if passes > 1:
-            raise BadInputError(
-                f"a layer got gradients {passes} times since the last add(). Under FSDP2, call "
-                "add() after each backward pass, and checkpoint a shared layer with "
-                "use_reentrant=False"
-            )
 
     def _whole_bounds(self) -> Tensor:
         """As one rank would find them: a gradient's largest magnitude is that of one shard."""
