@@ -168,10 +168,10 @@ def check_overflow(rank, ranks, device, mesh):
         assert_same(
             model.weight.grad.to_local().nan_to_num(0), torch.full((1, 1), float(size == 1))
         )
-    for _ in range(2):
+    model(torch.ones(1, device=device)).sum().backward()
+    accumulator._exchange.settle()
+    with pytest.raises(ValueError, match="twice since the last add"):
         model(torch.ones(1, device=device)).sum().backward()
-    with pytest.raises(ValueError, match="2 times since the last add"):
-        accumulator.add()
 
 
 def check_traffic(device, mesh, monkeypatch):

@@ -348,3 +348,34 @@ def test_a_subclass_gets_the_entropys_gradient(saved, tmp_path):
         return trainer
 
     compare_with_stock(build)
+
+
+def test_images_with_random_transforms_have_one_digest(tmp_path, device):
+    class Images(torch.utils.data.Dataset):
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return {"pixel_values": torch.randn(3, 32, 32) + random.random(), "labels": index % 2}
+
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=32, **sizes))
+    given = {"train_dataset": Images(), "data_collator": transformers.default_data_collator}
+    found = {
+        run(
+            "plain",
+            copy.deepcopy(model),
+            tmp_path,
+            *split,
+            given=given,
+            unit_tokens=20,
+            max_steps=3,
+        )
+        for split in ((12, "cpu"), (2, device))
+    }
+    assert len(found) == 1

@@ -9,6 +9,10 @@ import torch.distributed as dist
 import trainer_runs as runs
 import transformers
 from support import run_ranks
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from trainer_runs import KINDS, run
 
 SHORT = {"max_steps": 3}
@@ -48,6 +52,7 @@ def job(name, saved):
     evaluating = {"eval_strategy": "steps", "eval_steps": 1, "per_device_eval_batch_size": 4}
     others = {
         "grpo": ("grpo", evaluating | {"given": {"eval_dataset": runs.examples("grpo", 2)}}),
+        "offloaded": ("plain", {"optim": "adamw_torch"}),
         "LoRA": ("sft", {"lora": True, "gradient_checkpointing": True}),
         "float16": ("sft", {"bf16": False, "fp16": True, "unit_tokens": 4096}),
         "moving": ("dpo", {"sync_ref_model": True, "ref_model_sync_steps": 1}),
@@ -105,6 +110,7 @@ def test_fsdp2_gives_the_unsharded_digest(device, tmp_path):
             ],
         ),
         (2, "gloo", [("moving", FSDP | {"resume": tmp_path / "moving-alone/checkpoint-2"})]),
+        (2, "gloo", [("offloaded", FSDP | {"fsdp_config": {"cpu_offload": True}})]),
         (1, "gloo" if device == "cpu" else "nccl", [("sft", FSDP), ("grpo", FSDP)]),
     ]
     saved, expected = check(plan, device, tmp_path)
@@ -113,3 +119,56 @@ def test_fsdp2_gives_the_unsharded_digest(device, tmp_path):
         assert run("sft", saved, tmp_path / "again", 4, **settings) == expected["sft"]
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "sft/checkpoint-3")
     assert sgemm_bi.digest(loaded.state_dict()) == expected["sft"]
+
+
+def with_own_optimizer(saved, folder, **settings):
+    model = transformers.AutoModelForCausalLM.from_pretrained(saved)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    given = {"optimizers": (optimizer, None)}
+    trainer = runs.make("plain", model, folder, 2, given=given, max_steps=1, **settings)
+    return sgemm_bi.prepare_trainer(trainer, unit_tokens=runs.UNIT_TOKENS)
+
+
+class Traffic(TorchDispatchMode):
+    """The bytes that a rank sends, in proportion. An all-reduce goes there and back."""
+
+    bytes = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        name = operator.name()
+        if name.startswith("c10d::") and "broadcast" not in name:
+            sizes = [each.nbytes for each in tree_leaves(args) if isinstance(each, torch.Tensor)]
+            self.bytes += max(sizes, default=0) * (1 + ("allreduce" in name))
+        return operator(*args, **kwargs or {})
+
+
+def count_traffic(rank, saved, folder, expected):
+    runs.join(rank, 2, folder / "rendezvous", "gloo")
+    with sgemm_bi.set_batch_invariant_mode():
+        trainer = with_own_optimizer(saved, folder, **FSDP)
+        passes = []
+        trainer.model.register_forward_pre_hook(lambda *_: passes.append(1))
+        with Traffic() as ours:
+            trainer.train()
+        assert sgemm_bi.digest(runs.weights_of(trainer)) == expected
+    model = transformers.AutoModelForCausalLM.from_pretrained(saved)
+    for each in *model.model.layers, model:
+        fully_shard(
+            each,
+            mesh=DeviceMesh.from_group(dist.group.WORLD, "cpu"),
+            mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16),
+        )
+    with Traffic() as stock:
+        for _ in passes:
+            model(torch.tensor([[2, 3]])).logits.sum().backward()
+    assert stock.bytes <= ours.bytes <= 1.25 * stock.bytes, ours.bytes / stock.bytes
+    dist.destroy_process_group()
+
+
+def test_fsdp2_sends_about_as_much_as_stock_and_takes_the_users_optimizer(tmp_path):
+    """Stock sends everything in 16 bits. The weights are float32 here."""
+    with sgemm_bi.set_batch_invariant_mode():
+        saved = runs.save_model(tmp_path / "model", intermediate_size=256)
+        trainer = with_own_optimizer(saved, tmp_path)
+        trainer.train()
+    run_ranks(count_traffic, 2, saved, tmp_path, sgemm_bi.digest(runs.weights_of(trainer)))

@@ -142,6 +142,8 @@ def join(rank, ranks, rendezvous, backend):
     place = {"RANK": rank, "LOCAL_RANK": 0, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     os.environ.update({name: str(each) for name, each in place.items()}, OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
+    if backend == "gloo":  # or a device mesh would pick NCCL
+        backend = "cpu:gloo,cuda:gloo"
     torch.distributed.init_process_group(
         backend, f"file://{rendezvous}", rank=rank, world_size=ranks
     )

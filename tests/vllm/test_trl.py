@@ -16,7 +16,6 @@ COLOCATED = {
     "use_vllm": True,
     "vllm_max_model_length": 64,
     "vllm_gpu_memory_utilization": 0.02,
-    "vllm_enable_sleep_mode": False,
 }
 
 
@@ -47,7 +46,8 @@ def test_vllm_and_generate_give_the_same_weights(kind, dtype, settings, tmp_path
     with sgemm_bi.set_batch_invariant_mode():
         model = runs.save_model(tmp_path / "model", dtype=dtype)
         expected = runs.run(kind, model, tmp_path, 12, **settings)
-        with colocated(kind, model, tmp_path, 2, DEVICE, **settings) as trainer:
+        sleeps = {"vllm_enable_sleep_mode": kind == "rloo"}
+        with colocated(kind, model, tmp_path, 2, DEVICE, **settings | sleeps) as trainer:
             trainer.train()
             assert sgemm_bi.digest(runs.weights_of(trainer)) == expected
     for logged in trainer.state.log_history[:-1] if kind == "grpo" else ():
@@ -55,3 +55,23 @@ def test_vllm_and_generate_give_the_same_weights(kind, dtype, settings, tmp_path
             logged[f"sampling/raw_importance_sampling_ratio/{each}"] for each in ("min", "max")
         ] == [1, 1]
         assert logged["sampling/sampling_logp_difference/max"] == 0
+
+
+def under_fsdp2(rank, folder):
+    import conftest  # noqa: F401 (which turns the plug-in on)
+
+    with sgemm_bi.set_batch_invariant_mode():
+        model = runs.save_model(folder / "model", dtype=torch.bfloat16)
+        expected = runs.run("grpo", model, folder, 12, max_steps=2)
+        runs.join(rank, 1, folder / "rendezvous", "nccl" if DEVICE == "cuda" else "gloo")
+        launched = {"fsdp": True, "ddp_backend": None}
+        with colocated("grpo", model, folder, 2, DEVICE, max_steps=2, **launched) as trainer:
+            trainer.train()
+            assert sgemm_bi.digest(runs.weights_of(trainer)) == expected
+            trainer.model.model.norm.variance_epsilon = 1
+            with pytest.raises(ValueError, match="other logits than the trainer's"):
+                trainer.vllm_generation.sync_weights()
+
+
+def test_a_sharded_model_is_copied_to_vllm(tmp_path):
+    torch.multiprocessing.spawn(under_fsdp2, (tmp_path,))
