@@ -379,3 +379,48 @@ def test_images_with_random_transforms_have_one_digest(tmp_path, device):
         for split in ((12, "cpu"), (2, device))
     }
     assert len(found) == 1
+
+
+def test_a_collators_own_seed_does_not_depend_on_where_the_run_began(tmp_path):
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
+    model, tokenizer = (
+        transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=61, **sizes)),
+        runs.tokenizer(),
+    )
+    tokenizer.mask_token = "w2"
+
+    def train(**settings):
+        given = {"data_collator": transformers.DataCollatorForLanguageModeling(tokenizer, seed=3)}
+        return run("plain", copy.deepcopy(model), tmp_path, 4, given=given, max_steps=2, **settings)
+
+    assert train(save_strategy="steps", save_steps=1) == train(resume=tmp_path / "checkpoint-1")
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("gemma2", {"final_logit_softcapping": 0.2}),
+        ("bloom", {}),
+    ],
+    ids=["a soft cap", "no positions"],
+)
+def test_other_models_have_trls_scores(kind, settings, tmp_path):
+    folder = runs.save_model(tmp_path / "model", kind, **settings)
+
+    def build(dtype):
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        return make(
+            "sft",
+            model,
+            tmp_path,
+            12,
+            given={"train_dataset": runs.examples("sft", 12)},
+            **ONE_STEP,
+        )
+
+    compare_with_stock(build)

@@ -1,15 +1,18 @@
 """TRL's trainers with a colocated engine."""
 
 import contextlib
+import functools
 import gc
 import os
+from unittest import mock
 
 import pytest
 import sgemm_bi
 import torch
 import trainer_runs as runs
-from serving import DEVICE
+from serving import DEVICE, SMALL
 from trl.import_utils import is_vllm_available
+from vllm import LLM
 
 pytestmark = pytest.mark.skipif(is_vllm_available("0.36.0"), reason="TRL 1.20 does not take it")
 COLOCATED = {
@@ -24,7 +27,9 @@ def colocated(*arguments, **settings):
     """TRL sets a launcher's variables for vLLM."""
     before = dict(os.environ)
     gc.freeze()
-    trainer = runs.make(*arguments, **COLOCATED | settings)
+    small = functools.partial(LLM, kv_cache_memory_bytes=SMALL["kv_cache_memory_bytes"])
+    with mock.patch("trl.generation.vllm_generation.LLM", small):  # the GPU may be shared
+        trainer = runs.make(*arguments, **COLOCATED | settings)
     try:
         yield sgemm_bi.prepare_trainer(trainer, unit_tokens=runs.UNIT_TOKENS)
     finally:

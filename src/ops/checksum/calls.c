@@ -30,7 +30,7 @@ static int32_t check(const void *descriptor, void *problem, SgbOutline *outline)
         args->arrays[i] = (SgbChecked){c->words[i], (uint64_t)c->firsts[i], c->counts[i], args->pieces};
         SGB_TRY(sgb_reads(outline, sgb_matrix_region(NAMES[i], c->words[i], 4, 1, c->counts[i], 0)));
     }
-    return sgb_writes(outline, sgb_matrix_region("sums", c->sums, 8, 1, c->arrays, 0));
+    return sgb_writes(outline, sgb_matrix_region("sums", c->sums, 8, 1, args->pieces ? c->arrays : 0, 0));
 }
 
 static void add_piece(const void *problem, int64_t index) {
@@ -54,8 +54,6 @@ static void emit(SgbSink *sink, const void *problem, const void *choice) {
     const SgbChecksumArgs *args = problem;
     SgbStep step;
     (void)choice;
-    if (!args->pieces)
-        return;
     sgb_start_step(&step, 0, args, sizeof *args);
     step.block[0] = SGB_SUPPORT_THREADS;
     step.shared_bytes = 8 * SGB_SUPPORT_THREADS / 32;

@@ -127,6 +127,9 @@ class Batches:
         args, self.trainer, self.kind = trainer.args, trainer, kind
         seed = args.seed if args.data_seed is None else args.data_seed
         model, collator = scoring.language_model(trainer.model), copy.copy(trainer.data_collator)
+        seed_of_masks = getattr(collator, "seed", None) or 0
+        if hasattr(collator, "create_rng"):  # which would follow the units that this rank has had
+            collator.seed = collator.generator = None
         can_pack = scoring.can_pack(trainer.model)
         text, packs = set[str](), False
         if can_pack and kind is Kind.PLAIN:
@@ -148,7 +151,7 @@ class Batches:
         self._collation = _Collation(
             None if self.order.is_stream else dataset,
             collate,
-            derived_seed(args.seed, seed),
+            derived_seed(args.seed, seed, seed_of_masks),
             unit_tokens,
             turns,
             text,

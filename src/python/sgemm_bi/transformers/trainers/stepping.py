@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import math
+import operator
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -139,4 +140,6 @@ class Stepper:
         metrics = {name: _merged(name, results) for name in names}
         _private.log_step(trainer, metrics, step.tokens, time.perf_counter() - started)
         seed_all(trainer.args.seed, "optimizer", trainer.state.global_step)
-        return Outcome(sum(each.loss for each in results), [each.data for each in results])
+        # What `sum` makes of floats depends on Python's version.
+        loss = reduce(operator.add, (each.loss for each in results), 0.0)
+        return Outcome(loss, [each.data for each in results])
