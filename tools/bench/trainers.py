@@ -47,13 +47,15 @@ class _Clock:
 
 
 def _in_turns(runs: dict[str, Callable[[_Clock], object]]) -> dict[str, _Clock]:
-    """The host's speed drifts by more than these differ, so they take their steps in turn."""
+    """The host's speed drifts by more than these differ, so they take turns on one core."""
+    core = max(os.sched_getaffinity(0))
     batons = [threading.Semaphore(not place) for place in range(len(runs))]
 
     def work(place: int, run: Callable[[_Clock], object]) -> _Clock:
         own, following = batons[place], batons[(place + 1) % len(runs)]
 
         def pause() -> None:
+            os.sched_setaffinity(0, {core})  # of this thread, once its kernels are compiled
             following.release()
             own.acquire()
 

@@ -174,7 +174,8 @@ def record(decoder: Decoder, longest: int) -> Programs:
     expected = decoder.logits(tokens, positions)  # first, since a model may keep what it computes
     programs = _programs_of(decoder)
     ends = [each for each in (count - 4, count - 1, count) if each > 0]
-    served = _served_logits(programs, tokens.int(), ends)
+    with torch.autocast(tokens.device.type, enabled=False):  # its casts are on the tapes
+        served = _served_logits(programs, tokens.int(), ends)
     if not torch.equal(*(each.contiguous().view(torch.uint8) for each in (served, expected))):
         raise Unsuited("it has other logits on a paged cache than in one pass")
     return programs
