@@ -232,6 +232,7 @@ def _grpo(name: str, dtype: torch.dtype, baselines: bool) -> Iterator[Case]:
         "gradient_accumulation_steps": PROMPTS * ANSWERS // 16,
         "num_generations": ANSWERS,
         "max_completion_length": NEW,
+        "generation_kwargs": {"use_cache": True},  # or stock would generate without its cache here
     }
 
     def seconds(ours: str, steps: int) -> float:

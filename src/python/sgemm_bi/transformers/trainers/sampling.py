@@ -21,7 +21,7 @@ from sgemm_bi.transformers.trainers.units import derived_seed
 
 _DRAWING = "temperature", "top_k", "top_p"
 _PASSED_ON = "max_new_tokens", "min_new_tokens", "suppress_tokens", "eos_token_id", "pad_token_id"
-GENERATION_KWARGS = (*_DRAWING, *_PASSED_ON, "bos_token_id")  # which ignore the batch
+GENERATION_KWARGS = (*_DRAWING, *_PASSED_ON, "bos_token_id", "use_cache")  # which ignore the batch
 
 
 def without_dropout(model: nn.Module) -> None:
