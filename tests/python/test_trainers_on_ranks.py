@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import pytest
 import sgemm_bi
 import torch
 import torch.distributed as dist
@@ -151,6 +152,9 @@ def count_traffic(rank, saved, folder, expected):
         with Traffic() as ours:
             trainer.train()
         assert sgemm_bi.digest(runs.weights_of(trainer)) == expected
+        own = {"train_dataset": runs.examples("plain").shard(2, rank)}
+        with pytest.raises(ValueError, match="ranks have read different batches"):
+            run("plain", saved, folder, 2, given=own)
     model = transformers.AutoModelForCausalLM.from_pretrained(saved)
     for each in *model.model.layers, model:
         fully_shard(

@@ -175,7 +175,13 @@ class Batches:
         with ranks.alone(self.trainer):
             found = [self._counts(inputs, examples) for _, _, inputs, examples in mine]
         sizes = [size * each[1] for (size, _), each in zip(found, mine, strict=True)]
-        total = max(sum(ranks.from_each(sum(sizes))), 1)
+        totals, batches = zip(*ranks.from_each((sum(sizes), (count, tokens))), strict=True)
+        if len(set(batches)) > 1:
+            raise BadInputError(
+                "the ranks have read different batches. A prepared trainer shares out each batch "
+                "itself, so give every rank the whole data set, in the same order"
+            )
+        total = max(sum(totals), 1)
         units = [
             Unit(number, inputs, size / total, size / total, items)
             for (number, _, inputs, _), size, (_, items) in zip(mine, sizes, found, strict=True)
