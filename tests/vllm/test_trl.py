@@ -11,6 +11,8 @@ import sgemm_bi
 import torch
 import trainer_runs as runs
 from serving import DEVICE, SMALL
+from sgemm_bi.vllm import served
+from transformers import TrainerCallback
 from trl.import_utils import is_vllm_available
 from vllm import LLM
 
@@ -60,6 +62,27 @@ def test_vllm_and_generate_give_the_same_weights(kind, dtype, settings, tmp_path
             logged[f"sampling/raw_importance_sampling_ratio/{each}"] for each in ("min", "max")
         ] == [1, 1]
         assert logged["sampling/sampling_logp_difference/max"] == 0
+
+
+class Rescaling(TrainerCallback):
+    def on_step_end(self, args, state, control, model, **_):
+        for layer in model.modules() if state.global_step == 2 else ():
+            if hasattr(layer, "scale_layer"):
+                layer.scale_layer(64)
+
+
+def test_the_engine_follows_a_rescaled_adapter_and_records_only_then(tmp_path):
+    with sgemm_bi.set_batch_invariant_mode():
+        model = runs.save_model(tmp_path / "model", dtype=torch.bfloat16)
+        with (
+            colocated("grpo", model, tmp_path, 12, DEVICE, lora=True, max_steps=4) as trainer,
+            mock.patch.object(served, "record", wraps=served.record) as record,
+        ):
+            trainer.add_callback(Rescaling())
+            trainer.train()
+    logs = trainer.state.log_history[:-1]
+    assert [each["sampling/sampling_logp_difference/max"] for each in logs] == [0] * 4
+    assert record.call_count == 2
 
 
 def under_fsdp2(rank, folder):

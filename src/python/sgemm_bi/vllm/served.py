@@ -15,6 +15,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from sgemm_bi.torch._core.checks import DTYPES, BadInputError
 from sgemm_bi.torch._core.reports import UncoveredError
+from sgemm_bi.transformers.decoding.signatures import Signature
 from sgemm_bi.transformers.pages import Unsuited
 from sgemm_bi.transformers.quantizer import METHOD
 from sgemm_bi.vllm import cache
@@ -69,7 +70,7 @@ class ServedModel(nn.Module):
         self._weights = Weights(model, shards)
         self._programs: list[Programs] = []  # without adapters, and with them
         self._layers: list[cache.Layer] = []
-        self._adopted: list[tuple[int, torch.dtype]] = []  # the tensors of a trainer's model
+        self._adopted: Signature | None = None  # of a trainer's model
 
     @staticmethod
     def get_model_state_cls() -> type:
@@ -106,17 +107,17 @@ class ServedModel(nn.Module):
 
         Gives whether anything has changed, in which case graphs must be captured again.
         """
-        places = [(each.data_ptr(), each.dtype) for each in (*model.parameters(), *model.buffers())]
-        if places == self._adopted:
-            return False
         served, cached = self._vllm_config.model_config, self._programs[0].shapes
         with _refusing(served):
+            if self._adopted and self._adopted.holds_for(Signature(model, model.device)):
+                return False
             programs = record(self.decoder._replace(model=model), served.max_model_len)
             if programs.shapes != cached:
                 raise Unsuited(
                     f"its cache is {cached[0].dtype}, and the trainer's {programs.shapes[0].dtype}"
                 )
-        self._programs, self._adopted = [programs], places
+        self._programs, self._adopted = [programs], Signature(model, model.device)
+        self._adopted.watch_code()
         return True
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
