@@ -195,11 +195,10 @@ def _sft(name: str, dtype: torch.dtype, baselines: bool) -> Iterator[Case]:
         f"{name}: with a record", "wall", ours["recorded"], {"no record": ours["SFTTrainer"]}
     )
     for trainer in kinds:
-        ways: dict[str, dict[str, Any]] = {
-            "stock": {},
-            "stock sorted by length": {"rows": by_length},
-        }
+        ways: dict[str, dict[str, Any]] = {"stock": {}, "stock sorted": {"rows": by_length}}
         ways |= {"stock without padding": {"padding_free": True}} if trainer == "SFTTrainer" else {}
+        way, best = [*ways.items()][-1]
+        ways[f"{way}, with Liger"] = best | {"use_liger_kernel": True}
         stock = {
             way: train(trainer, "", _Clock(), **more).seconds(STEPS)
             for way, more in ways.items()
