@@ -116,7 +116,8 @@ static int32_t compile(Build *build, const SgbKernelSpec *spec, const char *sour
         sgb_note(&build->compiler->log, "%s: %.*s", spec->info.name, (int)strcspn(loss, "\n"), loss);
         pthread_mutex_unlock(&build->lock);
     }
-    image->registers = number_before(log, " registers");
+    const char *used = strstr(log, "Used "); // a note before it may speak of registers too
+    image->registers = used ? number_before(used, " registers") : 0;
     image->spill_bytes =
         (int32_t)sgb_max(number_before(log, " bytes stack frame"), number_before(log, " bytes spill stores"));
     status = build->ptx ? fetch(program, "nvrtcGetPTX", nvrtc->nvrtcGetPTXSize, nvrtc->nvrtcGetPTX,
