@@ -10,8 +10,8 @@ parts = []
 kernel_names = ['arch/barriers.cuh', 'arch/mma.cuh', 'arch/ptx.cuh', 'arch/ring.cuh', 'arch/tensor_map.h',
   'arch/tma.cuh', 'arch/wgmma.cuh', 'arch/wgmma_operands.cuh', 'common/basics.cuh', 'common/cells.cuh',
   'common/doubles.h', 'common/eights.cuh', 'common/elementary.h',
-  'common/functions.h', 'common/numbers.h', 'common/packed.cuh', 'common/philox.h', 'common/runs.cuh',
-  'common/views.h']
+  'common/functions.h', 'common/lane_sums.h', 'common/numbers.h', 'common/packed.cuh', 'common/philox.h', 'common/runs.cuh',
+  'common/sequences.h', 'common/views.h']
 subdir('ops')
 
 kernel_files = []
@@ -35,7 +35,8 @@ parts += static_library('core',
     'jit/cache.c', 'jit/compiler.c', 'jit/spec.c',
     'runtime/checks.c', 'runtime/compile.c', 'runtime/engine.c', 'runtime/force.c', 'runtime/info.c',
     'runtime/launch.c', 'runtime/lifetime.c', 'runtime/loading.c', 'runtime/memory.c', 'runtime/outline.c',
-    'runtime/plan.c', 'runtime/regions.c', 'runtime/registry.c', 'runtime/run.c', 'runtime/steps.c',
+    'runtime/plan.c', 'runtime/regions.c', 'runtime/registry.c', 'runtime/run.c', 'runtime/sequences.c',
+    'runtime/steps.c',
   ),
   c_args: '-DSGB_VERSION="@0@"'.format(meson.project_version()),
   kwargs: compiled_like)

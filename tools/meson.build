@@ -1,4 +1,4 @@
-case_sources = files('cases/attention_layouts.c', 'cases/dense_sample.c')
+case_sources = files('cases/attention_layouts.c', 'cases/dense_sample.c', 'cases/sequences.c')
 foreach op : ops
   case_sources += files('cases' / op + '.c')
 endforeach

@@ -72,3 +72,29 @@ SGB_INLINE uint32_t odd_eight() {
 SGB_INLINE uint32_t upper_eight() {
     return lane_index() / 16 * 8;
 }
+
+// The reverse of read_matrices() for four: lanes 8i to 8i + 7 name the rows of matrix i.
+template <bool TRANSPOSED>
+SGB_INLINE void write_matrices(uint32_t row, const uint32_t *from) {
+#if __CUDA_ARCH__ >= 900
+    if constexpr (TRANSPOSED)
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                     :
+                     : "r"(row), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+                     : "memory");
+    else
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                     :
+                     : "r"(row), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+                     : "memory");
+#else
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        uint32_t pair = from[i];
+        if constexpr (TRANSPOSED)
+            asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+        shared_at<uint32_t>(__shfl_sync(~0U, row, 8 * i + (int)lane_index() / 4) + lane_index() % 4 * 4) =
+            pair;
+    }
+#endif
+}

@@ -90,6 +90,14 @@ SGB_INLINE auto box_at(const SgbTensorMap *map, int first, int second, int third
         return Box<3>{map, {first, second, third}};
 }
 
+// Copies bytes as they lie, in multiples of 16.
+SGB_INLINE void load_bytes(uint32_t to, uint64_t from, uint32_t bytes, Barrier full) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 :
+                 : "r"(to), "l"(from), "r"(bytes), "r"(full.address)
+                 : "memory");
+}
+
 SGB_INLINE void request_map(const SgbTensorMap &map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }

@@ -109,6 +109,12 @@ SGB_INLINE uint64_t plain_descriptor(uint32_t address, uint32_t apart) {
     return ((address % 0x40000) / 16 + (apart / 16 << 16)) | EIGHT_ROWS << 32;
 }
 
+// Describes 8 x 8 matrices of 128 bytes each, by the distances to the one with the next terms and the next
+// indices.
+SGB_INLINE uint64_t tiled_descriptor(uint32_t address, uint32_t terms, uint32_t indices) {
+    return ((address % 0x40000) / 16 + (terms / 16 << 16)) | (uint64_t)(indices / 16) << 32;
+}
+
 SGB_INLINE uint64_t moved_descriptor(uint64_t descriptor, uint32_t bytes) {
     return (descriptor & ~0xFFFFFFFFULL) | ((uint32_t)descriptor + bytes / 16);
 }

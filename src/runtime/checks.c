@@ -17,6 +17,13 @@ int32_t sgb_check_not_negative(const char *name, int64_t value) {
     return value < 0 ? sgb_fail(SGB_ERR_INVALID_ARG, "%s is %" PRId64 ", below 0", name, value) : SGB_OK;
 }
 
+int32_t sgb_check_range(const char *name, int64_t value, int64_t least, int64_t most) {
+    if (value < least || value > most)
+        return sgb_fail(SGB_ERR_INVALID_ARG, "%s is %" PRId64 ", not from %" PRId64 " to %" PRId64, name,
+                        value, least, most);
+    return SGB_OK;
+}
+
 int32_t sgb_check_tier(int32_t tier, int32_t dtype) {
     if (tier != SGB_TIER_SCALAR && tier != SGB_TIER_TENSOR)
         return sgb_fail(SGB_ERR_INVALID_ARG,

@@ -12,6 +12,8 @@ int32_t sgb_check_wide_dtype(const char *name, int32_t dtype);
 
 int32_t sgb_check_not_negative(const char *name, int64_t value);
 
+int32_t sgb_check_range(const char *name, int64_t value, int64_t least, int64_t most);
+
 // The tier must be known, and must take `dtype`.
 int32_t sgb_check_tier(int32_t tier, int32_t dtype);
 

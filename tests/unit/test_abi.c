@@ -394,7 +394,45 @@ TEST(checksum_keeps_its_layout) {
     AT(arrays, 304, 8); AT(force, 312, 8);
 }
 
+TEST(sequences_keeps_its_layout) {
+    typedef SgbSequences Struct;
+    AT(cu_seqlens, 0, 8); AT(states, 8, 8); AT(slots, 16, 8); AT(positions, 24, 8); AT(batch, 32, 8);
+    AT(tokens, 40, 8); AT(slot_count, 48, 8); AT(slot_stride, 56, 8);
+}
+
+TEST(delta_keeps_its_layout) {
+    typedef SgbDelta Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(q, 16, 8); AT(k, 24, 8); AT(v, 32, 8); AT(g, 40, 8); AT(beta, 48, 8);
+    AT(a_log, 56, 8); AT(dt_bias, 64, 8); AT(dout, 72, 8); AT(dq, 80, 8); AT(dk, 88, 8); AT(dv, 96, 8);
+    AT(dg, 104, 8); AT(dbeta, 112, 8); AT(da_log, 120, 8); AT(sequences, 128, 64); AT(heads, 192, 8);
+    AT(key_heads, 200, 8); AT(key_dim, 208, 8); AT(value_dim, 216, 8); AT(decay_dim, 224, 8);
+    AT(ld_q, 232, 8); AT(ld_k, 240, 8); AT(ld_v, 248, 8); AT(ld_g, 256, 8); AT(ld_beta, 264, 8);
+    AT(scale, 272, 4); AT(least_dt, 276, 4); AT(most_dt, 280, 4); AT(rule, 284, 4); AT(tier, 288, 4);
+    AT(dtype, 292, 4); AT(g_dtype, 296, 4); AT(beta_dtype, 300, 4); AT(parameter_dtype, 304, 4);
+    AT(reserved, 308, 4); AT(force, 312, 8);
+}
+
+TEST(short_conv_keeps_its_layout) {
+    typedef SgbShortConv Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(x, 16, 8); AT(weight, 24, 8); AT(bias, 32, 8); AT(dout, 40, 8);
+    AT(dx, 48, 8); AT(shares, 56, 8); AT(sequences, 64, 64); AT(channels, 128, 8); AT(taps, 136, 8);
+    AT(ld, 144, 8); AT(normalized_heads, 152, 8); AT(head_dim, 160, 8); AT(epsilon, 168, 4);
+    AT(silu, 172, 4); AT(dtype, 176, 4); AT(parameter_dtype, 180, 4); AT(force, 184, 8);
+}
+
+TEST(gated_norm_keeps_its_layout) {
+    typedef SgbGatedNorm Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(x, 16, 8); AT(gate, 24, 8); AT(weight, 32, 8); AT(dout, 40, 8);
+    AT(dx, 48, 8); AT(dgate, 56, 8); AT(shares, 64, 8); AT(rows, 72, 8); AT(groups, 80, 8);
+    AT(width, 88, 8); AT(ld_gate, 96, 8); AT(epsilon, 104, 4); AT(gate_first, 108, 4);
+    AT(shared_weight, 112, 4); AT(dtype, 116, 4); AT(parameter_dtype, 120, 4); AT(reserved, 124, 4);
+    AT(force, 128, 8);
+}
+
 TEST(constants_keep_their_values) {
+    IS(SGB_FAMILY_DELTA, 33554432); IS(SGB_RULE_DELTA, 0); IS(SGB_RULE_MAMBA2, 1); IS(SGB_DELTA_CHUNK, 64);
+    IS(SGB_FAMILY_SHORT_CONV, 67108864); IS(SGB_SHORT_CONV_PIECE, 32);
+    IS(SGB_FAMILY_GATED_NORM, 134217728); IS(SGB_GATED_NORM_PIECE, 8);
     IS(SGB_FAMILY_ENTROPY, 8388608); IS(SGB_FAMILY_CHECKSUM, 16777216); IS(SGB_CHECKSUM_ARRAYS, 12);
     IS(SGB_FAMILY_RECURRENT, 2097152); IS(SGB_CELL_LSTM, 0); IS(SGB_CELL_GRU, 1);
     IS(SGB_FAMILY_DECODING, 4194304); IS(SGB_MAX_NORMALIZED, 8192);
@@ -491,6 +529,10 @@ int main(void) {
         cmocka_unit_test(project_keeps_its_layout),
         cmocka_unit_test(entropy_keeps_its_layout),
         cmocka_unit_test(checksum_keeps_its_layout),
+        cmocka_unit_test(sequences_keeps_its_layout),
+        cmocka_unit_test(delta_keeps_its_layout),
+        cmocka_unit_test(short_conv_keeps_its_layout),
+        cmocka_unit_test(gated_norm_keeps_its_layout),
         cmocka_unit_test(rope_append_keeps_its_layout),
         cmocka_unit_test(route_keeps_its_layout),
         cmocka_unit_test(experts_keeps_its_layout),

@@ -269,7 +269,7 @@ bool case_passes(const Case *c, const SgbLaunch *launch, const char *how) {
 
 void case_hash(const Case *c, SgbHash *hash) {
     for (const Buffer *b = c->buffers; b < c->buffers + c->count; b++) {
-        if (b->written)
+        if (b->written && !b->opaque)
             sgb_hash_add(hash, b->got + b->start, b->length);
     }
 }

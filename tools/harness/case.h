@@ -15,6 +15,7 @@ typedef struct {
     unsigned char *first, *expected, *got; // its contents; the last two only for an output
     uint64_t device;
     bool written;
+    bool opaque;   // its layout may change, so no digest has it
     bool on_host;  // even for a GPU
     bool rotates;  // when it is timed, calls go through copies of it, so that none is in L2
     bool consumed; // when it is timed, each call first restores it

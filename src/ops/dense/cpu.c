@@ -67,6 +67,7 @@ static void run_chains(const Job *job, Room *room, const Block *block, int64_t f
                                   terms};
         job->routines->pack(&room->a, &a);
         job->routines->pack(&room->b, &b);
+        room->a.type = room->b.type = sgb_operand_type(p);
         if (p->tier == SGB_TIER_SCALAR)
             job->routines->scalar(room->chains, &room->a, &room->b);
         else

@@ -15,7 +15,8 @@ static float plain_chain(const SgbGemmProblem *p, const SgbTensorModel *model, S
                                            : sgb_load(p->a.type, sgb_address(&p->a, at.matrix, at.row, term));
             b[i] = sgb_load(p->b.type, sgb_address(&p->b, at.matrix, term, at.column));
         }
-        chain = tensor ? sgb_tensor_block(model, p->b.type, a, b, count, chain) : fmaf(a[0], b[0], chain);
+        chain = tensor ? sgb_tensor_block(model, sgb_operand_type(p), a, b, count, chain)
+                       : fmaf(a[0], b[0], chain);
     }
     return chain;
 }

@@ -16,8 +16,14 @@ typedef struct {
     int64_t segment; // from 1 to k, unless k is 0
     float alpha, beta;
     int32_t tier;
-    bool continues; // on a CPU alone: the one segment's chain starts from C, and nothing is added to it
+    bool continues;       // on a CPU alone: the one segment's chain starts from C, and nothing is added to it
+    int32_t widened_from; // on a CPU alone: a 16-bit type, if A and B are f32 copies of its values
 } SgbGemmProblem;
+
+// The type whose products the tensor cores form.
+static inline int sgb_operand_type(const SgbGemmProblem *p) {
+    return p->widened_from ? p->widened_from : p->b.type;
+}
 
 static inline int64_t sgb_segment_count(const SgbGemmProblem *p) {
     return p->k ? sgb_ceil_div(p->k, p->segment) : 0;

@@ -1,0 +1,2 @@
+op_sources += files('calls.c')
+op_kernels = ['args.h', 'gated_norm.cu']
