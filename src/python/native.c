@@ -343,6 +343,15 @@ static PyObject *do_not_cache(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(n
     Py_RETURN_NONE;
 }
 
+static PyObject *delta_state_bytes(PyObject *Py_UNUSED(module), PyObject *descriptor) {
+    const char *packed = PyBytes_AsString(descriptor);
+    int64_t bytes = 0;
+    if (!packed)
+        return NULL;
+    const int32_t status = sgb_delta_state_bytes((const SgbDelta *)(const void *)packed, &bytes);
+    return status == SGB_OK ? PyLong_FromLongLong(bytes) : finish(status);
+}
+
 static PyObject *version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
     return PyUnicode_FromString(sgb_version());
 }
@@ -352,6 +361,7 @@ static PyMethodDef methods[] = {{"caching_function", caching_function, METH_VARA
                                 {"check_calls", check_calls, METH_O},
                                 {"compile_ahead", compile_ahead, METH_VARARGS},
                                 {"create", create, METH_VARARGS},
+                                {"delta_state_bytes", delta_state_bytes, METH_O},
                                 {"do_not_cache", do_not_cache, METH_NOARGS},
                                 {"forget_calls", forget_calls, METH_NOARGS},
                                 {"info", info, METH_O},

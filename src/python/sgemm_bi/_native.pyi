@@ -19,6 +19,7 @@ def create(
 ) -> Handle:
     """Makes an engine with no scratch, which compiles kernels as calls need them."""
 
+def delta_state_bytes(descriptor: bytes, /) -> int: ...
 def info(engine: Handle, /) -> Info: ...
 def layer(
     operation: int,

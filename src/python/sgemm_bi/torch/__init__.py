@@ -15,6 +15,9 @@ from sgemm_bi.torch.binary import sign_weight as sign_weight
 from sgemm_bi.torch.binary import unpack_signs as unpack_signs
 from sgemm_bi.torch.binary_modules import BinaryLinear as BinaryLinear
 from sgemm_bi.torch.binary_modules import PackedBinaryLinear as PackedBinaryLinear
+from sgemm_bi.torch.delta_rule import RecurrentState as RecurrentState
+from sgemm_bi.torch.delta_rule import gated_delta_rule as gated_delta_rule
+from sgemm_bi.torch.delta_rule import mamba2_scan as mamba2_scan
 from sgemm_bi.torch.distributed import RowParallelLinear as RowParallelLinear
 from sgemm_bi.torch.distributed import replicate_biases as replicate_biases
 from sgemm_bi.torch.invariance import Difference as Difference

@@ -1,6 +1,7 @@
 """Sums, softmaxes and norms on tensors, and their custom ops."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -320,6 +321,13 @@ reduce_op = quick_op(
 softmax_op = quick_op("softmax", softmax_last, _empty_softmax, _save_for_softmax, _softmax_backward)
 norm_op = quick_op("norm", normalise, _empty_normalised, _save_for_norm, _norm_backward)
 _norm_gradients_op = quick_op("norm_backward", norm_gradients, _empty_norm_gradients)
+
+
+def sum_of_rows(terms: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Of contiguous terms that hold any number of tensors of that shape."""
+    rows = terms.view(1, -1, math.prod(shape))
+    sums: Tensor = reduce_op(rows, _c.ROW_SUM, dtype, False)
+    return sums.view(shape)
 
 
 def _empty_rms_results(
