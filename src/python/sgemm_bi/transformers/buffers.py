@@ -22,21 +22,29 @@ def _computed(module: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def _hollow(module: nn.Module, buffers: dict[str, Tensor]) -> Any:
+Buffers = dict[nn.Module, dict[str, Tensor]]
+
+
+def _hollow(module: nn.Module, buffers: Buffers) -> Any:
     """A twin in which only these buffers have memory."""
     tensors = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)
     members: dict[str, Any] = dict.fromkeys(private.member_names(module))
     members |= {
         name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in tensors
     }
-    members |= {name: _hollow(child, {}) for name, child in module.named_children()}
-    return stand_in(module, **members | buffers)
+    twin = stand_in(module, **members | buffers.get(module, {}))
+    for name, child in module.named_children():
+        setattr(twin, name, _hollow(child, buffers))
+    return twin
 
 
-def _afresh(model: PreTrainedModel, module: nn.Module, buffers: dict[str, Tensor]) -> Any:
-    """What their formulas give, on a CPU."""
-    fresh = {name: each.to("cpu", copy=True) for name, each in buffers.items()}
-    if fresh:
+def _afresh(model: PreTrainedModel, module: nn.Module, buffers: Buffers) -> Buffers:
+    """What the module's formulas give those of its own and of its parts, on a CPU."""
+    fresh = {
+        owner: {name: each.to("cpu", copy=True) for name, each in own.items()}
+        for owner, own in buffers.items()
+    }
+    if any(fresh.values()):
         with torch.random.fork_rng([]):
             getattr(model, _private.INITIALISE)(_hollow(module, fresh))
     return fresh
@@ -60,7 +68,7 @@ def rebuild(model: PreTrainedModel) -> None:
         computed = {
             name: each for name, each in _computed(module).items() if each.is_floating_point()
         }
-        for name, fresh in _afresh(model, module, computed).items():
+        for name, fresh in _afresh(model, module, {module: computed})[module].items():
             each = computed[name]
             error = max(torch.finfo(each.dtype).eps, 2**-19)
             is_table = each.ndim > 1  # of sines, whose errors grow with the position
@@ -75,6 +83,8 @@ def rebuild(model: PreTrainedModel) -> None:
 def compute(root: nn.Module) -> None:
     """For a model that was built on the meta device, whose buffers have no values yet."""
     for model in (each for each in root.modules() if isinstance(each, PreTrainedModel)):
-        for module in _own_modules(model):
-            for name, fresh in _afresh(model, module, _computed(module)).items():
-                getattr(module, name).copy_(fresh)
+        for module in reversed([*_own_modules(model)]):  # Falcon-H1 fills those of its layers
+            buffers = {each: _computed(each) for each in _own_modules(module)}
+            for owner, own in _afresh(model, module, buffers).items():
+                for name, fresh in own.items():
+                    getattr(owner, name).copy_(fresh)
