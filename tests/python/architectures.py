@@ -15,7 +15,32 @@ DECODERS = """
     stablelm starcoder2 xglm deepseek_v3 glm4_moe gpt_oss granitemoe mixtral olmoe qwen2_moe
     qwen3_moe deepseek_v2 llama4_text
 """
-SETTINGS = {
+_DELTA_NET = {"layer_types": ["linear_attention", "full_attention"]}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 24, "mamba_n_groups": 2}
+HYBRIDS = {
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET,
+    "qwen3_next": _DELTA_NET,
+    "mamba2": {"num_heads": 8, "state_size": 24, "n_groups": 2, "chunk_size": 16},
+    "nemotron_h": {
+        "layers_block_type": ["linear_attention", "mlp", "full_attention", "moe"],
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 24,
+        "n_groups": 2,
+        "moe_shared_expert_intermediate_size": 32,
+    },
+    "granitemoehybrid": _MAMBA | _DELTA_NET,
+    "falcon_h1": _MAMBA
+    | {
+        "mamba_d_ssm": 128,
+        "mamba_rms_norm": True,
+        "ssm_in_multiplier": 0.7,
+        "ssm_multipliers": [0.5, 1.5, 0.75, 1.25, 0.9],
+    },
+    "lfm2": {"layer_types": ["conv", "full_attention"], "conv_bias": True},
+}
+SETTINGS = HYBRIDS | {
     "t5": {"decoder_start_token_id": 0},
     "longt5": {"decoder_start_token_id": 0},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
@@ -57,13 +82,33 @@ def tiny(name, auto="ForCausalLM", device="cpu", dtype=torch.bfloat16, **setting
         sizes.pop("head_dim", None)
     if "is_decoder" in known and auto == "ForCausalLM":
         sizes["is_decoder"] = True
+    experts = settings.pop("experts_implementation", None)
     model = getattr(transformers, f"AutoModel{auto}").from_config(
-        kind(**sizes | settings), dtype=dtype, attn_implementation=attention
+        kind(**sizes | settings),
+        dtype=dtype,
+        attn_implementation=attention,
+        experts_implementation=experts,
     )
     with torch.no_grad():
         for each in model.parameters():
             each.add_(torch.randn_like(each), alpha=0.1)
     return model.to(device).eval()
+
+
+def seeing(name, device="cpu", **settings):
+    """Qwen3.5 with its vision encoder. The token 0 stands for four patches of 96 numbers."""
+    rope = {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+    text = tiny(f"{name}_text", **HYBRIDS[f"{name}_text"], rope_parameters=rope, **settings).config
+    vision = {
+        "depth": 1,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_heads": 2,
+        "patch_size": 4,
+    }
+    vision |= {"out_hidden_size": 64, "num_position_embeddings": 16}
+    parts = {"text_config": text.to_dict(), "vision_config": vision, "image_token_id": 0}
+    return tiny(name, "ForImageTextToText", device, **parts)
 
 
 def padded(sequences, places, device):

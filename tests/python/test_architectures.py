@@ -6,14 +6,24 @@ import pytest
 import sgemm_bi
 import torch
 import transformers
-from architectures import DECODERS, SETTINGS, TRIALS, distance, padded, run, sequences_of, tiny
+from architectures import (
+    DECODERS,
+    HYBRIDS,
+    SETTINGS,
+    TRIALS,
+    distance,
+    padded,
+    run,
+    sequences_of,
+    tiny,
+)
 from support import assert_same, randn
 
 ENCODERS = "albert bert deberta-v2 distilbert electra modernbert mpnet roberta mobilebert"
 PADDING, EARLY = ("right", "left", "middle"), {"left", "middle"}
 PACKING = {"lengths", "positions"}
 TEXT = [
-    *((name, "ForCausalLM", tuple(TRIALS)) for name in DECODERS.split()),
+    *((name, "ForCausalLM", tuple(TRIALS)) for name in (*DECODERS.split(), *HYBRIDS)),
     *((name, "ForMaskedLM", (*PADDING, *PACKING)) for name in ENCODERS.split()),
     *(
         (name, "ForSeq2SeqLM", (*PADDING, *PACKING, "cache", "rollout"))
@@ -63,16 +73,12 @@ def test_text(device, name, auto, trials):
     assert reported & PACKING <= may_be_reported
 
 
-HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
-
-
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
         ("mamba", {}),
-        ("qwen3_next", HYBRID),
-        ("qwen3_5_text", HYBRID),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+        ("qwen3_5_text", HYBRIDS["qwen3_5_text"] | {"linear_conv_kernel_dim": 5}),
+        ("mamba2", HYBRIDS["mamba2"] | {"hidden_act": "gelu"}),
         ("minimax", {}),
         ("rwkv", {}),
     ],

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import trainer_runs as runs
 import transformers
+from architectures import HYBRIDS, tiny
 from support import run_ranks
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -50,6 +51,21 @@ def job(name, saved):
     """A trainer's kind, its model and its settings."""
     if name == "translation":
         return translation(saved)
+    if name == "hybrid":
+        sizes = {
+            "linear_num_key_heads": 1,
+            "linear_num_value_heads": 2,
+            "linear_key_head_dim": 16,
+            "linear_value_head_dim": 16,
+        }
+        torch.manual_seed(0)
+        model = tiny(
+            "qwen3_5_text",
+            dtype=torch.float32,
+            **HYBRIDS["qwen3_5_text"] | sizes,
+            vocab_size=runs.WORDS,
+        )
+        return "grpo", model, SHORT | {"gradient_checkpointing": True, "max_steps": 1}
     evaluating = {"eval_strategy": "steps", "eval_steps": 1, "per_device_eval_batch_size": 4}
     others = {
         "grpo": ("grpo", evaluating | {"given": {"eval_dataset": runs.examples("grpo", 2)}}),
@@ -98,7 +114,7 @@ def test_three_ranks_give_the_digest_of_one(device, tmp_path):
 
 def test_fsdp2_gives_the_unsharded_digest(device, tmp_path):
     saving = FSDP | {"save_strategy": "steps", "save_steps": 1}
-    names = (*KINDS, "LoRA", "moving", "float16", "translation")
+    names = (*KINDS, "LoRA", "moving", "float16", "translation", "hybrid")
     plan = [
         (4, "gloo", [("sft", saving | {"record": tmp_path / "record"}), ("LoRA", saving)]),
         (2, "gloo", [(name, FSDP) for name in names if name != "LoRA"]),

@@ -42,6 +42,19 @@ MODELS = {
         )
     ),
 }
+_HYBRID = DECODER | {"layer_types": ["linear_attention", "full_attention"]}
+HYBRID_MODELS = {  # which must be prepared
+    "qwen3_5": lambda: transformers.Qwen3_5ForCausalLM(
+        transformers.Qwen3_5TextConfig(
+            **_HYBRID, head_dim=16, linear_num_key_heads=1, linear_num_value_heads=2
+        )
+    ),
+    "granite": lambda: transformers.GraniteMoeHybridForCausalLM(
+        transformers.GraniteMoeHybridConfig(
+            **_HYBRID, mamba_n_heads=2, mamba_d_state=128, num_local_experts=0
+        )
+    ),
+}
 
 
 def batch_for(name, device):
@@ -65,7 +78,7 @@ def train(name, device, steps=20, prepare=lambda model: model):
     with set_batch_invariant_mode(strict=True):
         torch.manual_seed(0)
         with torch.device(device):
-            model = MODELS[name]().train()
+            model = (MODELS | HYBRID_MODELS)[name]().train()
         run, optimizer = prepare(model), torch.optim.AdamW(model.parameters(), lr=3e-3)
         batches, losses = [batch_for(name, device) for _ in range(2)], []
         for step in range(steps):

@@ -14,30 +14,11 @@ from sgemm_bi.transformers import outside_cache, pages
 from sgemm_bi.transformers.limits import report_limit, require_mode
 from sgemm_bi.transformers.masks import LazyMask, made_dense
 from sgemm_bi.transformers.patching import uncompiled
-from sgemm_bi.transformers.patterns import Layout, Order, Rule, is_capturing
-
-
-class _Reordered(torch.autograd.Function):
-    """A permutation's gradient is another one, which needs no sums."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, order: Order) -> Tensor:
-        ctx.order = order
-        return x.index_select(0, order.forth)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad.index_select(0, ctx.order.back), None
-
-
-def _reordered(x: Tensor, order: Order | None) -> Tensor:
-    function: Any = _Reordered
-    moved: Tensor = x if order is None else function.apply(x, order)
-    return moved
+from sgemm_bi.transformers.patterns import Layout, Order, Rule, is_capturing, reordered
 
 
 def _packed(x: Tensor, order: Order | None) -> Tensor:
-    return _reordered(x.transpose(1, 2).flatten(0, 1), order)[None].transpose(1, 2)
+    return reordered(x.transpose(1, 2).flatten(0, 1), order)[None].transpose(1, 2)
 
 
 def _run(x: Inputs, options: Options, rule: Rule, layout: Layout) -> Tensor:
@@ -58,7 +39,7 @@ def _run(x: Inputs, options: Options, rule: Rule, layout: Layout) -> Tensor:
     )
     out = attend(x, options, None, False)[0].transpose(1, 2).squeeze(0)
     back = None if layout.queries is None else Order(*reversed(layout.queries))
-    return _reordered(out, back).view(batch, queries, *out.shape[1:])
+    return reordered(out, back).view(batch, queries, *out.shape[1:])
 
 
 def _with_dense_mask(

@@ -17,6 +17,8 @@ from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch._core.reports import PADDING
 from sgemm_bi.transformers import _private, alibi, outside_cache, packing
 from sgemm_bi.transformers.adapters import adapt_peft
+from sgemm_bi.transformers.hybrids import kinds as hybrids
+from sgemm_bi.transformers.hybrids.rows import seq_idx_for
 from sgemm_bi.transformers.limits import makes_masks, report_limit, require_mode
 from sgemm_bi.transformers.masks import LazyMask
 from sgemm_bi.transformers.packing import Packing
@@ -47,7 +49,7 @@ class _Relay(Forward):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model)
         drops_positions = "position_ids" not in parameters_of(model)
-        self.relayed = (*packing.LENGTH_ARGUMENTS, *["position_ids"] * drops_positions)
+        self.relayed = (*packing.LENGTH_ARGUMENTS, "seq_idx", *["position_ids"] * drops_positions)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         offered = {name: kwargs[name] for name in self.relayed if kwargs.get(name) is not None}
@@ -80,6 +82,8 @@ class _Watch(Forward):
             model.config, "is_decoder", True
         ) | (not makes_masks(model, "bidirectional"))
         self.takes_text = "input_ids" in self.names
+        self.is_hybrid = hybrids.is_hybrid(model)
+        self.is_causal |= self.is_hybrid
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs, found = self.completed(args, kwargs)
@@ -101,16 +105,18 @@ class _Watch(Forward):
         tokens = given.get("input_ids")
         tokens = given.get("inputs_embeds") if tokens is None else tokens
         cache = given.get("cache", given.get("past_key_values"))
-        found = self._packing(
-            (packing.offered.get() or {})
-            | {name: each for name, each in given.items() if each is not None},
-            tokens,
-            cache,
-        )
+        known = (packing.offered.get() or {}) | {
+            name: each for name, each in given.items() if each is not None
+        }
+        found = self._packing(known, tokens, cache)
         if found is None:
             changes = self._for_padding(given, tokens, cache)
         else:
             changes = self._for_packing(given, found)
+        if self.is_hybrid and tokens is not None:
+            changes["seq_idx"] = seq_idx_for(
+                found, known.get("attention_mask"), known.get("seq_idx"), tokens
+            )
         for name, value in changes.items():
             if name in self.names[: len(args)]:
                 place = self.names.index(name)
@@ -161,7 +167,7 @@ class _Watch(Forward):
                 PADDING, f"a static cache, where {type(self.module).__name__} has a window"
             )
         if isinstance(mask, dict):  # of a static cache, by the type of layer
-            mask = next(iter(mask.values()), None)
+            mask = next((each for each in mask.values() if getattr(each, "ndim", 0) == 4), None)
         real = mask.pattern.given["attention_mask"] if isinstance(mask, LazyMask) else mask
         if not isinstance(real, Tensor) or real.dim() != 2:
             return {}
@@ -220,9 +226,11 @@ def _has_own_window(model: PreTrainedModel) -> bool:
 def _limits_of(model: PreTrainedModel, names: list[str]) -> Iterator[Limit]:
     kind, modules = type(model).__name__, list(model.modules())
     implementation = _private.attention_of(model)
+    covered = {part for each in modules if hybrids.is_mixer(each) for part in each.modules()}
     if any(
         _mixes_tokens(each, "input_ids" in names and "pixel_values" not in names)
         for each in modules
+        if each not in covered
     ):
         yield _has_padding, f"padding, where {kind} mixes neighbouring tokens"
     early = "padding before a token, where"
@@ -233,7 +241,8 @@ def _limits_of(model: PreTrainedModel, names: list[str]) -> Iterator[Limit]:
     if any(hasattr(each, "block_len") for each in modules):
         yield has_early_padding, f"{early} {kind} cuts its sequence into blocks"
     has_bias = any(hasattr(each, "relative_attention_bias") for each in modules)
-    if "position_ids" not in names and not (has_bias or any(map(alibi.is_routed, modules))):
+    needs_none = has_bias or any(map(alibi.is_routed, modules)) or hybrids.has_only_mixers(model)
+    if "position_ids" not in names and not needs_none:
         yield has_early_padding, f"{early} {kind} takes no position_ids"
     if has_bias or _has_own_window(model):
         yield has_gaps, f"padding inside a sequence, where {kind} measures distances by index"

@@ -12,6 +12,7 @@ from sgemm_bi.torch._core.reports import LENGTH, RECURRENCE, NotCovered, report
 from sgemm_bi.torch._core.settings import Settings
 from sgemm_bi.torch.mode import current_settings
 from sgemm_bi.transformers import _private
+from sgemm_bi.transformers.hybrids import kinds as hybrids
 from sgemm_bi.transformers.patching import add_pre_hook, globals_of, uncompiled
 
 
@@ -46,28 +47,31 @@ def makes_masks(model: PreTrainedModel, kind: str = "") -> bool:
     return any(name.startswith("create_") and name.endswith(f"{kind}_mask") for name in names)
 
 
-def _limits_of(module: nn.Module) -> Iterator[tuple[str, str]]:
+def _limits_of(module: nn.Module, is_hybrid: bool) -> Iterator[tuple[str, str]]:
     if isinstance(module, PreTrainedModel):
-        if module.can_generate() and not makes_masks(module, "causal"):
+        if module.can_generate() and not makes_masks(module, "" if is_hybrid else "causal"):
             yield RECURRENCE, "decodes by a formula of its own"
-        for layer in sorted(set(getattr(module.config, "layer_types", None) or ()) - _PLAIN_LAYERS):
+        known = _PLAIN_LAYERS | (hybrids.LAYER_TYPES if is_hybrid else set())
+        for layer in sorted(set(getattr(module.config, "layer_types", None) or ()) - known):
             yield RECURRENCE, f"has {layer} layers, which padding and decoding change"
     convolves = any(
         isinstance(each, nn.Conv1d) and each.kernel_size[0] > 1 for each in module.children()
     )
-    if getattr(module, _private.IS_STATEFUL, False) or (
-        convolves and getattr(module, "layer_idx", None) is not None
-    ):
+    is_stateful = getattr(module, _private.IS_STATEFUL, False) and not is_hybrid
+    is_layer = getattr(module, "layer_idx", None) is not None
+    if is_stateful or (convolves and is_layer and not hybrids.is_mixer(module)):
         yield RECURRENCE, "keeps a state, which padding and decoding change"
     if hasattr(module, "expert_capacity"):
         yield LENGTH, "drops the tokens that an expert has no room for"
 
 
 def report_layers(modules: Iterable[nn.Module]) -> None:
+    modules = list(modules)
+    is_hybrid = any(map(hybrids.is_mixer, modules))
     found = {
         name: f"{type(each).__name__} {reason}"
         for each in modules
-        for name, reason in _limits_of(each)
+        for name, reason in _limits_of(each, is_hybrid)
     }
     for name, reason in found.items():
         report_limit(name, reason)

@@ -32,6 +32,25 @@ class Order(NamedTuple):
     back: Tensor
 
 
+class _Reordered(torch.autograd.Function):
+    """A permutation's gradient is another one, which needs no sums."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Order) -> Tensor:
+        ctx.order = order
+        return x.index_select(0, order.forth)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.index_select(0, ctx.order.back), None
+
+
+def reordered(x: Tensor, order: Order | None) -> Tensor:
+    function: Any = _Reordered
+    moved: Tensor = x if order is None else function.apply(x, order)
+    return moved
+
+
 class Layout(NamedTuple):
     """`arrays` are fields of the kernels' inputs. With `cu_seqlens_q`, the batch is flattened."""
 

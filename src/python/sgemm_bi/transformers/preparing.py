@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.transformers import buffers, configs, fusion, inputs, limits, loss, routing
 from sgemm_bi.transformers.decoding import generation
+from sgemm_bi.transformers.hybrids import layers
 
 
 def _without_hub_kernels(model: PreTrainedModel) -> None:
@@ -29,6 +30,8 @@ def prepare(root: nn.Module) -> None:
     limits.report_layers(modules)  # first, so that a refused model stays as it was
     for model in models:
         _without_hub_kernels(model)
+    for module in modules:
+        layers.check(module)
     if not all(map(inputs.is_watched, models)):
         configs.unshare(root)
     for model in models:
@@ -39,5 +42,6 @@ def prepare(root: nn.Module) -> None:
         inputs.watch(model)
         generation.adapt(model)
     for module in modules:
+        layers.adapt(module)
         limits.watch_rope(module)
         fusion.fuse(module)

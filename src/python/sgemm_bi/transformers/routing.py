@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from sgemm_bi.transformers import _private, alibi
 from sgemm_bi.transformers.attention import attention
+from sgemm_bi.transformers.hybrids.kinds import has_only_mixers
 from sgemm_bi.transformers.limits import makes_masks
 from sgemm_bi.transformers.masks import lazy_mask
 from sgemm_bi.transformers.patching import code_of, globals_of
@@ -27,7 +28,7 @@ def _constants(model: PreTrainedModel) -> Iterator[object]:
 
 
 def _implementation_for(model: PreTrainedModel) -> str | None:
-    if alibi.route(model):
+    if alibi.route(model) or has_only_mixers(model):
         return KERNELS
     texts = {each for each in _constants(model) if isinstance(each, str)}
     calls_function, takes_sdpa, takes_others = _private.attention_support(model)

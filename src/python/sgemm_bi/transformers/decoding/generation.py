@@ -10,6 +10,7 @@ from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch.tokens import Sampler
 from sgemm_bi.transformers import _private
 from sgemm_bi.transformers.decoding import batching, loop
+from sgemm_bi.transformers.hybrids.kinds import is_hybrid
 from sgemm_bi.transformers.inputs import first_position
 from sgemm_bi.transformers.patching import replace
 from sgemm_bi.transformers.routing import ADDITIVE, KERNELS, NAMES
@@ -25,6 +26,12 @@ def _keep_attention(model: PreTrainedModel, attn_implementation: Any, *_: Any, *
 def _eager_call(model: PreTrainedModel, compile_config: Any = None) -> Any:
     """Compiling would fuse nothing in the mode, and would break its graph at each layer."""
     return model.__call__
+
+
+def _refuse_batching(model: PreTrainedModel, *_: Any, **__: Any) -> None:
+    raise BadInputError(
+        "transformers' continuous batching keeps no recurrent states: use generate, or vLLM"
+    )
 
 
 def _shifted_positions(model: Any, first: int, *args: Any, **kwargs: Any) -> Any:
@@ -46,7 +53,11 @@ def adapt(model: PreTrainedModel) -> None:
     if name in NAMES:
         replace(model, "get_compiled_call", _eager_call)
         replace(model, "set_attn_implementation", _keep_attention)
-    if name in (KERNELS, ADDITIVE) and hasattr(model, "init_continuous_batching"):
+    if is_hybrid(model):
+        setattr(model, _private.IS_STATEFUL, False)  # its cache can take back a draft's tokens
+        replace(model, "init_continuous_batching", _refuse_batching)
+        replace(model, "generate_batch", _refuse_batching)
+    elif name in (KERNELS, ADDITIVE) and hasattr(model, "init_continuous_batching"):
         replace(model, "init_continuous_batching", batching.init_continuous_batching)
         replace(model, "generate_batch", batching.generate_batch)
     if hasattr(model, _private.DRAFTER):

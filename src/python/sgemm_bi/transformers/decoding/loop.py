@@ -105,7 +105,9 @@ def _decode(
     finished = torch.zeros(len(sequences), dtype=torch.bool, device=sequences.device)
     longest = criteria.max_length or config.max_length
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
-    steps, wants_cache, early = Steps(model, kwargs, cache_name, longest), False, False
+    is_users = getattr(kwargs[cache_name], _private.IS_USERS_CACHE, False)
+    wants_cache = config.return_dict_in_generate or is_users
+    steps, has_ended, early = Steps(model, kwargs, cache_name, longest), False, False
     try:
         while True:
             tokens = choose(sequences, logits)
@@ -113,7 +115,9 @@ def _decode(
             sequences = torch.cat([sequences, tokens[:, None]], -1)
             finished = finished | criteria(sequences, choose.scores)
             are_finished, streamed = _fetch(finished), streamer is not None and _fetch(tokens)
-            if early := steps.room > 0 and sequences.shape[1] < min(longest, positions):
+            if early := steps.may_run_ahead(wants_cache) and sequences.shape[1] < min(
+                longest, positions
+            ):
                 logits = steps.logits_after(sequences)
             if streamed:
                 streamer.put(streamed().clone())
@@ -121,15 +125,14 @@ def _decode(
                 break
             if not early:
                 logits = steps.logits_after(sequences)
-        is_users = getattr(steps.kwargs[cache_name], _private.IS_USERS_CACHE, False)
-        wants_cache = config.return_dict_in_generate or is_users
+        has_ended = True
     finally:
-        steps.close(wants_cache, early)
+        steps.close(wants_cache and has_ended, early)
     if streamer is not None:
         streamer.end()
     if not config.return_dict_in_generate:
         return sequences
-    cache = {cache_name: steps.kwargs[cache_name]}
+    cache = {cache_name.replace("cache_params", "past_key_values"): steps.kwargs[cache_name]}
     return GenerateDecoderOnlyOutput(sequences, choose.scores, choose.logits, **cache)
 
 

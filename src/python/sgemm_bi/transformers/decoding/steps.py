@@ -19,13 +19,22 @@ from sgemm_bi.transformers.decoding.playing import Player
 from sgemm_bi.transformers.decoding.signatures import Signature
 from sgemm_bi.transformers.decoding.tape import Recorder, Tape
 from sgemm_bi.transformers.limits import require_mode
-from sgemm_bi.transformers.pages import PAGE, Pages, Shape, Unsuited, bytes_for, shapes_of
+from sgemm_bi.transformers.pages import (
+    PAGE,
+    Pages,
+    Shape,
+    Unsuited,
+    bytes_for,
+    length_of,
+    shapes_of,
+)
 from sgemm_bi.transformers.patterns import has_gaps
 
 FEWEST_STEPS = 3  # that repay copying the cache
 _LEAST_ROOM = 512  # for new tokens
 _MOST_GRAPHS = 4  # of one model
 _VARYING = "input_ids", "position_ids", "attention_mask"
+_OF_IMAGES = "mm_token_type_ids", "image_grid_thw", "video_grid_thw"  # for the prompt's positions
 
 
 class _Kind(NamedTuple):
@@ -154,6 +163,11 @@ class Steps:
         self.graph.tokens.copy_(sequences[:, -1:])
         return self._replay(self.graph)
 
+    def may_run_ahead(self, wants_cache: bool) -> bool:
+        """By a step that may not be needed, which a recurrent state could not take back."""
+        layers = self.graph.pages.layers if self.graph and wants_cache else ()
+        return self.room > 0 and not any(each.shape.state for each in layers)
+
     def close(self, wants_cache: bool, unused: int) -> None:
         """The logits of that many last steps were not needed."""
         self._leave(wants_cache, unused)
@@ -209,7 +223,7 @@ class Steps:
         constants = {
             name: each
             for name, each in inputs.items()
-            if name not in (*_VARYING, self.cache_name) and each is not None
+            if name not in (*_VARYING, *_OF_IMAGES, self.cache_name) and each is not None
         }
         for name, each in constants.items():
             if not isinstance(each, bool | int | float | str):
@@ -231,7 +245,7 @@ class Steps:
     def _load(self, inputs: dict[str, Any], steps: int) -> tuple[_Known, _Kind, _Graph, Any]:
         """Finds or makes a graph, and copies the cache to its pages."""
         cache, tokens = self.kwargs[self.cache_name], inputs.get("input_ids")
-        length, mask = int(cache.get_seq_length()), self.kwargs.get("attention_mask")
+        length, mask = length_of(cache), self.kwargs.get("attention_mask")
         if tokens is None or inputs.get(self.cache_name) is not cache or tokens.shape[1] != 1:
             raise Unsuited("it prepares a step's inputs in a way of its own")
         real = tokens.new_ones((len(tokens), length + 1)) if mask is None else mask
@@ -263,6 +277,7 @@ class Steps:
             raise
         except Exception as error:  # a true fault shows again in the model's own step
             raise Unsuited(f"its trial raised {error!r}") from None
+        graph.pages.load_states(self.kwargs[self.cache_name])  # which that run has moved on
         if kind not in known.verdicts:
             if not known.signature.holds_for(Signature(self.model, expected.device)):
                 raise Unsuited("a step changes its modules")

@@ -1,0 +1,1 @@
+"""The recurrent and convolutional layers of hybrid models."""
