@@ -9,7 +9,8 @@ import safetensors.torch
 import sgemm_bi
 import torch
 import transformers
-from architectures import DECODERS, SETTINGS, sequences_of, tiny
+from architectures import DECODERS, HYBRIDS, SETTINGS, sequences_of, tiny
+from sgemm_bi.torch._ops.sequences import Sequences
 from sgemm_bi.transformers.outside_cache import Pages, Requests, attend_served
 from sgemm_bi.transformers.pages import Unsuited
 from sgemm_bi.vllm.model import lora, programs
@@ -66,8 +67,11 @@ def served_logits(recorded, sequences, before_step=lambda counts: None):
     table = like.new_tensor(torch.randperm(9).add(1).view(3, 3).tolist())
     caches = [
         like.new_full((10, heads, PAGE, sum(widths)), torch.nan, dtype=dtype).split(widths, 3)
-        for heads, widths, dtype, _ in recorded.shapes
+        for heads, widths, dtype, *_ in recorded.shapes
     ]
+    memory = {
+        i: like.new_full((3, size), 255, dtype=torch.uint8) for i, size in recorded.states.items()
+    }
     done, results = [0] * 3, [[] for _ in sequences]
     for counts in STEPS:
         own = {i: range(done[i], done[i] + count) for i, count in enumerate(counts) if count}
@@ -89,9 +93,14 @@ def served_logits(recorded, sequences, before_step=lambda counts: None):
             )
             for cache, shape in zip(caches, recorded.shapes, strict=True)
         ]
+        arrays = like.new_tensor([2 - i for i in own]), given[2] - given[1].diff()
+        states = {
+            i: Sequences(given[1] if max(counts) > 1 else None, each, *arrays)
+            for i, each in memory.items()
+        }
         before_step(owners)
         tokens = torch.cat([sequences[i][each] for i, each in own.items()]).int()
-        logits = recorded.logits(recorded.hidden_states(tokens, positions, layers))
+        logits = recorded.logits(recorded.hidden_states(tokens, positions, layers, states))
         for i, part in zip(own, logits.split(queries), strict=True):
             results[i].append(part)
     return list(map(torch.cat, results))
@@ -108,7 +117,7 @@ def assert_serves(recorded, trainer):
         assert_same(logits, trainer(input_ids=each[None]).logits[0])
 
 
-@pytest.mark.parametrize("name", DECODERS.split())
+@pytest.mark.parametrize("name", [*DECODERS.split(), *HYBRIDS])
 def test_a_stored_decoder_is_served_with_the_trainers_logits(device, tmp_path, name):
     decoder, _ = loaded(saved(tmp_path, name), device)
     if name in BY_HAND:
@@ -272,7 +281,7 @@ def test_an_adapters_settings_may_have_a_byte_order_mark(tmp_path):
     assert {each.scaling for each in lora.read_adapter(path.parent, 8).values()} == {0.5}
 
 
-SHARED_OUT = "qwen3 gpt2 gpt_oss mixtral olmo2 bloom llama4_text deepseek_v3 quantised"
+SHARED_OUT = "qwen3_5_text qwen3 gpt2 gpt_oss mixtral olmo2 bloom llama4_text deepseek_v3 quantised"
 
 
 def serve_on_a_rank(rank, size, folder):

@@ -8,7 +8,7 @@ import sgemm_bi
 import tokenizers
 import torch
 import transformers
-from architectures import SETTINGS, tiny
+from architectures import SETTINGS, seeing, tiny
 from vllm import LLM, SamplingParams
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -27,7 +27,10 @@ def saved(folder, name):
     """Its first 256 tokens are bytes, and the next ends a text."""
     torch.manual_seed(0)
     ends = dict.fromkeys(("eos_token_id", "bos_token_id", "pad_token_id"), 256)
-    tiny(name, vocab_size=VOCABULARY, **ends, **SETTINGS.get(name, {})).save_pretrained(folder)
+    text = {"vocab_size": VOCABULARY, **ends}
+    is_seeing = name.endswith(("qwen3_5", "qwen3_5_moe"))  # as their checkpoints are
+    model = seeing(name, **text) if is_seeing else tiny(name, **text, **SETTINGS.get(name, {}))
+    model.save_pretrained(folder)
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     own = tokenizers.Tokenizer(
         tokenizers.models.BPE({each: i for i, each in enumerate(letters)}, [])

@@ -1,5 +1,6 @@
 """A request has the trainer's tokens and log-probabilities, whatever else the engine does."""
 
+import logging
 import math
 import re
 
@@ -20,6 +21,7 @@ from serving import (
     serve,
     trainer_of,
 )
+from sgemm_bi.vllm import hybrids
 from sgemm_bi.vllm.ngrams import continuations
 from vllm.sampling_params import StructuredOutputsParams
 
@@ -60,6 +62,24 @@ def test_with_other_models_and_pages(checkpoint, name, options):
     with engine(checkpoint(name), **options) as llm:
         outputs = serve(llm, load(5))
     assert_promise(outputs, load(5), trainer_of(checkpoint(name)), "logprobs_mode" in options)
+
+
+def test_a_hybrid_with_chunks_and_preemption(checkpoint, caplog, monkeypatch):
+    monkeypatch.setattr(hybrids, "_logger", logging.getLogger("shown"))
+    caplog.set_level(logging.INFO, "shown")
+    requests, folder = load(14), checkpoint("qwen3_5_text")
+    with engine(folder, block_size=16, num_gpu_blocks_override=18) as llm:
+        outputs = serve(llm, requests)
+        assert count_of(llm, "num_preemptions") and not count_of(llm, "prefix_cache_hits")
+    assert "turns prefix caching off" in caplog.text
+    assert_promise(outputs, requests, trainer_of(folder))
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "mamba2"])
+def test_with_other_hybrids(checkpoint, name):
+    with engine(checkpoint(name), max_num_seqs=None) as llm:
+        outputs = serve(llm, load(3))
+    assert_promise(outputs, load(3), trainer_of(checkpoint(name)))
 
 
 def test_with_drafts(checkpoint):

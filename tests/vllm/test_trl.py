@@ -17,6 +17,12 @@ from trl.import_utils import is_vllm_available
 from vllm import LLM
 
 pytestmark = pytest.mark.skipif(is_vllm_available("0.36.0"), reason="TRL 1.20 does not take it")
+HYBRID = {
+    "kind": "qwen3_5_text",
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+}
 COLOCATED = {
     "use_vllm": True,
     "vllm_max_model_length": 64,
@@ -46,12 +52,14 @@ def colocated(*arguments, **settings):
         ("grpo", torch.bfloat16, {"lora": True}),
         ("grpo", torch.float32, {}),
         ("rloo", torch.bfloat16, {"top_k": 20}),
+        ("grpo", torch.bfloat16, {"hybrid": True}),
     ],
 )
 def test_vllm_and_generate_give_the_same_weights(kind, dtype, settings, tmp_path):
     settings = settings | {"max_steps": 3}
     with sgemm_bi.set_batch_invariant_mode():
-        model = runs.save_model(tmp_path / "model", dtype=dtype)
+        hybrid = HYBRID if settings.pop("hybrid", False) else {}
+        model = runs.save_model(tmp_path / "model", dtype=dtype, **hybrid)
         expected = runs.run(kind, model, tmp_path, 12, **settings)
         sleeps = {"vllm_enable_sleep_mode": kind == "rloo"}
         with colocated(kind, model, tmp_path, 2, DEVICE, **settings | sleeps) as trainer:

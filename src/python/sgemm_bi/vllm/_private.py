@@ -33,6 +33,17 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, wrapped)
 
 
+def keep_configurations() -> None:
+    """vLLM would put classes of its own in the places of these, for the whole process."""
+    for name in "qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text":
+        _module("transformers_utils.config")._CONFIG_REGISTRY.pop(name, None)
+
+
+def keep_plain_positions() -> None:
+    """A model with positions for images derives those of text by itself."""
+    _module("v1.worker.gpu.model_states.default").get_rope_state = lambda *_, **__: None
+
+
 def allow_ngrams() -> None:
     def unsupported(stock: Any, config: Any) -> list[str]:
         return [each for each in stock(config) if "ngram" not in each]

@@ -73,7 +73,7 @@ class Layer(AttentionLayerBase):  # type: ignore[misc]
         return _Backend
 
     def get_kv_cache_spec(self, config: Any) -> Any:
-        heads, widths, dtype, window = self.shape
+        heads, widths, dtype, window, _ = self.shape
         sizes = {"num_kv_heads": heads, "head_size": -(-sum(widths) // 2), "dtype": dtype}
         return _private.cache_spec(window, block_size=config.cache_config.block_size, **sizes)
 

@@ -33,7 +33,7 @@ class Worker(InTheMode, gpu_worker.Worker):  # type: ignore[misc]
         layers = self.compilation_config.static_forward_context.values()
         each_token = sum(
             heads * sum(widths) * dtype.itemsize
-            for heads, widths, dtype, _ in (each.shape for each in layers)
+            for heads, widths, dtype, *_ in (each.shape for each in layers)
         )
         tokens = 2 * (self.model_config.max_model_len + self.cache_config.block_size)
         return int(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
@@ -16,7 +17,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from sgemm_bi.torch._core.checks import DTYPES, BadInputError
 from sgemm_bi.torch._core.reports import UncoveredError
 from sgemm_bi.transformers.decoding.signatures import Signature
-from sgemm_bi.transformers.pages import Unsuited
+from sgemm_bi.transformers.pages import Shape, Unsuited
 from sgemm_bi.transformers.quantizer import METHOD
 from sgemm_bi.vllm import cache
 from sgemm_bi.vllm.model.building import build
@@ -24,6 +25,9 @@ from sgemm_bi.vllm.model.lora import Slots
 from sgemm_bi.vllm.model.programs import Decoder, Programs, record
 from sgemm_bi.vllm.model.sharding import Shards
 from sgemm_bi.vllm.model.weights import Weights
+from sgemm_bi.vllm.states import States
+
+_IDLE_WIDTHS = 8, 8  # the widths of a cache that nothing reads
 
 
 def _all_gather(x: Tensor) -> Tensor:
@@ -97,10 +101,21 @@ class ServedModel(nn.Module):
         decoders = [self.decoder, self.decoder._replace(slots=slots)][: 1 + (slots is not None)]
         with _refusing(served := self._vllm_config.model_config):
             self._programs = [record(each, served.max_model_len) for each in decoders]
-        shapes = enumerate(self._programs[0].shapes)
+        # vLLM needs some cache, even for a model with no attention.
+        shapes = enumerate(self._programs[0].shapes or [Shape(1, _IDLE_WIDTHS, served.dtype)])
         self._layers = [cache.Layer(f"layers.{i}.attention", each) for i, each in shapes]
+        most_tokens = self._vllm_config.scheduler_config.max_num_batched_tokens
+        self.states = States(self._programs[0].states, most_tokens, self.decoder.model.device)
         known = self._vllm_config.compilation_config.static_forward_context
         known.update({each.layer_name: each for each in self._layers})
+
+    def most_useful_bytes(self, requests: int) -> float:
+        """Of the cache. vLLM makes an object for each page, and an idle cache has tiny ones."""
+        config = self._vllm_config
+        tokens = (requests + 1) * (
+            config.model_config.max_model_len + config.cache_config.block_size
+        )
+        return math.inf if self._programs[0].shapes else tokens * sum(_IDLE_WIDTHS) * 4
 
     def serve_instead(self, model: Any) -> bool:
         """Runs a trainer's prepared model from now on, under the autocast that is in force.
@@ -112,10 +127,8 @@ class ServedModel(nn.Module):
             if self._adopted and self._adopted.holds_for(Signature(model, model.device)):
                 return False
             programs = record(self.decoder._replace(model=model), served.max_model_len)
-            if programs.shapes != cached:
-                raise Unsuited(
-                    f"its cache is {cached[0].dtype}, and the trainer's {programs.shapes[0].dtype}"
-                )
+            if (programs.shapes, programs.states) != (cached, self.states.sizes):
+                raise Unsuited(f"its cache is {served.dtype}, and the trainer's has another type")
         self._programs, self._adopted = [programs], Signature(model, model.device)
         self._adopted.watch_code()
         return True
@@ -124,10 +137,12 @@ class ServedModel(nn.Module):
         embedded: Tensor = self.decoder.model.get_input_embeddings()(input_ids)
         return embedded
 
-    def forward(self, input_ids: Tensor, positions: Tensor, **unused: Any) -> Tensor:
+    def forward(
+        self, input_ids: Tensor, positions: Tensor, states: Any = None, **unused: Any
+    ) -> Tensor:
         steps = get_forward_context().attn_metadata
         pages = cache.pages_of(self._layers, steps) if steps else None
-        return self._programs[self.has_adapters].hidden_states(input_ids, positions, pages)
+        return self._programs[self.has_adapters].hidden_states(input_ids, positions, pages, states)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self._programs[0].logits(hidden_states)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch.mode import enable_batch_invariant_mode, set_batch_invariant_mode
 from sgemm_bi.vllm.holding import holding, keeping_generators
 from sgemm_bi.vllm.options import SETTINGS
@@ -54,8 +55,19 @@ class InTheMode:
             torch.set_num_threads(threads)
 
     def determine_available_memory(self) -> Any:
+        """For the cache, once the recurrent states have their share."""
         with self.working(), self.discreetly():
-            return self._stock.determine_available_memory()
+            available = self._stock.determine_available_memory()
+        if self.vllm_config.cache_config.kv_cache_memory_bytes:
+            return available
+        runner = self.model_runner
+        needed = sum(runner.model.states.sizes.values()) * runner.max_num_reqs
+        if needed and needed >= available:
+            raise BadInputError(
+                f"the recurrent states of {runner.max_num_reqs} requests need {needed >> 20} MiB, "
+                f"but {available >> 20} are free. Lower max_num_seqs"
+            )
+        return min(available - needed, runner.model.most_useful_bytes(runner.max_num_reqs))
 
     def compile_or_warm_up_model(self) -> Any:
         with self.working(), self.discreetly():

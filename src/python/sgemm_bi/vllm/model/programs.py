@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sgemm_bi.torch._ops.decoding import MOST_ROWS
+from sgemm_bi.torch._ops.sequences import Sequences
 from sgemm_bi.transformers import _private, outside_cache, routing
 from sgemm_bi.transformers.decoding.capturing import Trial, without_kept_casts
 from sgemm_bi.transformers.decoding.experts import fuse_experts, fuse_routers
@@ -19,6 +20,8 @@ from sgemm_bi.transformers.decoding.flow import Flow
 from sgemm_bi.transformers.decoding.fusing import fuse_projections, rotation_before
 from sgemm_bi.transformers.decoding.playing import Player
 from sgemm_bi.transformers.decoding.tape import Call, Recorder, Tape, without_unused
+from sgemm_bi.transformers.hybrids import serving
+from sgemm_bi.transformers.hybrids.mixing import Mixing
 from sgemm_bi.transformers.inputs import first_position
 from sgemm_bi.transformers.limits import require_mode
 from sgemm_bi.transformers.outside_cache import Pages, Requests, Served, attend_served
@@ -94,6 +97,8 @@ def _with_pages(tape: Tape) -> list[Call]:
                 ((q, k, v), *rotation), places = found
                 x = x._replace(q=q, k=k, v=v, rotation=tuple(rotation))
             flow.replace(places, place, Call(attend_served, x, {}, call.results))
+        elif call.function is torch.ops.sgemm_bi.mix_on_states.default:
+            flow.replace([place], place, call._replace(function=serving.mix_served))
     return flow.in_order()
 
 
@@ -117,12 +122,17 @@ class Programs(NamedTuple):
     many: Player
     head: Player
     shapes: list[Shape]  # of each layer's cache, on this rank
+    states: dict[int, int]  # the bytes of a request's recurrent states, by the layers' indices
 
     def hidden_states(
-        self, tokens: Tensor, positions: Tensor, pages: Sequence[Pages] | None
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        pages: Sequence[Pages] | None,
+        states: dict[int, Sequences] | None = None,
     ) -> Tensor:
         player = self.few if len(tokens) <= MOST_ROWS else self.many
-        with _setting(outside_cache.current, pages):
+        with _setting(outside_cache.current, pages), _setting(serving.current, states):
             return player(len(tokens) - _RECORDED, tokens, positions)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
@@ -135,7 +145,9 @@ def _programs_of(decoder: Decoder) -> Programs:
     tapes = [shards.localized(each._replace(calls=_with_pages(each))) for each in bodies]
     shapes = [_shape_of(each.args) for each in tapes[0].calls if each.function is attend_served]
     few, many = (Player(*map(fuse, tapes)) for fuse in (_for_few, join_projections))
-    return Programs(few, many, Player(*map(shards.bound, heads)), shapes)
+    mixers = (each.args for each in tapes[0].calls if each.function is serving.mix_served)
+    states = {index: Mixing(*fields).state_bytes() for index, *fields in mixers}
+    return Programs(few, many, Player(*map(shards.bound, heads)), shapes, states)
 
 
 def _served_logits(programs: Programs, tokens: Tensor, ends: Sequence[int]) -> Tensor:
@@ -153,13 +165,18 @@ def _served_logits(programs: Programs, tokens: Tensor, ends: Sequence[int]) -> T
         for each in programs.shapes
     ]
     table = torch.arange(pages, dtype=torch.int32, device=tokens.device)[None]
+    memory = {
+        i: tokens.new_empty((1, size), dtype=torch.uint8) for i, size in programs.states.items()
+    }
     for start, end in itertools.pairwise([0, *ends]):
         count, own = end - start, places[start:end]
         requests = Requests(
             [count], tokens.new_tensor([0, count]), tokens.new_tensor([end]), end, table, own, _PAGE
         )
         layers = [Pages(keys, values, requests) for keys, values in caches]
-        parts.append(programs.hidden_states(tokens[start:end], own, layers))
+        bounds, seen = requests.starts if count > 1 else None, tokens.new_tensor([start])
+        states = {i: Sequences(bounds, each, None, seen) for i, each in memory.items()}
+        parts.append(programs.hidden_states(tokens[start:end], own, layers, states))
     return programs.logits(torch.cat(parts))
 
 
