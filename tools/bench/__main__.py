@@ -18,6 +18,7 @@ from . import (
     engines,
     first_use,
     generation,
+    hybrids,
     layers,
     lm,
     models,
@@ -41,6 +42,7 @@ SUITES: dict[str, Suite] = {
         serving,
         generation,
         trainers,
+        hybrids,
     )
     for name, suite in module.SUITES.items()
 }

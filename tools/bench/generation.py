@@ -17,6 +17,11 @@ from .models import DENSE, EXPERTS, decoder, prepared
 from .timer import Case, Options, Suite, Work, in_turns, mode
 
 SPARSE = {"Qwen3-30B-A3B": decoder("qwen3_moe", 48, 2048, 6144, 32, 151936, **EXPERTS)}
+HYBRID = {
+    "Qwen3.5-9B, 8 layers": decoder(
+        "qwen3_5_text", 8, 4096, 12288, 16, 248320, num_key_value_heads=4, head_dim=256
+    )
+}
 BATCHES = 1, 64
 PROMPT, STEPS = 200, 256  # of a rollout
 BYTES_A_MICROSECOND = 4.3e6  # of a large copy on an H200
@@ -100,15 +105,28 @@ def floor_of(model: Any, batch: int) -> float:
     weights = sum(
         used.get(layer, 1) * each.nbytes for layer in layers for each in layer.parameters(False)
     )
+    recurrent = (getattr(config, "layer_types", None) or []).count("linear_attention")
     cache = (
-        512 * batch * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 4
+        512
+        * (config.num_hidden_layers - recurrent)
+        * config.num_key_value_heads
+        * config.head_dim
+        * 4
     )
-    return float(weights + cache) / BYTES_A_MICROSECOND
+    if recurrent:  # a 16-bit state, and on average 32 rows of k, r and u
+        keys, values = config.linear_key_head_dim, config.linear_value_head_dim
+        cache += (
+            recurrent
+            * config.linear_num_value_heads
+            * 2
+            * (keys * values + 32 * (keys + 2 * values))
+        )
+    return float(weights + batch * cache) / BYTES_A_MICROSECOND
 
 
 def decoding_steps(options: Options) -> Iterator[Case]:
     """The mean step from 464 to 560 cached tokens, with its sampling: a difference of two calls."""
-    for name, model, batch in wanted(options, DENSE | SPARSE):
+    for name, model, batch in wanted(options, DENSE | SPARSE | HYBRID):
         short, long = (seconds_of(seeded(model, batch, 448, steps)) for steps in (16, 112))
         yield Case(name, "wall", (long - short) / 96, {}, {"floor_us": floor_of(model, batch)})
 
