@@ -60,6 +60,8 @@ def shapes_of(cache: Any, longest: int) -> tuple[Shape, ...]:
     """Of a cache of transformers' that will hold at most so many tokens."""
     if type(cache) not in (cache_utils.DynamicCache, cache_utils.StaticCache) or cache.offloading:
         raise Unsuited(f"its cache is a {type(cache).__name__}, or is offloaded")
+    if any(_state_bytes(each) and each.record_past for each in cache.layers):
+        raise Unsuited("its recurrent states must be able to take tokens back")
     return tuple(
         _attention_shape(each, longest)._replace(state=_state_bytes(each)) for each in cache.layers
     )
