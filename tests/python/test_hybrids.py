@@ -10,6 +10,7 @@ import sgemm_bi
 import torch
 from architectures import HYBRIDS, decodes_alike, distance, padded, seeing, sequences_of, tiny
 from sgemm_bi import prepare_model
+from sgemm_bi.transformers.decoding import steps
 from support import assert_all_same, assert_same, randn
 from test_graphs import assert_as_stock, graphs, rollout  # noqa: F401
 from training_runs import HYBRID_MODELS, train
@@ -20,6 +21,11 @@ KINDS = ["qwen3_5_text", "falcon_h1", "lfm2"]  # one of each formula
 
 def prepared(name, device, **settings):
     return prepare_model(tiny(name, device=device, **HYBRIDS[name] | settings))
+
+
+def unpadded(tokens):
+    """Without a mask, `generate` would take some tokens for padding."""
+    return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
 
 def gradients_of(model, **inputs):
@@ -90,26 +96,50 @@ def test_a_graph_decodes_past_a_chunks_end(device, graphs, name):  # noqa: F811
     assert (graphs.captures, graphs.replays) == (1, 49), graphs.reasons()
 
 
+@torch.no_grad()
+def test_what_is_hoisted_out_of_a_step_follows_the_weights(device, graphs, monkeypatch):  # noqa: F811
+    model, stock, names = prepared("qwen3_5_text", device, linear_num_value_heads=8), steps.fuse, []
+
+    def fuse(*args):
+        names.extend(each.function.__name__.partition(".")[0] for each in stock(*args))
+        return stock(*args)
+
+    def change(tokens, scores):
+        if tokens.shape[1] in (29, 32):
+            layer.input_layernorm.weight.neg_()
+            layer.linear_attn.in_proj_a.weight.neg_()
+        return scores
+
+    monkeypatch.setattr(steps, "fuse", fuse)
+    layer = model.model.layers[0]
+    assert_as_stock(model, logits_processor=[change])
+    layer.input_layernorm.weight.data.mul_(2)
+    assert_as_stock(model)
+    mixer = ["project", "short_conv_from_states", "delta_from_states", "gated_norm", "project"]
+    assert names[names.index("project") :][:7] == [*mixer, "project", "project"]
+    assert device == "cpu" or graphs.captures == 1  # a CPU's cache lies elsewhere each time
+
+
 @pytest.mark.parametrize("name", KINDS)
 @torch.no_grad()
 def test_a_rollout_goes_on_from_the_cache_that_it_returned(device, graphs, name):  # noqa: F811
     model, prompt = prepared(name, device), sequences_of(55, device=device)[0][None]
-    whole = rollout(model, 20, {"input_ids": prompt})
+    whole = rollout(model, 20, unpadded(prompt))
     tokens = whole.sequences[0, 55:].tolist()
     end = next(i for i in range(5, 20) if tokens[i] not in tokens[:i])
-    first = rollout(model, 20, {"input_ids": prompt}, eos_token_id=tokens[end])
+    first = rollout(model, 20, unpadded(prompt), eos_token_id=tokens[end])
     cache = pickle.loads(pickle.dumps(first.past_key_values))
-    rest = rollout(model, 19 - end, {"input_ids": first.sequences}, past_key_values=cache)
+    rest = rollout(model, 19 - end, unpadded(first.sequences), past_key_values=cache)
     assert_all_same([*first.logits, *rest.logits], whole.logits)
     assert graphs.replays
 
 
 @pytest.mark.parametrize("name", KINDS)
 @torch.no_grad()
-def test_a_prefill_may_come_in_chunks_of_any_size(device, name):
+def test_a_prefill_may_come_in_chunks_of_any_size(device, graphs, name):  # noqa: F811
     model = prepared(name, device)
     for size in 1, 7:
-        decodes_alike(model, 9, 2, prefill_chunk_size=size)
+        decodes_alike(model, 9, 5, prefill_chunk_size=size)
 
 
 @pytest.mark.parametrize("name", [*KINDS, "mamba2"])
@@ -125,12 +155,12 @@ def test_beams_have_the_scores_of_one_pass(device, name):
 
 @pytest.mark.parametrize("name", [*KINDS, "nemotron_h"])
 @torch.no_grad()
-def test_a_draft_may_be_taken_back_across_a_chunks_end(device, name):
+def test_a_draft_may_be_taken_back_across_a_chunks_end(device, graphs, name):  # noqa: F811
     model, draft = prepared(name, device), prepared(name, device)
     for own, other in zip(draft.parameters(), model.parameters(), strict=True):
         own.lerp_(other, 0.95)
     draft.generation_config.update(assistant_confidence_threshold=0, num_assistant_tokens=4)
-    prompts = {"input_ids": sequences_of(58, device=device)[0][None]}
+    prompts = unpadded(sequences_of(58, device=device)[0][None])
     expected, drafted = (
         rollout(model, 14, prompts),
         rollout(model, 14, prompts, assistant_model=draft),

@@ -145,6 +145,11 @@ def suggested_memory_format(tensor: Tensor) -> torch.memory_format:
     )
 
 
+def version_of(tensor: Tensor) -> int:
+    """It counts changes in place."""
+    return tensor._version
+
+
 def require(condition: Tensor, message: str) -> None:
     """Raises on a CPU. On a GPU it is a device-side assertion, as PyTorch's own checks are."""
     torch.ops.aten._assert_async.msg(condition, message)

@@ -15,6 +15,7 @@ from sgemm_bi._progress import logger
 from sgemm_bi.transformers import _private
 from sgemm_bi.transformers.decoding import capturing
 from sgemm_bi.transformers.decoding.fusing import fuse
+from sgemm_bi.transformers.decoding.hoisting import Hoisted
 from sgemm_bi.transformers.decoding.playing import Player
 from sgemm_bi.transformers.decoding.signatures import Signature
 from sgemm_bi.transformers.decoding.tape import Recorder, Tape
@@ -58,6 +59,7 @@ class _Graph:
         self.constants = dict(
             kind.constants, attention_mask=torch.ones_like(self.tokens, dtype=torch.bool)
         )
+        self.hoisted: Hoisted
         self.replay: Callable[[], Tensor]
 
     def _forward(self, model: nn.Module, cache_name: str) -> Tensor:
@@ -79,7 +81,9 @@ class _Graph:
         result, lengths, totals = map(
             recorder.value_of, (logits, self.pages.lengths, self.pages.totals)
         )
-        calls = fuse(recorder.calls, result, require_mode().tensor_cores, {lengths: totals})
+        self.hoisted = Hoisted(recorder.calls, result, (*model.parameters(), *model.buffers()))
+        self.hoisted.refresh(True)
+        calls = fuse(self.hoisted.calls, result, require_mode().tensor_cores, {lengths: totals})
         play = Player(Tape(calls, result))
 
         def step() -> Tensor:
@@ -177,6 +181,7 @@ class Steps:
     def _replay(self, graph: _Graph) -> Tensor:
         self.room -= 1
         self._replayed += 1
+        graph.hoisted.refresh(False)
         return graph.replay()
 
     def _eager(self, inputs: dict[str, Any]) -> Tensor:
@@ -293,6 +298,7 @@ class Steps:
         self, inputs: dict[str, Any], known: _Known, kind: _Kind, graph: _Graph, key: Any
     ) -> Tensor:
         if hasattr(graph, "replay"):
+            graph.hoisted.refresh(True)
             logits = self._replay(graph)
         else:
             logger.info("capturing a step of %d sequences of up to %d tokens", kind.batch, key[1])
