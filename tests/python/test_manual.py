@@ -36,6 +36,11 @@ def test_the_layouts(device, monkeypatch):
     run_page("docs/layouts.md", device, monkeypatch)
 
 
+def test_the_delta_rule(device, monkeypatch, capsys):
+    run_page("docs/ops/delta.md", device, monkeypatch)
+    assert capsys.readouterr().out == "True\n"
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
     return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
