@@ -1,6 +1,7 @@
 """Hybrid models, beyond the trials that every architecture has."""
 
 import copy
+import functools
 import io
 import pickle
 
@@ -110,6 +111,8 @@ def test_what_is_hoisted_out_of_a_step_follows_the_weights(device, graphs, monke
             layer.linear_attn.in_proj_a.weight.neg_()
         return scores
 
+    # A graph is used again only if its cache comes at the same address.
+    monkeypatch.setattr(steps, "_allocate", functools.cache(steps._allocate))
     monkeypatch.setattr(steps, "fuse", fuse)
     layer = model.model.layers[0]
     assert_as_stock(model, logits_processor=[change])
@@ -117,7 +120,7 @@ def test_what_is_hoisted_out_of_a_step_follows_the_weights(device, graphs, monke
     assert_as_stock(model)
     mixer = ["project", "short_conv_from_states", "delta_from_states", "gated_norm", "project"]
     assert names[names.index("project") :][:7] == [*mixer, "project", "project"]
-    assert device == "cpu" or graphs.captures == 1  # a CPU's cache lies elsewhere each time
+    assert graphs.captures == 1
 
 
 @pytest.mark.parametrize("name", KINDS)
