@@ -137,11 +137,20 @@ SGB_INLINE uint32_t sgb_rank_of(float x) {
     return bits >> 31 ? ~bits : bits | 1U << 31;
 }
 
+SGB_INLINE float sgb_log_weight(float temperature, float largest, float x) {
+    return temperature != 0.0F ? x / temperature - largest / temperature
+           : x == largest      ? 0.0F
+                               : -SGB_INFINITY;
+}
+
 // Weights are integers, so the order of their sums cannot show. The largest logit has 2^38.
+SGB_INLINE uint64_t sgb_weight_from(float log_weight) {
+    return (uint64_t)(sgb_exp(log_weight) * 0x1p38F);
+}
+
 SGB_INLINE uint64_t sgb_token_weight(const SgbSampling *own, float largest, float x) {
-    if (own->temperature == 0.0F)
-        return x == largest;
-    return (uint64_t)(sgb_exp(x / own->temperature - largest / own->temperature) * 0x1p38F);
+    return own->temperature == 0.0F ? (uint64_t)(x == largest) << 38
+                                    : sgb_weight_from(sgb_log_weight(own->temperature, largest, x));
 }
 
 SGB_INLINE int sgb_can_sample(const SgbSampling *own, float largest) {
@@ -171,10 +180,6 @@ typedef struct {
     uint32_t rank;
     uint64_t wanted;
 } SgbSelection;
-
-SGB_INLINE int sgb_is_candidate(const SgbSelection *selection, int shift, uint32_t rank) {
-    return (rank ^ selection->rank) >> shift < SGB_RADIX;
-}
 
 // What a row's blocks know alike after a phase.
 typedef struct {

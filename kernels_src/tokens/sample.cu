@@ -7,7 +7,7 @@
 constexpr int WARPS = 32, THREADS = 32 * WARPS;
 constexpr int COPIES = 16; // of each bin, so that lanes seldom meet
 
-// A phase leaves its result in `sums`: a weight for each value of a byte, or else a number in the first.
+// A phase leaves its results in `sums`: a weight for each value of a byte or for each warp, or else a rank.
 struct Shared {
     uint32_t halves[2][SGB_RADIX][COPIES];
     uint64_t sums[SGB_RADIX], of_warps[WARPS];
@@ -47,6 +47,21 @@ SGB_INLINE bool selects(int phase) {
     return phase >= SGB_BY_COUNT && phase < SGB_WEIGH;
 }
 
+SGB_INLINE uint32_t count_results(int phase) {
+    return selects(phase) ? SGB_RADIX : phase == SGB_WEIGH ? WARPS : 1;
+}
+
+// The number whose rank that is, apart from the bits below `shift`. Those are zeros in the number.
+SGB_INLINE float logit_of(uint32_t rank, int shift) {
+    return sgb_from_bits((rank >> 31 ? rank ^ 1U << 31 : ~rank) >> shift << shift);
+}
+
+struct Ranks {
+    uint32_t least, most;
+
+    SGB_METHOD bool has(uint32_t rank) const { return rank - least <= most - least; }
+};
+
 struct Row {
     const SgbSampleArgs &args;
     Shared &shared;
@@ -60,18 +75,57 @@ struct Row {
                 sgb_has_phase(phase, args.logits.type, own.top_k != 0, own.top_p != 0.0F));
     }
 
-    // Calls body(logit) for those of the columns that fall to one of so many threads.
+    SGB_METHOD bool is_last_byte(int phase) const {
+        return shift_of(phase) == 32 - 8 * sgb_rank_bytes(args.logits.type);
+    }
+
+    // Calls body(logits) for the runs of the columns that fall to one of so many threads. A short run is
+    // filled up with minus infinity, which weighs nothing and outranks nothing.
     template <class Body>
-    SGB_METHOD void for_each(Columns columns, int thread, int threads, Body body) const {
+    SGB_METHOD void for_each_run(Columns columns, int thread, int threads, Body body) const {
         const int size = sgb_type_size(args.logits.type);
 #pragma unroll 1
         for (int first = columns.first + 8 * thread; first < columns.end; first += 8 * threads) {
+            const int count = columns.end - first;
             Floats logits;
-            load_eight(args.logits.type, start + (int64_t)first * size, size, columns.end - first, logits);
+            load_eight(args.logits.type, start + (int64_t)first * size, size, count, logits);
+            if (count < 8) {
 #pragma unroll
-            for (int i = 0; i < 8; i++)
-                if (first + i < columns.end)
-                    body(logits[i]);
+                for (int i = 1; i < 8; i++)
+                    logits[i] = i < count ? logits[i] : -SGB_INFINITY;
+            }
+            body(logits);
+        }
+    }
+
+    // Calls body(rank, weight) for a run's logits, four at a time, unless none of them has a rank in the
+    // range. Those outside it weigh nothing.
+    template <class Body>
+    SGB_METHOD void for_each_weight(const Floats &logits, Ranks range, Body body) const {
+#pragma unroll
+        for (int first = 0; first < 8; first += 4) {
+            uint32_t ranks[4];
+            float logs[4];
+            bool has_any = false;
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                ranks[i] = sgb_rank_of(logits[first + i]);
+                has_any |= range.has(ranks[i]);
+            }
+            const auto take_logs = [&](float temperature) {
+#pragma unroll
+                for (int i = 0; i < 4; i++)
+                    logs[i] = sgb_log_weight(temperature, state.largest, logits[first + i]);
+            };
+            if (!has_any)
+                continue;
+            if (own.temperature == 1.0F)
+                take_logs(1.0F); // which needs no division
+            else
+                take_logs(own.temperature);
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                body(ranks[i], sgb_weight_from(range.has(ranks[i]) ? logs[i] : -SGB_INFINITY));
         }
     }
 
@@ -86,19 +140,24 @@ struct Row {
 
     // A NaN counts as infinity.
     SGB_METHOD uint32_t highest_rank(Columns columns) const {
-        uint32_t rank = 0;
-        for_each(columns, (int)threadIdx.x, THREADS,
-                 [&](float x) { rank = sgb_max(rank, sgb_rank_of(x != x ? SGB_INFINITY : x)); });
+        float largest = -SGB_INFINITY;
+        for_each_run(columns, (int)threadIdx.x, THREADS, [&](const Floats &logits) {
+#pragma unroll
+            for (const float x : logits)
+                largest = fmaxf(largest, fminf(x, SGB_INFINITY));
+        });
+        const uint32_t rank = sgb_rank_of(largest);
         return __reduce_max_sync(~0U, (uint32_t)exchange(__reduce_max_sync(~0U, rank)));
     }
 
     // Cuts the columns into a part for each warp, and gives each lane one part's weight.
     SGB_METHOD uint64_t weigh(Columns columns) const {
         uint64_t sum = 0;
-        for_each(columns.part((int)threadIdx.x / 32, WARPS), (int)lane_index(), 32, [&](float x) {
-            if (sgb_rank_of(x) >= state.least_rank)
-                sum += sgb_token_weight(&own, state.largest, x);
-        });
+        for_each_run(columns.part((int)threadIdx.x / 32, WARPS), (int)lane_index(), 32,
+                     [&](const Floats &logits) {
+                         for_each_weight(logits, {state.least_rank, ~0U},
+                                         [&](uint32_t, uint64_t weight) { sum += weight; });
+                     });
         return exchange(warp_sum(sum));
     }
 
@@ -115,21 +174,34 @@ struct Row {
         for (int i = (int)threadIdx.x; i < SGB_RADIX * COPIES; i += THREADS)
             shared.halves[0][i / COPIES][i % COPIES] = shared.halves[1][i / COPIES][i % COPIES] = 0;
         __syncthreads();
-        for_each(columns, (int)threadIdx.x, THREADS, [&](float x) {
-            const uint32_t rank = sgb_rank_of(x);
-            if (rank >= state.least_rank && sgb_is_candidate(&state.selection, shift, rank))
-                add_to_bin((rank >> shift) % SGB_RADIX,
-                           phase >= SGB_BY_WEIGHT ? sgb_token_weight(&own, state.largest, x) : 1);
+        const Ranks candidates = {sgb_max(state.selection.rank, state.least_rank),
+                                  state.selection.rank | ~0U >> (24 - shift)};
+        // The logits in a bin of the last byte are equal, so they are counted and then weighed once.
+        const bool weighs_each = phase >= SGB_BY_WEIGHT && !is_last_byte(phase);
+        for_each_run(columns, (int)threadIdx.x, THREADS, [&](const Floats &logits) {
+            if (weighs_each) {
+                for_each_weight(logits, candidates, [&](uint32_t rank, uint64_t weight) {
+                    add_to_bin((rank >> shift) % SGB_RADIX, weight);
+                });
+                return;
+            }
+#pragma unroll
+            for (const float x : logits)
+                if (const uint32_t rank = sgb_rank_of(x); candidates.has(rank))
+                    atomicAdd(&shared.halves[0][(rank >> shift) % SGB_RADIX][threadIdx.x % COPIES], 1U);
         });
         __syncthreads();
         if (threadIdx.x < SGB_RADIX) {
             uint64_t sum = 0;
 #pragma unroll 4
             for (uint32_t i = 0; i < COPIES; i++) { // from another bank in each lane
-                const uint32_t copy = (i + threadIdx.x / 2) % COPIES;
+                const uint32_t copy = (i + threadIdx.x * COPIES / 32) % COPIES;
                 sum += shared.halves[0][threadIdx.x][copy] +
                        ((uint64_t)shared.halves[1][threadIdx.x][copy] << 32);
             }
+            if (sum && phase >= SGB_BY_WEIGHT && !weighs_each)
+                sum *= sgb_token_weight(&own, state.largest,
+                                        logit_of(state.selection.rank | threadIdx.x << shift, shift));
             shared.sums[threadIdx.x] = sum;
         }
     }
@@ -138,9 +210,9 @@ struct Row {
         if (selects(phase)) {
             fill_bins(phase, columns);
         } else {
-            const uint64_t result = phase == SGB_WEIGH ? warp_sum(weigh(columns)) : highest_rank(columns);
-            if (threadIdx.x == 0)
-                shared.sums[0] = result;
+            const uint64_t result = phase == SGB_WEIGH ? weigh(columns) : highest_rank(columns);
+            if (threadIdx.x < WARPS)
+                shared.sums[threadIdx.x] = result;
         }
         __syncthreads();
     }
@@ -167,32 +239,38 @@ struct Row {
     // From the whole row's result of that phase.
     SGB_METHOD void learn(int phase) {
         if (phase == SGB_FIND_LARGEST) {
-            const uint32_t rank = (uint32_t)shared.sums[0];
-            state.largest = sgb_from_bits(rank >> 31 ? rank ^ 1U << 31 : ~rank);
+            state.largest = logit_of((uint32_t)shared.sums[0], 0);
         } else if (selects(phase)) {
             if (threadIdx.x < 32)
                 select_byte(phase);
             __syncthreads();
             state.selection = shared.selection;
-            if (shift_of(phase) == 32 - 8 * sgb_rank_bytes(args.logits.type)) {
+            if (is_last_byte(phase)) {
                 state.least_rank = state.selection.rank;
                 state.selection.rank = 0;
             }
         }
     }
 
-    // Each lane has the weight of one of the row's parts.
-    SGB_METHOD int draw(uint64_t weight, int parts) const {
+    // Narrows the columns down to one. At each level, a lane has the weight of one of their parts. Blocks
+    // that shared the row have left those of two levels: their own, and their warps'.
+    SGB_METHOD int draw() const {
         Columns columns = {0, args.vocabulary};
+        const int warp = (int)threadIdx.x / 32;
+        bool is_left = args.parts > 1;
+        uint64_t weight =
+            is_left ? exchange(warp_sum(warp < args.parts ? left_sum(args.left, warp, lane_index()) : 0))
+                    : weigh(columns);
         uint64_t drawn = sgb_drawn_weight(&args, &own, blockIdx.x, warp_sum(weight));
 #pragma unroll 1
-        for (;; weight = weigh(columns), parts = WARPS) {
+        for (;; is_left = false) {
             const uint64_t running = running_sum(weight);
             const int part = __popc(__ballot_sync(~0U, running <= drawn));
             drawn -= __shfl_sync(~0U, running - weight, part);
-            columns = columns.part(part, parts);
+            columns = columns.part(part, is_left ? args.parts : WARPS);
             if (columns.end - columns.first <= 1)
                 return columns.first;
+            weight = is_left ? left_sum(args.left, part, lane_index()) : weigh(columns);
         }
     }
 
@@ -207,7 +285,7 @@ struct Row {
 
     // Joins the results that the parts have left.
     SGB_METHOD void collect(int phase) const {
-        if (threadIdx.x < (selects(phase) ? SGB_RADIX : 1)) {
+        if (threadIdx.x < count_results(phase)) {
             uint64_t whole = 0;
 #pragma unroll 8
             for (int part = 0; part < args.parts; part++) {
@@ -242,7 +320,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         row.take(phase, columns);
         if (!shares)
             row.learn(phase);
-        else if (threadIdx.x < (selects(phase) ? SGB_RADIX : 1))
+        else if (threadIdx.x < count_results(phase))
             row.left_sum(args.leaves, (int)blockIdx.y, threadIdx.x) = row.shared.sums[threadIdx.x];
     }
     if (shares && args.phase != SGB_DRAW) {
@@ -250,14 +328,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
             row.left_state(args.leaves) = row.state;
         return;
     }
-    int token = -1;
-    if (row.has_phase(SGB_DRAW)) {
-        const uint64_t weight = !shares ? row.weigh(columns)
-                                : (int)lane_index() < args.parts
-                                    ? row.left_sum(args.left, (int)lane_index(), 0)
-                                    : 0;
-        token = row.draw(weight, shares ? args.parts : WARPS);
-    }
+    const int token = row.has_phase(SGB_DRAW) ? row.draw() : -1;
     if (threadIdx.x == 0)
         global_at<int64_t>(args.tokens + 8ULL * blockIdx.x) = token;
 }

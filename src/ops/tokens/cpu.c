@@ -115,7 +115,7 @@ static inline void keep(Row *row, uint64_t wanted, bool by_weight) {
         uint64_t sums[SGB_RADIX] = {0};
         for (int i = 0; i < row->args->vocabulary; i++) {
             const uint32_t rank = sgb_rank_of(logit_at(row, i));
-            if (sgb_is_candidate(&selection, shift, rank))
+            if ((rank ^ selection.rank) >> shift < SGB_RADIX)
                 sums[(rank >> shift) % SGB_RADIX] += by_weight ? weight_at(row, i) : 1;
         }
         uint32_t byte = SGB_RADIX - 1;
