@@ -175,10 +175,24 @@ struct Lane {
     }
 };
 
+// A step would otherwise wait for memory twice. What the last kernel still writes can only spoil the hint.
+SGB_INLINE void request_step(const SgbShortConvArgs &args, int sequence, int channel) {
+    const SgbSequencesArgs &s = args.sequences;
+    const int slot = s.slots ? (int)global_at<volatile int32_t>(s.slots + 4 * sequence) : sequence;
+    request_line(args.weight + channel * args.taps * sgb_type_size(args.parameter_type));
+#pragma unroll
+    for (int row = 0; row < SGB_TAPS - 1; row++)
+        if (row < args.taps - 1 && slot >= 0 && slot < s.slot_count)
+            request_line(s.states + slot * s.slot_stride + (row * args.channels + channel) * args.x.column);
+}
+
 extern "C" __global__ void __launch_bounds__(SGB_CONV_THREADS, 1)
     SGB_KERNEL(const __grid_constant__ SgbShortConvArgs args) {
     const uint32_t thread = blockIdx.x * SGB_CONV_THREADS + threadIdx.x, team = thread / args.lanes;
     const int piece = (int)(team / args.bands), left = 8 * (int)(thread % args.lanes);
+    if (const SgbSequencesArgs &s = args.sequences;
+        !SGB_BACKWARD && s.states && s.tokens == s.count && piece < s.count)
+        request_step(args, piece, sgb_min(8 * (int)(thread % (args.bands * args.lanes)), args.channels - 1));
     pdl_wait();
     if (piece < args.pieces) {
         const SgbPatch patch = sgb_patch(&args, piece, (int)(team % args.bands));
