@@ -6,7 +6,7 @@
 #include "delta/squares.cuh"
 
 constexpr int ATOMS = SGB_ATOMS, SLICES = 2;
-constexpr int WAVE = 384; // about as many blocks as run at once
+constexpr int EARLY_BLOCKS = 384; // about as many as can start before the last kernel has ended
 
 struct Shared {
     float a[SGB_SIDE], decays[SGB_SIDE]; // the token's rows of A and D
@@ -29,28 +29,6 @@ SGB_INLINE void weigh(float (&sums)[4], uint32_t square, const uint16_t *weights
         const uint32_t column[] = {pairs[0], pairs[4]};
         mma_16x8x16<FORMAT>(sums, rows + 4 * step, column);
     }
-}
-
-// Asks for what a block will read. If the last kernel still runs, what that writes to the slots or the
-// positions can only spoil the hint.
-SGB_INLINE void request_state(const SgbDeltaArgs &args, uint32_t block) {
-    const int sequence = (int)(block / args.heads), head = (int)(block % args.heads);
-    const SgbSequencesArgs &s = args.sequences;
-    const int slot = s.slots ? (int)global_at<volatile int32_t>(s.slots + 4 * sequence) : sequence;
-    const int rows = global_at<volatile int32_t>(s.positions + 4 * sequence) & (SGB_SIDE - 1);
-    if (slot < 0 || slot >= s.slot_count)
-        return;
-    const uint64_t state = sgb_head_state(&args, s.states + slot * s.slot_stride, head);
-    const auto request = [&](int offset, int bytes) {
-#pragma unroll 1
-        for (int byte = 128 * member(); byte < bytes; byte += 128 * 128)
-            request_line(state + offset + byte);
-    };
-    request(args.layout.rounded, args.layout.k - args.layout.rounded + 2 * rows * args.key_dim);
-    request(args.layout.u, 2 * rows * args.value_dim);
-    request(args.layout.r, 2 * rows * args.value_dim);
-    request(args.layout.t, args.is_delta * 4 * rows * SGB_SIDE);
-    request(args.layout.logs, 4 * rows);
 }
 
 struct Step {
@@ -182,8 +160,6 @@ struct Step {
 #pragma unroll 1
         for (int byte = 128 * member(); i == SGB_SIDE - 1 && byte < args.layout.rounded; byte += 128 * 128)
             request_line(state + byte);
-        if (blockIdx.x + WAVE < gridDim.x)
-            request_state(args, blockIdx.x + WAVE);
         const SgbGates gates = sgb_gates(&args, span.start, head);
         const float log = last_log + gates.step, decay = sgb_exp2(log),
                     apart = sgb_exp2(log - (j < i ? earlier_log : log));
@@ -239,11 +215,32 @@ struct Step {
     }
 };
 
+// Asks for what the step will probably read, while the kernel before it still runs. What that writes to the
+// slots or the positions meanwhile can only spoil the hint.
+SGB_INLINE void request_state(const SgbDeltaArgs &args, int sequence, int head) {
+    const SgbSequencesArgs &s = args.sequences;
+    const int slot = s.slots ? (int)global_at<volatile int32_t>(s.slots + 4 * sequence) : sequence;
+    const int rows = global_at<volatile int32_t>(s.positions + 4 * sequence) & (SGB_SIDE - 1);
+    if (slot < 0 || slot >= s.slot_count)
+        return;
+    const uint64_t state = sgb_head_state(&args, s.states + slot * s.slot_stride, head);
+    const auto request = [&](int offset, int bytes) {
+#pragma unroll 1
+        for (int byte = 128 * member(); byte < bytes; byte += 128 * 128)
+            request_line(state + offset + byte);
+    };
+    request(args.layout.rounded, args.layout.k - args.layout.rounded + 2 * rows * args.key_dim);
+    request(args.layout.u, 2 * rows * args.value_dim);
+    request(args.layout.r, 2 * rows * args.value_dim);
+    request(args.layout.t, args.is_delta * 4 * rows * SGB_SIDE);
+    request(args.layout.logs, 4 * rows);
+}
+
 extern "C" __global__ void __launch_bounds__(128, ATOMS == 2 ? 3 : 1)
     SGB_KERNEL(const __grid_constant__ SgbDeltaArgs args) {
     const int sequence = (int)(blockIdx.x / args.heads), head = (int)(blockIdx.x % args.heads);
-    if (blockIdx.x < WAVE)
-        request_state(args, blockIdx.x);
+    if (blockIdx.x < EARLY_BLOCKS)
+        request_state(args, sequence, head);
     pdl_wait();
     const SgbSpan span = sgb_span(&args.sequences, sequence);
     if (span.length == 1)
