@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import statistics
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -32,12 +33,13 @@ def prompts(config: Any, batch: int, length: int) -> torch.Tensor:
     return torch.randint(config.vocab_size, (batch, length), generator=tokens)
 
 
-def seeded(model: Any, batch: int, prompt: int, steps: int) -> Work:
+def seeded(model: Any, batch: int, prompt: int, steps: int, **more: Any) -> Work:
     return partial(
         model.eval().generate,
         prompts(model.config, batch, prompt).to(model.device),
         max_new_tokens=steps,
         logits_processor=[sgemm_bi.Sampler(list(range(batch)), top_p=TOP_P)],
+        **more,
     )
 
 
@@ -76,16 +78,24 @@ def rollouts(options: Options) -> Iterator[Case]:
         yield Case(case, "wall", seconds.pop("ours"), seconds, {"tokens": STEPS * batch})
 
 
-def seconds_of(work: Work) -> float:
-    """The least of three runs, of which the first may capture."""
-    times = []
+class _Clock:
+    """A stopping criterion that notes the time of each token, and never stops."""
+
+    def __init__(self, batch: int, device: torch.device) -> None:
+        self.times: list[float] = []
+        self._never = torch.zeros(batch, dtype=torch.bool, device=device)
+
+    def __call__(self, *_: Any, **__: Any) -> torch.Tensor:
+        self.times.append(time.perf_counter())
+        return self._never
+
+
+def step_of(model: Any, batch: int) -> float:
+    """The mean seconds of a step from 448 to 575 cached tokens, which fill two chunks."""
+    clock, first, count = _Clock(batch, model.device), 16, 128
     with mode():
-        for _ in range(3):
-            start = time.perf_counter()
-            work()
-            torch.cuda.synchronize()
-            times.append(time.perf_counter() - start)
-    return min(times)
+        seeded(model, batch, 448 - first, first + count + 1, stopping_criteria=[clock])()
+    return (clock.times[first + count] - clock.times[first]) / count
 
 
 def floor_of(model: Any, batch: int) -> float:
@@ -125,10 +135,9 @@ def floor_of(model: Any, batch: int) -> float:
 
 
 def decoding_steps(options: Options) -> Iterator[Case]:
-    """The mean step from 464 to 560 cached tokens, with its sampling: a difference of two calls."""
     for name, model, batch in wanted(options, DENSE | SPARSE | HYBRID):
-        short, long = (seconds_of(seeded(model, batch, 448, steps)) for steps in (16, 112))
-        yield Case(name, "wall", (long - short) / 96, {}, {"floor_us": floor_of(model, batch)})
+        seconds = statistics.median(step_of(model, batch) for _ in range(3))
+        yield Case(name, "wall", seconds, {}, {"floor_us": floor_of(model, batch)})
 
 
 SUITES: dict[str, Suite] = {"rollouts": rollouts, "decoding-steps": decoding_steps}
