@@ -20,6 +20,7 @@ from sgemm_bi.transformers.decoding import capturing, loop, steps
 from support import assert_all_same, assert_same
 from test_architectures import REPORTED
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers.models.llama import modeling_llama as llama
 
 pytestmark = pytest.mark.usefixtures("mode")
@@ -270,6 +271,25 @@ def test_a_graph_survives_training_and_gives_its_memory_back(device, graphs, mix
     assert (
         device == "cpu" or graphs.captures == 1
     )  # a CPU's memory seldom comes at the same address
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("device", ["cpu"])
+def test_a_kept_graph_does_not_hold_its_cache(device, graphs, monkeypatch):
+    allocate, storages = steps._allocate, []
+
+    def watched(*args):
+        memory = allocate(*args)
+        storages.append(StorageWeakRef(memory.untyped_storage()))
+        return memory
+
+    monkeypatch.setattr(steps, "_allocate", watched)
+    model = prepare_model(tiny("gemma2", device=device))
+    rollout(model)
+    (graph,) = steps._known[model].graphs.values()
+    del graph.replay  # which has tensors where a CUDA graph has addresses
+    gc.collect()
+    assert [each.expired() for each in storages] == [True]
 
 
 CHANGES = {

@@ -52,12 +52,12 @@ def _compute(out: Tensor, function: Any, *args: Any, **kwargs: Any) -> None:
 
 
 class Hoisted:
-    """`calls` are what is left of the step. They read results that `refresh` keeps up to date."""
+    """Removes its own from `calls`. The rest read results that `refresh` keeps up to date."""
 
     def __init__(self, calls: list[Call], result: Value, weights: Iterable[Tensor]) -> None:
         storages = {private.identity_of_storage(each): each for each in weights}
         hoisted: list[Call] = []
-        self.calls: list[Call] = []
+        left: list[Call] = []  # which are not kept here, since they hold the cache
         self._sources: list[Tensor] = []
         self._versions: list[int] = []
         self._device = "cpu"
@@ -84,7 +84,7 @@ class Hoisted:
                 and getattr(call.function, "overloadpacket", None) in _PURE
                 and all(map(is_fixed, operands))
             ):
-                self.calls.append(call)
+                left.append(call)
                 continue
             given: list[Any] = [each.given for each in operands]
             sources = [storages[private.identity_of_storage(each)] for each in given]
@@ -92,6 +92,7 @@ class Hoisted:
             storages[private.identity_of_storage(kept)], self._device = kept, kept.device.type
             self._sources += [each.detach() for each in sources if not each.is_inference()]
             hoisted.append(Call(_compute, (out, call.function, *call.args), call.kwargs, []))
+        calls[:] = left
         self._play = Player(Tape(hoisted, hoisted[0].args[0])) if hoisted else None
 
     def refresh(self, always: bool) -> None:

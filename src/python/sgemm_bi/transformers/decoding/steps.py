@@ -83,7 +83,7 @@ class _Graph:
         )
         self.hoisted = Hoisted(recorder.calls, result, (*model.parameters(), *model.buffers()))
         self.hoisted.refresh(True)
-        calls = fuse(self.hoisted.calls, result, require_mode().tensor_cores, {lengths: totals})
+        calls = fuse(recorder.calls, result, require_mode().tensor_cores, {lengths: totals})
         play = Player(Tape(calls, result))
 
         def step() -> Tensor:
