@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
 
+TO_COPY = torch.ops.aten._to_copy  # `Tensor.to`, as a dispatch mode sees it
 _PLAIN_TYPES = Tensor, nn.Parameter
 _is_like_subclass = torch._C._dispatch_isTensorSubclassLike
 

@@ -17,7 +17,7 @@ from sgemm_bi.transformers.decoding.tape import Call, Memory, Tape, Value, new_v
 _aten = torch.ops.aten
 _MOST_BYTES = 1 << 20  # of a result, which then lives as long as the graph
 # These give the same whenever their operands are the same.
-_PURE = _aten._to_copy, _aten.add, _aten.mul, _aten.cat
+_PURE = private.TO_COPY, _aten.add, _aten.mul, _aten.cat
 
 
 def _stack(flow: Flow, gates: list[Linear], reader: int) -> None:
