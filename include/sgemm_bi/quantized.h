@@ -9,6 +9,7 @@
 #define SGB_FORMAT_FP8_TENSOR 2 /* the same, with all scales equal */
 #define SGB_FORMAT_FP4 3        /* E2M1, with a scale for each group of a row */
 #define SGB_FORMAT_SIGN 4       /* rows from sgb_pack_signs(), with an optional scale for each */
+#define SGB_FORMAT_FP8_BLOCK 5  /* E4M3, with a scale for each block of 128 x 128 */
 
 /* Of the stored layout. Keep it with the codes and scales: later releases read every earlier one. */
 #define SGB_QUANTIZED_VERSION 1
@@ -59,8 +60,9 @@ typedef struct SgbHostQuantization {
     int32_t reserved; /* must be 0 */
 } SgbHostQuantization;
 
-/* sgb_quantize() for a matrix that is streamed through the workspace, which must hold one row. The plan asks
- * for at most 32 MiB or that row. The call waits for the stream, and cannot be captured. */
+/* sgb_quantize() for a matrix that is streamed through the workspace, which must hold one row, or one row
+ * of blocks. The plan asks for at most 32 MiB or that row. The call waits for the stream, and cannot be
+ * captured. */
 SGB_API int32_t sgb_quantize_from_host(const SgbEngine *engine, const SgbHostQuantization *quantization,
                                        const SgbLaunch *launch);
 SGB_API int32_t sgb_quantize_from_host_plan(const SgbEngine *engine, const SgbHostQuantization *quantization,

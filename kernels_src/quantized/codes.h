@@ -10,12 +10,15 @@ enum { SGB_CODE_SIGN = 1, SGB_CODE_E2M1 = 4, SGB_CODE_E4M3 = 8 };
 // The `group_shift` of weights with one scale for each row.
 enum { SGB_WHOLE_ROW = 62 };
 
-// A matrix of codes. Column j of a row has the row's scale j >> group_shift, or 1 without scales.
+// The side of a block of FP8 codes that share a scale.
+enum { SGB_BLOCK_SHIFT = 7, SGB_FP8_BLOCK = 1 << SGB_BLOCK_SHIFT };
+
+// A matrix of codes. Element (i, j) has the scale (i >> band_shift, j >> group_shift), or 1 without scales.
 typedef struct {
     uint64_t codes, scales;
     int64_t rows, columns;
     int64_t pitch, groups; // bytes and scales from one row to the next
-    int32_t code, group_shift;
+    int32_t code, group_shift, band_shift;
 } SgbCodes;
 
 // Of the codes of a row. Signs come in whole words.
@@ -47,7 +50,8 @@ SGB_INLINE float sgb_decode(int code, uint32_t bits) {
 }
 
 SGB_INLINE uint64_t sgb_scale_address(const SgbCodes *matrix, int64_t row, int64_t column) {
-    return matrix->scales + 4 * (uint64_t)(row * matrix->groups + (column >> matrix->group_shift));
+    const int64_t band = row >> matrix->band_shift;
+    return matrix->scales + 4 * (uint64_t)(band * matrix->groups + (column >> matrix->group_shift));
 }
 
 SGB_INLINE float sgb_scale_at(const SgbCodes *matrix, int64_t row, int64_t column) {
@@ -85,12 +89,11 @@ SGB_INLINE SgbSplitScale sgb_split_scale(float scale) {
 // Ties go to even. Adding a power of two whose last place is the code's does the rounding.
 SGB_INLINE uint32_t sgb_encode_e4m3(float value) {
     const float size = fabsf(value) > 448.0F ? 448.0F : fabsf(value);
-    if (value != value)
-        return 0x7F;
     const uint32_t exponent = size < 0x1p-6F ? 127 - 6 : sgb_to_bits(size) >> 23, carrier = (exponent + 20)
                                                                                             << 23;
     const uint32_t steps = sgb_to_bits(size + sgb_from_bits(carrier)) - carrier;
-    return (sgb_to_bits(value) >> 24 & 0x80) | (((exponent - (127 - 6)) << 3) + steps);
+    const uint32_t code = (sgb_to_bits(value) >> 24 & 0x80) | (((exponent - (127 - 6)) << 3) + steps);
+    return value != value ? 0x7F : code;
 }
 
 // Ties go away from zero.

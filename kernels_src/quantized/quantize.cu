@@ -1,27 +1,13 @@
 // Turns values of any type and alignment into codes of SGB_CODE and scales. A thread takes runs of 16.
 // E2M1: neighbouring lanes share a group. E4M3: a block takes a row, and reads it again from the cache.
-#include "arch/ptx.cuh"
 #include "common/cells.cuh"
 #include "common/runs.cuh"
-#include "quantized/codes.h"
+#include "quantized/encoding.cuh"
 
 constexpr int RUN = 16, THREADS = 256;
 
-// These give what sgb_encode_e4m3() and sgb_encode_e2m1() do, for a word of codes.
-SGB_INLINE uint32_t encode_four(const float *values) {
-#if __CUDA_ARCH__ >= 890
-    uint16_t low, high;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(low) : "f"(values[1]), "f"(values[0]));
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(high) : "f"(values[3]), "f"(values[2]));
-    return low | (uint32_t)high << 16;
-#else
-    return sgb_encode_e4m3(values[0]) | sgb_encode_e4m3(values[1]) << 8 | sgb_encode_e4m3(values[2]) << 16 |
-           sgb_encode_e4m3(values[3]) << 24;
-#endif
-}
-
-// Cut down to f32's least exponents, a magnitude has its code in bits 22 to 24. Adding 0 clears the sign of
-// -0 and of NaN.
+// Gives what sgb_encode_e2m1() does, for a word of codes. Cut down to f32's least exponents, a magnitude has
+// its code in bits 22 to 24. Adding 0 clears the sign of -0 and of NaN.
 SGB_INLINE uint32_t encode_eight(const float *values) {
     uint32_t word = 0;
 #pragma unroll
@@ -52,23 +38,11 @@ struct Values {
     }
 
     SGB_METHOD float largest(float so_far) const {
-#pragma unroll
-        for (const float value : at)
-            so_far = sgb_absmax(so_far, value);
-        return so_far;
+        return largest_of(at, so_far);
     }
 
     SGB_METHOD void encode(float scale) {
-        const float reciprocal = 1.0F / scale;
-        if (__builtin_expect(sgb_must_divide(reciprocal), 0)) {
-#pragma unroll
-            for (float &value : at)
-                value /= scale;
-        } else {
-#pragma unroll
-            for (float &value : at)
-                value *= reciprocal;
-        }
+        divide(at, scale);
         Vector<uint32_t, RUN * SGB_CODE / 32> words;
 #pragma unroll
         for (int i = 0; i < RUN * SGB_CODE / 32; i++)
@@ -76,27 +50,6 @@ struct Values {
         store_bytes(matrix.codes + row * matrix.pitch + column * SGB_CODE / 8, words, count * SGB_CODE / 8);
     }
 };
-
-// Over each aligned group of `lanes`.
-SGB_INLINE float largest_of_lanes(float size, int lanes) {
-    const uint32_t lane = (threadIdx.y * blockDim.x + threadIdx.x) % 32,
-                   group = ~0U >> (32 - lanes) << (lane & -lanes);
-    for (int distance = 1; distance < lanes; distance *= 2)
-        size = sgb_absmax(size, __shfl_xor_sync(group, size, distance));
-    return size;
-}
-
-SGB_INLINE float largest_of_block(float size) {
-    float *of_warps = &shared_at<float>(shared_start());
-    size = largest_of_lanes(size, 32);
-    __syncthreads();
-    if (lane_index() == 0)
-        of_warps[threadIdx.x / 32] = size;
-    __syncthreads();
-    for (uint32_t warp = 0; warp < blockDim.x / 32; warp++)
-        size = sgb_absmax(size, of_warps[warp]);
-    return size;
-}
 
 SGB_INLINE void quantize_groups(const SgbCodingArgs &args) {
     const SgbCodes &matrix = args.matrix;

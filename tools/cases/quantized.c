@@ -6,8 +6,10 @@ static const SgbQuantized FORMATS[] = {{.format = SGB_FORMAT_FP8},
                                        {.format = SGB_FORMAT_FP8_TENSOR},
                                        {.format = SGB_FORMAT_FP4, .group_size = 64},
                                        {.format = SGB_FORMAT_FP4, .group_size = 128},
-                                       {.format = SGB_FORMAT_SIGN}};
-enum { ENCODED_FORMATS = 4, ALL_FORMATS = 5 };
+                                       {.format = SGB_FORMAT_SIGN},
+                                       {.format = SGB_FORMAT_FP8_BLOCK}};
+// Blocks have rows of their own, and the fp8 op's digest.
+enum { ENCODED_FORMATS = 4, ALL_FORMATS = 5, BLOCKS = 5 };
 
 // A matrix and its seeded contents. `skew` moves buffers and rows off their alignment by that many elements.
 typedef struct {
@@ -38,7 +40,8 @@ static void add_weights(Case *c, SgbQuantized *w, const Sample *s) {
         case_input(c, "codes", &w->codes, (int64_t)w->codes_bytes, s->skew * (signs ? 4 : 1));
     fill_bytes(c, codes, (int64_t)w->codes_bytes, s->seed);
     for (uint64_t i = 0;
-         w->format < SGB_FORMAT_FP4 && s->values != VALUES_RAW && !c->hollow && i < w->codes_bytes; i++)
+         w->format != SGB_FORMAT_FP4 && !signs && s->values != VALUES_RAW && !c->hollow && i < w->codes_bytes;
+         i++)
         codes[i] -= (codes[i] & 0x7F) == 0x7F;
     if (signs && s->seed % 3 == 0) {
         w->scales_bytes = 0;
@@ -244,6 +247,20 @@ static bool make_random(Case *c, Draw *draw) {
     return true;
 }
 
+static bool make_blocks(Case *c, Draw *draw) {
+    uint64_t *random = &draw->random;
+    const int i = draw->index, kind = i % 5; // a conversion, or one of the two GEMMs
+    const int64_t rows = around(128, i / 5, random), columns = around(128, i / 5 + i / 30 + 2, random);
+    const Sample s = draw_sample(random, BLOCKS, rows, columns, kind > DEQUANTIZE ? SGB_BF16 + i % 2 : i % 3);
+    if (kind <= DEQUANTIZE) {
+        conversion_case(c, &s, (Conversion)kind);
+    } else {
+        quantized_case(c, &s, kind % 2 ? SGB_FORWARD : SGB_BACKWARD_DX, random_size(random, 4));
+        c->narrow = NULL;
+    }
+    return true;
+}
+
 // Every other index is for sign weights with E4M3 activations.
 static bool make_digested_gemm(Case *c, Draw *draw) {
     const int i = draw->index / 2, kind = i / ALL_FORMATS % 4;
@@ -308,9 +325,10 @@ static void enter_rivals(Race *race, const Case *c, const Draw *draw) {
     Case other = {0};
     layer_case(&other, (Layer){SGB_FORWARD, SGB_BF16, SGB_TIER_TENSOR, true}, shape);
     race_enter_cublas(race, &other, false);
-    for (int i = 0; shape.m == 1 && i < (format == SGB_FORMAT_FP8 ? 2 : 1); i++) {
-        timed_quantizer(&other, i ? SGB_FORMAT_FP8_TENSOR : format, shape);
-        race_enter_extra(race, i ? "quantize_tensor" : "quantize", &other, false);
+    for (int i = 0; shape.m == 1 && i < (format == SGB_FORMAT_FP8 ? 3 : 1); i++) {
+        timed_quantizer(&other, (int[]){format, SGB_FORMAT_FP8_TENSOR, SGB_FORMAT_FP8_BLOCK}[i], shape);
+        race_enter_extra(race, (const char *[]){"quantize", "quantize_tensor", "quantize_blocks"}[i], &other,
+                         false);
     }
 }
 
@@ -318,6 +336,7 @@ const Row quantized_rows[] = {
     {"quantisers", COMPARED, make_conversion, 360, 46},
     {"each kernel's edges", EACH_KERNEL, make_edges, 18},
     {"random GEMMs", COMPARED, make_random, 120, 43},
+    {"blocks of 128 x 128", COMPARED, make_blocks, 120, 17},
     {"digest", DIGESTED, make_digested_conversion, 2 * ALL_FORMATS * 3 * VALUES_KINDS},
     {"digest", DIGESTED, make_every_value, 4},
     {"digest", DIGESTED, make_digested_gemm, 2 * ALL_FORMATS * 4 * VALUES_KINDS, .tier = SGB_TIER_TENSOR},

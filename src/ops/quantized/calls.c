@@ -11,7 +11,7 @@ static int32_t read_format(const SgbQuantized *w, SgbCodes *matrix) {
         return sgb_fail(SGB_ERR_INVALID_ARG,
                         "the weights have format version %" PRId32 ", but this release reads up to %d",
                         w->version, SGB_QUANTIZED_VERSION);
-    SGB_TRY(sgb_check_choice("format", w->format, SGB_FORMAT_FP8, SGB_FORMAT_SIGN, "an SGB_FORMAT_"));
+    SGB_TRY(sgb_check_choice("format", w->format, SGB_FORMAT_FP8, SGB_FORMAT_FP8_BLOCK, "an SGB_FORMAT_"));
     SGB_TRY(sgb_check_reserved(w->reserved));
     SGB_TRY(sgb_check_not_negative("rows", w->rows));
     SGB_TRY(sgb_check_not_negative("columns", w->columns));
@@ -34,6 +34,10 @@ static int32_t read_format(const SgbQuantized *w, SgbCodes *matrix) {
                          grouped ? w->columns / group : 1,
                          code,
                          grouped ? __builtin_ctz((unsigned)group) : SGB_WHOLE_ROW};
+    if (w->format == SGB_FORMAT_FP8_BLOCK) {
+        matrix->groups = sgb_ceil_div(w->columns, SGB_FP8_BLOCK);
+        matrix->group_shift = matrix->band_shift = SGB_BLOCK_SHIFT;
+    }
     return SGB_OK;
 }
 
@@ -42,7 +46,7 @@ int32_t sgb_quantized_sizes(SgbQuantized *weights) {
     SGB_REQUIRE(weights);
     SGB_TRY(read_format(weights, &matrix));
     weights->codes_bytes = (uint64_t)(matrix.rows * matrix.pitch);
-    weights->scales_bytes = (uint64_t)(matrix.rows * matrix.groups) * sizeof(float);
+    weights->scales_bytes = (uint64_t)(sgb_bands_of(&matrix) * matrix.groups) * sizeof(float);
     weights->version = SGB_QUANTIZED_VERSION;
     return SGB_OK;
 }
@@ -61,7 +65,8 @@ static int32_t check_weights(const SgbQuantized *w, Use *use, SgbCodes *matrix, 
     SGB_TRY(read_format(w, matrix));
     const int word = matrix->code == SGB_CODE_SIGN ? 4 : 1;
     const int64_t codes = matrix->rows * matrix->pitch;
-    const int64_t scales = matrix->code == SGB_CODE_SIGN && !w->scales ? 0 : matrix->rows * matrix->groups;
+    const int64_t scales =
+        matrix->code == SGB_CODE_SIGN && !w->scales ? 0 : sgb_bands_of(matrix) * matrix->groups;
     SGB_TRY(use(outline, sgb_matrix_region("codes", w->codes, word, 1, codes / word, 0)));
     SGB_TRY(use(outline, sgb_matrix_region("scales", w->scales, 4, 1, scales, 0)));
     SGB_TRY(check_bytes("codes_bytes", w->codes_bytes, codes, matrix));
@@ -79,7 +84,8 @@ static int32_t check_coding(SgbQuantization *q, bool encodes, SgbCoding *coding,
     coding->values = sgb_row_major(q->values, q->dtype, q->ldvalues);
     coding->one_scale = q->weights.format == SGB_FORMAT_FP8_TENSOR;
     outline->guarantee = sgb_fixed_order(SGB_TIER_SCALAR, q->dtype);
-    outline->guarantee.batch_invariant = !(encodes && coding->one_scale); // every row has a say in that scale
+    // Other rows have a say in such scales.
+    outline->guarantee.batch_invariant = !(encodes && (coding->one_scale || coding->matrix.band_shift));
     return (encodes ? sgb_reads : sgb_writes)(
         outline, sgb_matrix_region("values", q->values, sgb_type_size(q->dtype), q->weights.rows,
                                    q->weights.columns, q->ldvalues));

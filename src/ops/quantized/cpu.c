@@ -3,47 +3,52 @@
 #include <stdlib.h>
 
 #include "ops/dense/cpu.h"
-
-static float value_at(const SgbCoding *coding, int64_t row, int64_t column) {
-    return sgb_load(coding->values.type, sgb_address(&coding->values, 0, row, column));
-}
+#include "ops/quantized/cpu_runs.h"
 
 static float *scale_of(const SgbCoding *coding, int64_t row, int64_t column) {
     return sgb_pointer(sgb_scale_address(&coding->matrix, row, column));
 }
 
-// Puts each scope's largest magnitude in the place of its scale.
-static void measure_row(const void *problem, int64_t row) {
-    const SgbCoding *coding = problem;
-    memset(scale_of(coding, row, 0), 0, (size_t)coding->matrix.groups * sizeof(float));
-    for (int64_t column = 0; column < coding->matrix.columns; column++) {
-        float *largest = scale_of(coding, row, column);
-        *largest = sgb_absmax(*largest, value_at(coding, row, column));
-    }
+// Measuring puts each scope's largest magnitude in the place of its scale, and encoding then replaces that.
+static inline void pass_over_band(const SgbCoding *coding, int64_t band, bool encodes) {
+    const SgbCodes *matrix = &coding->matrix;
+    const int64_t first = band << matrix->band_shift,
+                  end = sgb_min((band + 1) << matrix->band_shift, matrix->rows);
+    const int64_t run = sgb_min(INT64_C(1) << matrix->group_shift, SGB_CPU_RUN);
+    float *scales = scale_of(coding, first, 0);
+    SGB_CPU_ALIGNED float values[SGB_CPU_RUN];
+    for (int64_t group = 0; group < matrix->groups; group++)
+        scales[group] = encodes ? sgb_scale_for(matrix->code, scales[group]) : 0.0F;
+    for (int64_t row = first; row < end; row++)
+        for (int64_t column = 0; column < matrix->columns; column += run) {
+            const int count = (int)sgb_min(matrix->columns - column, run);
+            const uint64_t codes =
+                matrix->codes + (uint64_t)(row * matrix->pitch + sgb_code_byte(matrix->code, column));
+            float *scale = scale_of(coding, row, column);
+            sgb_load_run(coding->values.type, sgb_address(&coding->values, 0, row, column),
+                         coding->values.column, count, values);
+            if (encodes)
+                sgb_encode_run(matrix->code, values, count, *scale, sgb_pointer(codes));
+            else
+                *scale = sgb_largest_of_run(values, count, *scale);
+        }
 }
 
-static void encode_row(const void *problem, int64_t row) {
-    const SgbCoding *coding = problem;
-    const SgbCodes *matrix = &coding->matrix;
-    unsigned char *codes = sgb_pointer(matrix->codes + (uint64_t)(row * matrix->pitch));
-    float *scales = scale_of(coding, row, 0);
-    for (int64_t group = 0; group < matrix->groups; group++)
-        scales[group] = sgb_scale_for(matrix->code, scales[group]);
-    for (int64_t column = 0; column < matrix->columns; column++) {
-        const float scale = *scale_of(coding, row, column), reciprocal = 1.0F / scale,
-                    value = value_at(coding, row, column);
-        const float scaled = sgb_must_divide(reciprocal) ? value / scale : value * reciprocal;
-        if (matrix->code == SGB_CODE_E4M3)
-            codes[column] = (unsigned char)sgb_encode_e4m3(scaled);
-        else
-            codes[column / 2] = (unsigned char)(column % 2 ? codes[column / 2] | sgb_encode_e2m1(scaled) << 4
-                                                           : sgb_encode_e2m1(scaled));
-    }
+static void measure_band(const void *coding, int64_t band) {
+    pass_over_band(coding, band, false);
 }
+
+static void encode_band(const void *coding, int64_t band) {
+    pass_over_band(coding, band, true);
+}
+
+SGB_FUSED_TASK(measure_band)
+SGB_FUSED_TASK(encode_band)
 
 int32_t sgb_cpu_quantize(const SgbCpu *cpu, const void *coding) {
     const SgbCoding *c = coding;
-    sgb_cpu_for(cpu, c->matrix.rows, c->matrix.columns, measure_row, c);
+    const int64_t bands = sgb_bands_of(&c->matrix), terms = c->matrix.columns << c->matrix.band_shift;
+    sgb_cpu_for(cpu, bands, terms, measure_band_for(cpu), c);
     if (c->one_scale) {
         float *scales = scale_of(c, 0, 0), largest = 0.0F;
         for (int64_t row = 0; row < c->matrix.rows; row++)
@@ -51,7 +56,7 @@ int32_t sgb_cpu_quantize(const SgbCpu *cpu, const void *coding) {
         for (int64_t row = 0; row < c->matrix.rows; row++)
             scales[row] = largest;
     }
-    sgb_cpu_for(cpu, c->matrix.rows, c->matrix.columns, encode_row, c);
+    sgb_cpu_for(cpu, bands, terms, encode_band_for(cpu), c);
     return SGB_OK;
 }
 

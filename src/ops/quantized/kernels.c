@@ -53,11 +53,13 @@ static const struct {
 static const struct {
     const char *name, *file;
     int code;
-} CODINGS[] = {[SGB_SLOT_QUANTIZE_FP8] = {"quantize_fp8", "quantized/quantize.cu", SGB_CODE_E4M3},
-               [SGB_SLOT_QUANTIZE_FP4] = {"quantize_fp4", "quantized/quantize.cu", SGB_CODE_E2M1},
-               [SGB_SLOT_DEQUANTIZE_FP8] = {"dequantize_fp8", "quantized/dequantize.cu", SGB_CODE_E4M3},
-               [SGB_SLOT_DEQUANTIZE_FP4] = {"dequantize_fp4", "quantized/dequantize.cu", SGB_CODE_E2M1},
-               [SGB_SLOT_DEQUANTIZE_SIGN] = {"dequantize_sign", "quantized/dequantize.cu", SGB_CODE_SIGN}};
+} CODINGS[] = {
+    [SGB_SLOT_QUANTIZE_FP8] = {"quantize_fp8", "quantized/quantize.cu", SGB_CODE_E4M3},
+    [SGB_SLOT_QUANTIZE_FP4] = {"quantize_fp4", "quantized/quantize.cu", SGB_CODE_E2M1},
+    [SGB_SLOT_DEQUANTIZE_FP8] = {"dequantize_fp8", "quantized/dequantize.cu", SGB_CODE_E4M3},
+    [SGB_SLOT_DEQUANTIZE_FP4] = {"dequantize_fp4", "quantized/dequantize.cu", SGB_CODE_E2M1},
+    [SGB_SLOT_QUANTIZE_BLOCKS] = {"quantize_fp8_blocks", "quantized/quantize_blocks.cu", SGB_CODE_E4M3},
+    [SGB_SLOT_DEQUANTIZE_SIGN] = {"dequantize_sign", "quantized/dequantize.cu", SGB_CODE_SIGN}};
 
 // The sizes of the tiles in kernels_src/quantized/code_loaders.cuh. The kernel checks them when it is
 // compiled.
@@ -104,6 +106,8 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     if (slot < SGB_CODING_SLOTS) {
         sgb_start_spec(spec, SGB_FAMILY_QUANTIZED, slot, CODINGS[slot].name, CODINGS[slot].file);
         sgb_define(spec, "CODE", CODINGS[slot].code);
+        if (slot == SGB_SLOT_QUANTIZE_BLOCKS)
+            spec->info.threads = SGB_BLOCK_QUANTIZING_THREADS;
         return true;
     }
     const SgbDecoding decoding = (SgbDecoding)((slot - SGB_CODING_SLOTS) % SGB_DECODINGS);

@@ -8,11 +8,14 @@
 enum {
     SGB_SLOT_QUANTIZE_FP8,
     SGB_SLOT_QUANTIZE_FP4,
+    SGB_SLOT_QUANTIZE_BLOCKS,
     SGB_SLOT_DEQUANTIZE_FP8,
     SGB_SLOT_DEQUANTIZE_FP4,
     SGB_SLOT_DEQUANTIZE_SIGN,
     SGB_CODING_SLOTS
 };
+
+enum { SGB_BLOCK_QUANTIZING_THREADS = 512 };
 
 // What a fused kernel decodes. The last three are for dX.
 typedef enum {

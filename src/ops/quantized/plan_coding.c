@@ -11,7 +11,13 @@ static void emit_pass(SgbSink *sink, const SgbCoding *coding, int pass) {
     const SgbCodingArgs args = {*matrix, coding->values, pass};
     const int64_t runs = sgb_ceil_div(matrix->columns, QUANTIZED_RUN);
     SgbStep step;
-    if (matrix->code == SGB_CODE_E2M1) {
+    if (matrix->band_shift) {
+        sgb_start_step(&step, SGB_SLOT_QUANTIZE_BLOCKS, &args, sizeof args);
+        step.grid[0] = (uint32_t)sgb_min(matrix->groups, MOST_BLOCKS);
+        step.grid[1] = (uint32_t)sgb_min(sgb_bands_of(matrix), UINT16_MAX);
+        step.block[0] = SGB_BLOCK_QUANTIZING_THREADS;
+        step.shared_bytes = SGB_BLOCK_QUANTIZING_THREADS / 32 * sizeof(float);
+    } else if (matrix->code == SGB_CODE_E2M1) {
         sgb_start_step(&step, SGB_SLOT_QUANTIZE_FP4, &args, sizeof args);
         sgb_spread_over_cells(&step, 1, matrix->rows, runs);
     } else {
@@ -55,7 +61,8 @@ int32_t sgb_choose_staging(SgbPlanner *planner, const void *coding, void *choice
     const SgbCoding *c = coding;
     const int64_t row_bytes = c->values.row, room = sgb_min(sgb_spare_bytes(planner), STAGING_BYTES);
     int64_t *rows = choice;
-    *rows = row_bytes ? sgb_min(sgb_max(room / row_bytes, 1), c->matrix.rows) : 0;
+    const int shift = c->matrix.band_shift;
+    *rows = row_bytes ? sgb_min(sgb_max(room / row_bytes >> shift, 1) << shift, c->matrix.rows) : 0;
     sgb_reserve(planner, *rows * row_bytes);
     return SGB_OK;
 }

@@ -123,7 +123,9 @@ int32_t sgb_choose_quantized_gemm(SgbPlanner *planner, const void *problem, void
     const SgbQuantizedProblem *p = problem;
     Choice *chosen = choice;
     SgbPlanner after_detour = *planner;
-    const double direct = p->dense.k ? choose_fused(planner, p, &chosen->kernel) : INFINITY;
+    // No fused kernel decodes blocks, which are meant for the fp8 op.
+    const double direct =
+        p->dense.k && !p->weights.band_shift ? choose_fused(planner, p, &chosen->kernel) : INFINITY;
     chosen->is_fused = direct <= choose_detour(&after_detour, p, chosen);
     if (!chosen->is_fused)
         planner->reserved = after_detour.reserved;

@@ -25,6 +25,11 @@ static inline void sgb_give_values(SgbGemmProblem *dense, bool weights, SgbView 
         weights && dense->b_layout == SGB_K_MAJOR ? sgb_transposed(rows) : rows;
 }
 
+// Of rows that share their scales.
+static inline int64_t sgb_bands_of(const SgbCodes *matrix) {
+    return sgb_ceil_div(matrix->rows, INT64_C(1) << matrix->band_shift);
+}
+
 static inline SgbStored sgb_stored_codes(const SgbCodes *matrix) {
     return sgb_stored_rows((SgbOperandArgs){matrix->codes, matrix->pitch}, 1, matrix->rows,
                            sgb_code_bytes(matrix->code, matrix->columns));
