@@ -4,10 +4,9 @@
 // Where they share out terms, ragged maps give zeros after a group's last. An empty reduction is one stage of
 // zeros.
 #include "dense/wgmma_tile.cuh"
-#include "grouped/args.h"
+#include "grouped/bands.cuh"
 
 constexpr bool BY_ROWS = SGB_LAYOUT_A == SGB_K_MAJOR;
-constexpr int BAND_ROWS = 2048; // that tiles which run together span
 
 using A = Operand<SGB_LAYOUT_A, SGB_TILE_M>;
 using B = Operand<SGB_LAYOUT_B, SGB_TILE_N>;
@@ -17,42 +16,27 @@ struct Tile {
     int group, end;               // of its rows or terms
 };
 
-// Each warp walks the offsets for itself, so tiles must be asked for in ascending order.
+// Each warp walks the offsets for itself.
 struct Schedule {
     const SgbTmaGroupedArgs &args;
-    int group = -1, group_end = 0;
-    int start = 0, end = 0;       // with BY_ROWS, of a band in the group
-    uint32_t first = 0, last = 0; // the band's units, without the last
+    Bands<SGB_TILE_M> at;
 
     SGB_METHOD int paired() const { return args.tma.paired; }
-    SGB_METHOD int down() const { return (ceil_div(end - start, SGB_TILE_M) + paired()) >> paired(); }
     SGB_METHOD int rank() const { return (int)blockIdx.x & paired(); }
-
-    SGB_METHOD void next_group(int64_t size) {
-        group_end = __shfl_sync(~0U, sgb_group_end(&args.groups, ++group, group_end, (int)size), 0);
-    }
 
     SGB_METHOD Tile find_rows(uint32_t number) {
         const SgbGemmArgs &gemm = args.tma.gemm;
-#pragma unroll 1
-        while (number >= last) {
-            if (end == gemm.epilogue.m)
-                return {};
-            if (end == group_end)
-                next_group(gemm.epilogue.m);
-            start = end;
-            end += sgb_min(group_end - end, BAND_ROWS);
-            first = last;
-            last += down() * ceil_div((int)gemm.epilogue.n, SGB_TILE_N);
-        }
-        const int column = (int)((number - first) / down()), row = (int)(number - first) - column * down();
-        const bool left_over = group == args.groups.count;
-        return {start + ((row << paired()) + rank()) * SGB_TILE_M,
-                column * SGB_TILE_N,
+        if (!at.reach(number, args.groups, (int)gemm.epilogue.m, ceil_div((int)gemm.epilogue.n, SGB_TILE_N),
+                      paired()))
+            return {};
+        const Place place = at.place(number, paired());
+        const bool left_over = at.group == args.groups.count;
+        return {place.row,
+                place.column * SGB_TILE_N,
                 left_over ? ceil_div((int)gemm.k, 64) * 64 : 0,
                 left_over ? 1 : ceil_div((int)gemm.k, SGB_TILE_K),
-                left_over ? 0 : group,
-                end};
+                left_over ? 0 : at.group,
+                at.end};
     }
 
     SGB_METHOD Tile find_terms(uint32_t number) {
@@ -61,16 +45,16 @@ struct Schedule {
             return {};
         const SgbUnit unit = sgb_locate(&gemm.order, number);
 #pragma unroll 1
-        while (group < (int)unit.matrix) {
-            start = group_end;
-            next_group(gemm.k);
+        while (at.group < (int)unit.matrix) {
+            at.start = at.group_end;
+            at.next_group(args.groups, (int)gemm.k);
         }
         return {((int)(unit.row << paired()) + rank()) * SGB_TILE_M,
                 (int)unit.column * SGB_TILE_N,
-                start,
-                sgb_max(ceil_div(group_end - start, SGB_TILE_K), 1),
-                group,
-                group_end};
+                at.start,
+                sgb_max(ceil_div(at.group_end - at.start, SGB_TILE_K), 1),
+                at.group,
+                at.group_end};
     }
 
     template <class Body>
