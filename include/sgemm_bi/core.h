@@ -52,6 +52,8 @@
 #define SGB_ARITHMETIC_SCALAR 0 /* every GPU and both CPU engines */
 #define SGB_ARITHMETIC_AMPERE 1 /* sm_80 to sm_89, and SGB_DEVICE_CPU_AMPERE */
 #define SGB_ARITHMETIC_HOPPER 2 /* sm_90 and later, and SGB_DEVICE_CPU */
+/* Of FP8 products alone: sm_100 and later, and SGB_DEVICE_CPU_BLACKWELL. Their HOPPER is sm_90 alone. */
+#define SGB_ARITHMETIC_BLACKWELL 3
 
 /* The ops, as bits. Any others are in their own headers. */
 #define SGB_FAMILY_DENSE 0x1U

@@ -42,6 +42,9 @@ typedef struct SgbProject {
      * start to load while it runs. */
     int32_t settled;
     const char *force;
+    uint64_t first_scales, second_scales, third_scales; /* these and `format` are for sgb_fp8_project() */
+    int32_t format;
+    int32_t reserved; /* must be 0 */
 } SgbProject;
 
 SGB_API int32_t sgb_project(const SgbEngine *engine, const SgbProject *call, const SgbLaunch *launch);
@@ -107,6 +110,9 @@ typedef struct SgbExperts {
     int32_t weights_dtype, activation;
     int32_t reserved; /* must be 0 */
     const char *force;
+    uint64_t gate_up_scales, down_scales; /* these and `format` are for sgb_fp8_experts() */
+    int32_t format;
+    int32_t reserved_too; /* must be 0 */
 } SgbExperts;
 
 SGB_API int32_t sgb_experts(const SgbEngine *engine, const SgbExperts *call, const SgbLaunch *launch);

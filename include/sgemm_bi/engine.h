@@ -5,8 +5,9 @@
 #include "core.h"
 
 /* CPU engines take host pointers and finish each call before it returns. */
-#define SGB_DEVICE_CPU (-2)        /* with the tensor-core arithmetic of sm_90 and later */
-#define SGB_DEVICE_CPU_AMPERE (-3) /* with that of sm_80 to sm_89 */
+#define SGB_DEVICE_CPU (-2)           /* with the tensor-core arithmetic of sm_90 and later */
+#define SGB_DEVICE_CPU_AMPERE (-3)    /* with that of sm_80 to sm_89 */
+#define SGB_DEVICE_CPU_BLACKWELL (-4) /* as SGB_DEVICE_CPU, but with the FP8 products of sm_100 and later */
 
 /* A stream of 0 is the engine's, so CUDA's default streams have these handles. */
 #define SGB_STREAM_LEGACY 1
@@ -36,7 +37,8 @@ typedef struct SgbEngineOptions {
     void *log_user;
     int32_t threads; /* for compiling and for a CPU engine; by default one per usable core */
     uint32_t flags;  /* SGB_ENGINE_ bits */
-    /* Such as "sm_80": run the kernels that such a GPU gets, as PTX. The arithmetic stays this GPU's. */
+    /* Such as "sm_80": run the kernels that such a GPU gets, as PTX. The arithmetic stays this GPU's, except
+     * that PTX cannot reach the FP8 tensor cores of sm_90: see `fp8_arithmetic`. */
     const char *architecture;
 } SgbEngineOptions;
 
@@ -73,6 +75,8 @@ typedef struct SgbEngineInfo {
     int32_t kernels;            /* loaded */
     int32_t cached_kernels;     /* of those, how many came from the disk cache */
     double load_seconds;        /* spent finding NVRTC and compiling and loading kernels */
+    int32_t fp8_arithmetic;     /* of FP8 products: SGB_ARITHMETIC_AMPERE, _HOPPER or _BLACKWELL */
+    int32_t reserved;
 } SgbEngineInfo;
 
 /* Where one call runs. Passing NULL means the engine's stream and the engine's scratch. */

@@ -3,6 +3,12 @@
 
 #include "arch/ptx.cuh"
 
+// The least of a Tile that read_matrices() needs.
+template <bool ALONG_ROWS>
+struct Terms {
+    static constexpr bool K_MAJOR = ALONG_ROWS;
+};
+
 template <class Tile, int COUNT>
 SGB_INLINE void read_matrices(uint32_t *to, uint32_t from) {
     if constexpr (COUNT == 4 && Tile::K_MAJOR)

@@ -118,8 +118,23 @@ SGB_INLINE void pdl_wait_alone() {
 #endif
 }
 
+// Lets the next kernel start before this one has waited. That one must be of the same call, and must count
+// the kernel before this one as still running.
+SGB_INLINE void pdl_let_next_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // A kernel starts once the last one has passed its pdl_wait(), so those before that one have ended. After
 // this, which empties L1, it may read what they wrote without waiting.
 SGB_INLINE void see_earlier_kernels() {
     asm volatile("fence.acq_rel.gpu;" ::: "memory");
+}
+
+// Byte i of the result is byte (selector >> 4i) % 8 of the pair, for selectors whose bits 4i + 3 are clear.
+SGB_INLINE uint32_t permuted(uint32_t low, uint32_t high, uint32_t selector) {
+    uint32_t bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+    return bytes;
 }

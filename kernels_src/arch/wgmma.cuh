@@ -34,6 +34,11 @@ struct Wgmma;
             else \
                 SGB_FROM_REGISTERS(n, "k16.f32.f16.f16", o0, o1, o2, o3, o4, o5, o6); \
         } \
+        template <class Sums> \
+        SGB_INLINE void of_e4m3(Sums &d, uint64_t a, uint64_t b, int keep) { \
+            asm volatile(SGB_WGMMA(n, o0, "k32.f32.e4m3.e4m3") "%" #o1 ", %" #o2 ", p, 1, 1;}" \
+                         : SGB_BINDS_##n("+f") : "r"(keep), "l"(a), "l"(b)); \
+        } \
         template <class Counts> \
         SGB_INLINE void and_popcount(Counts &d, uint64_t a, uint64_t b, int keep) { \
             asm volatile(SGB_WGMMA(n, o0, "k256.s32.b1.b1.and.popc") "%" #o1 ", %" #o2 ", p;}" \
@@ -54,6 +59,12 @@ SGB_INLINE void wgmma(float (&d)[COUNT], uint64_t a, uint64_t b, int keep) {
 template <int FORMAT, int LAYOUT_B, int COUNT>
 SGB_INLINE void wgmma_from_registers(float (&d)[COUNT], const uint32_t *a, uint64_t b, int keep) {
     Wgmma<2 * COUNT>::template from_registers<FORMAT, LAYOUT_B>(d, a, b, keep);
+}
+
+// Like wgmma(), for 32 E4M3 codes of K-major rows.
+template <int COUNT>
+SGB_INLINE void wgmma_e4m3(float (&d)[COUNT], uint64_t a, uint64_t b, int keep) {
+    Wgmma<2 * COUNT>::of_e4m3(d, a, b, keep);
 }
 
 // Like wgmma(), for 256 bits of K-major rows: d counts those that are set in both. Past 32, the width is a
@@ -117,4 +128,10 @@ SGB_INLINE uint64_t tiled_descriptor(uint32_t address, uint32_t terms, uint32_t 
 
 SGB_INLINE uint64_t moved_descriptor(uint64_t descriptor, uint32_t bytes) {
     return (descriptor & ~0xFFFFFFFFULL) | ((uint32_t)descriptor + bytes / 16);
+}
+
+// Moved by so many times 16 bytes. The shuffle hides how it was made, so that each further move is one
+// addition.
+SGB_INLINE uint64_t uniform_descriptor(uint64_t descriptor, uint32_t chunks) {
+    return (descriptor & ~0xFFFFFFFFULL) | __shfl_sync(~0U, (uint32_t)descriptor + chunks, 0);
 }

@@ -26,12 +26,6 @@ SGB_INLINE int slice_start() {
     return (int)blockIdx.z * SLICE;
 }
 
-// For read_matrices().
-template <bool ALONG_ROWS>
-struct Terms {
-    static constexpr bool K_MAJOR = ALONG_ROWS;
-};
-
 // The warp's rows of a kept tile. With HELD they are read once, into registers.
 template <bool HELD = false>
 struct Kept {

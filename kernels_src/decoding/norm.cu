@@ -3,7 +3,7 @@
 
 extern "C" __global__ void __launch_bounds__(SGB_NORM_THREADS)
     SGB_KERNEL(const __grid_constant__ SgbProjectArgs args) {
-    const Resident x = {args.norm, (int)args.norm.length / 8};
+    const Resident<> x = {args.norm, (int)args.norm.length / 8};
     const uint64_t start = 2 * args.norm.length * blockIdx.x;
     if (!args.settled)
         pdl_wait_alone();

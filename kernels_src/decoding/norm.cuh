@@ -1,4 +1,4 @@
-// A row of 16-bit numbers in shared memory, and its RMS norm. SGB_NORM_THREADS threads work together.
+// A row of 16-bit numbers in shared memory, and its RMS norm. THREADS threads work together.
 #pragma once
 
 #include "arch/barriers.cuh"
@@ -6,6 +6,7 @@
 #include "decoding/project.h"
 
 // The norm's weight follows the row's chunks of eight.
+template <int THREADS = SGB_NORM_THREADS>
 struct Resident {
     const SgbRowArgs &args;
     const int chunks; // which are zeros from the row's end on
@@ -13,19 +14,33 @@ struct Resident {
 
     SGB_INLINE uint32_t at(int chunk) { return shared_start() + SGB_RESIDENT_AT + 16 * chunk; }
 
+    SGB_METHOD int weight_chunks() const {
+        return args.weight ? whole * sgb_type_size(args.parameter_type) / 2 : 0;
+    }
+    SGB_METHOD uint32_t end() const { return at(chunks + weight_chunks()); }
+
     SGB_METHOD void load_weight() const {
-        const int count = args.weight ? whole * sgb_type_size(args.parameter_type) / 2 : 0;
+        const int count = weight_chunks();
 #pragma unroll 1
-        for (int chunk = (int)threadIdx.x; chunk < count; chunk += SGB_NORM_THREADS)
+        for (int chunk = (int)threadIdx.x; chunk < count; chunk += THREADS)
             copy_chunk_or_zeros(at(chunks + chunk), args.weight + 16ULL * chunk, true);
     }
 
     SGB_METHOD void load_row(uint64_t from) const {
 #pragma unroll 1
-        for (int chunk = (int)threadIdx.x; chunk < chunks; chunk += SGB_NORM_THREADS)
+        for (int chunk = (int)threadIdx.x; chunk < chunks; chunk += THREADS)
             copy_chunk_or_zeros(at(chunk), from + 16ULL * sgb_min(chunk, whole - 1), chunk < whole);
         commit_copies();
         await_copies<0>();
+    }
+
+    // With the weight, which need not wait for the last kernel if it is `settled`.
+    SGB_METHOD void load(uint64_t from, bool settled) const {
+        if (!settled)
+            pdl_wait_alone();
+        load_weight();
+        pdl_wait_alone();
+        load_row(from);
     }
 
     // The squares of the chunks from `chunk` on that are a multiple of APART away, below END.
@@ -75,29 +90,33 @@ struct Resident {
         });
     }
 
+    template <int FORMAT>
+    SGB_METHOD Chunk normalised(int chunk, const SgbRowState &state) const {
+        const Packed<FORMAT, 8> x = {shared_at<Chunk>(at(chunk))};
+        float weights[8];
+        Chunk pairs;
+        read_weights(chunk, weights);
+        with_type(args.normalised_type, [&](auto type) {
+            const auto result = [&](int i) {
+                return sgb_row_result(SGB_RMS, type.value, &args, &state, {x[i], 0.0F, weights[i]}, 0.0F);
+            };
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                pairs.at[i] = round_pair<FORMAT>(result(2 * i), result(2 * i + 1));
+        });
+        return pairs;
+    }
+
     // Calls store(chunk, results) for the normalised row. Every warp finds the scale for itself.
     template <int FORMAT, class Store>
     SGB_METHOD void normalise(Store store) const {
-        const NamedBarrier<SGB_NORM_THREADS> team = {1};
+        const NamedBarrier<THREADS> team = {1};
         SgbRowState state = {};
         team.sync();
         sgb_row_end_pass(SGB_RMS, 0, &args, sum_squares<FORMAT>(), &state);
         team.sync();
 #pragma unroll 1
-        for (int chunk = (int)threadIdx.x; chunk < whole; chunk += SGB_NORM_THREADS) {
-            const Packed<FORMAT, 8> x = {shared_at<Chunk>(at(chunk))};
-            float weights[8];
-            Chunk pairs;
-            read_weights(chunk, weights);
-            with_type(args.normalised_type, [&](auto type) {
-                const auto result = [&](int i) {
-                    return sgb_row_result(SGB_RMS, type.value, &args, &state, {x[i], 0.0F, weights[i]}, 0.0F);
-                };
-#pragma unroll
-                for (int i = 0; i < 4; i++)
-                    pairs.at[i] = round_pair<FORMAT>(result(2 * i), result(2 * i + 1));
-            });
-            store(chunk, pairs);
-        }
+        for (int chunk = (int)threadIdx.x; chunk < whole; chunk += THREADS)
+            store(chunk, normalised<FORMAT>(chunk, state));
     }
 };

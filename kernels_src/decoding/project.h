@@ -38,7 +38,7 @@ typedef struct {
     int32_t x_rows;  // in a stage; 0 if x is resident
 } SgbProjectArgs;
 
-// Boxes have 64 terms.
+// Boxes have 128 bytes of each row.
 typedef struct {
     SgbTensorMap x, weights[SGB_MOST_LAYERS];
     SgbProjectArgs args;

@@ -5,13 +5,6 @@
 #include "arch/ptx.cuh"
 #include "quantized/codes.h"
 
-// Byte i of the result is byte (selector >> 4i) % 8 of the pair, for selectors whose bits 4i + 3 are clear.
-SGB_INLINE uint32_t permuted(uint32_t low, uint32_t high, uint32_t selector) {
-    uint32_t bytes;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
-    return bytes;
-}
-
 template <int FORMAT>
 SGB_INLINE uint32_t scaled_e4m3_pair(uint16_t codes, float scale) {
     uint32_t halves;

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/sizes.h"
+#include "sgemm_bi/engine.h"
 
 static int shared_kib(int arch) {
     if (arch == 80 || arch == 87)
@@ -65,6 +66,26 @@ SgbArchName sgb_target_name(const SgbDevice *device) {
 
 int sgb_tensor_arithmetic(int arch) {
     return arch < 90 ? SGB_ARITHMETIC_AMPERE : SGB_ARITHMETIC_HOPPER;
+}
+
+int sgb_fp8_arithmetic(const SgbDevice *device) {
+    return device->arch >= 90 && !sgb_has_wgmma(device) ? SGB_ARITHMETIC_BLACKWELL
+                                                        : sgb_tensor_arithmetic(device->arch);
+}
+
+static const struct {
+    const char *name;
+    int32_t cpu;
+} ARITHMETICS[] = {[SGB_ARITHMETIC_AMPERE] = {"ampere", SGB_DEVICE_CPU_AMPERE},
+                   [SGB_ARITHMETIC_HOPPER] = {"hopper", SGB_DEVICE_CPU},
+                   [SGB_ARITHMETIC_BLACKWELL] = {"blackwell", SGB_DEVICE_CPU_BLACKWELL}};
+
+const char *sgb_arithmetic_name(int arithmetic) {
+    return ARITHMETICS[arithmetic].name;
+}
+
+int32_t sgb_cpu_device(int arithmetic) {
+    return ARITHMETICS[arithmetic].cpu;
 }
 
 // The A100, Ada, the H100 and H200, and the B200: see docs/contract.md.

@@ -42,4 +42,11 @@ SgbArchName sgb_target_name(const SgbDevice *device);
 int sgb_tensor_arithmetic(int arch);
 bool sgb_arithmetic_is_verified(int arch);
 
+// Only wgmma multiplies FP8 codes as they are. Elsewhere they are widened to 16 bits.
+int sgb_fp8_arithmetic(const SgbDevice *device);
+
+// Of any SGB_ARITHMETIC_ but the scalar one: its name, and the SGB_DEVICE_CPU that has it for FP8 products.
+const char *sgb_arithmetic_name(int arithmetic);
+int32_t sgb_cpu_device(int arithmetic);
+
 #endif

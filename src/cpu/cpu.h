@@ -24,6 +24,7 @@ typedef struct {
     int arithmetic; // of the tensor-core tier
     const SgbCpuPath *path;
     int threads;
+    int fp8_arithmetic;
 } SgbCpu;
 
 typedef void SgbCpuTask(const void *problem, int64_t task);

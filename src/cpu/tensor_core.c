@@ -1,23 +1,22 @@
 #include "cpu/tensor_core.h"
 
 #include "base/sizes.h"
-#include "sgemm_bi/core.h"
 
 SgbTensorModel sgb_tensor_model(int arithmetic) {
-    return arithmetic == SGB_ARITHMETIC_AMPERE ? (SgbTensorModel){8, 24, -132}
-                                               : (SgbTensorModel){16, 25, -133};
+    return arithmetic == SGB_ARITHMETIC_AMPERE ? (SgbTensorModel){8, 24, -132, 23}
+                                               : (SgbTensorModel){16, 25, -133, 23};
 }
 
 static int exponent_of(float value, int type) {
     return (int)sgb_max(ilogbf(value), sgb_least_exponent(type));
 }
 
-static float cut_to_f32(double sum) {
+static float cut_to_f32(double sum, int kept_bits) {
     if (fabs(sum) >= 0x1p128)
         return sum < 0 ? -INFINITY : INFINITY;
     if (sum == 0)
         return 0.0F;
-    const int last_place = (int)sgb_max(ilogb(sum), -126) - 23;
+    const int last_place = (int)sgb_max(ilogb(sum), -126) - kept_bits;
     return (float)ldexp(trunc(ldexp(sum, -last_place)), last_place) + 0.0F;
 }
 
@@ -41,5 +40,5 @@ float sgb_tensor_block(const SgbTensorModel *model, int type, const float *a, co
     double units = trunc(c / unit);
     for (int i = 0; i < count; i++)
         units += trunc((double)a[i] * b[i] / unit);
-    return cut_to_f32(units * unit);
+    return cut_to_f32(units * unit, model->kept_bits);
 }

@@ -11,10 +11,10 @@ enum { DEFAULT_SCRATCH_BYTES = 32 << 20 };
 int32_t sgb_read_options(const SgbEngineOptions *given, SgbEngineOptions *options) {
     SGB_TRY(sgb_read_struct(options, sizeof *options, given, SGB_SIZE_THROUGH(SgbEngineOptions, flags),
                             "SgbEngineOptions"));
-    if (options->device == -1 || options->device < SGB_DEVICE_CPU_AMPERE)
+    if (options->device == -1 || options->device < SGB_DEVICE_CPU_BLACKWELL)
         return sgb_fail(SGB_ERR_INVALID_ARG,
-                        "device is %" PRId32
-                        ": give a GPU's number, SGB_DEVICE_CPU (-2) or SGB_DEVICE_CPU_AMPERE (-3)",
+                        "device is %" PRId32 ": give a GPU's number, SGB_DEVICE_CPU (-2), "
+                        "SGB_DEVICE_CPU_AMPERE (-3) or SGB_DEVICE_CPU_BLACKWELL (-4)",
                         options->device);
     if (options->scratch_bytes < SGB_NO_SCRATCH)
         return sgb_fail(SGB_ERR_INVALID_ARG, "scratch_bytes is %" PRId64 ", below SGB_NO_SCRATCH (-1)",

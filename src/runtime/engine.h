@@ -51,7 +51,7 @@ typedef struct {
 
 struct SgbEngine {
     int32_t device;
-    int arithmetic; // of the tensor-core tier
+    int arithmetic, fp8_arithmetic; // of the tensor-core tier
     int threads;
     bool on_demand;
     SgbEngineState *state;

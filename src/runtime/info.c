@@ -28,6 +28,7 @@ int32_t sgb_engine_info(const SgbEngine *engine, SgbEngineInfo *info) {
                           .compute_capability = context->device.arch,
                           .multiprocessors = engine->cpu ? engine->threads : context->device.multiprocessors,
                           .arithmetic = engine->arithmetic,
+                          .fp8_arithmetic = engine->fp8_arithmetic,
                           .verified = sgb_engine_is_verified(engine),
                           .driver_version = context->driver_version,
                           .nvrtc_version = engine->compiler.nvrtc.version};

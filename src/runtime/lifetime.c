@@ -14,7 +14,10 @@ static int32_t start_cpu(SgbEngine *engine, const SgbEngineOptions *options) {
     if (options->architecture)
         return sgb_fail(SGB_ERR_INVALID_ARG, "a CPU engine takes no architecture (\"%s\")",
                         options->architecture);
-    engine->arithmetic = options->device == SGB_DEVICE_CPU ? SGB_ARITHMETIC_HOPPER : SGB_ARITHMETIC_AMPERE;
+    engine->arithmetic =
+        options->device == SGB_DEVICE_CPU_AMPERE ? SGB_ARITHMETIC_AMPERE : SGB_ARITHMETIC_HOPPER;
+    engine->fp8_arithmetic =
+        options->device == SGB_DEVICE_CPU_BLACKWELL ? SGB_ARITHMETIC_BLACKWELL : engine->arithmetic;
     return sgb_find_cpu_path(options->force, &engine->cpu);
 }
 
@@ -66,6 +69,7 @@ static int32_t start_gpu(SgbEngine *engine, const SgbPlatform *platform, const S
     engine->device = context->ordinal;
     engine->arithmetic = sgb_tensor_arithmetic(context->device.arch);
     SGB_TRY(start_compiler(engine, platform->nvrtc, options));
+    engine->fp8_arithmetic = sgb_fp8_arithmetic(&context->device);
     SGB_TRY(sgb_read_engine_force(&context->device, options->force, engine->forces));
     SGB_TRY(sgb_start_kernels(engine));
     SGB_TRY(sgb_context_enter(context, true, &visit));

@@ -157,7 +157,9 @@ static int32_t describe(SgbPlan *plan) {
                           .accumulator_dtype = promise->accumulator_dtype,
                           .run_to_run = promise->run_to_run,
                           .batch_invariant = promise->batch_invariant,
-                          .arithmetic = tensor ? engine->arithmetic : SGB_ARITHMETIC_SCALAR,
+                          .arithmetic = !tensor                           ? SGB_ARITHMETIC_SCALAR
+                                        : promise->math_dtype == SGB_E4M3 ? engine->fp8_arithmetic
+                                                                          : engine->arithmetic,
                           .verified = !tensor || sgb_engine_is_verified(engine),
                           .contract = SGB_CONTRACT};
     memcpy(info->architecture, architecture.text, sizeof architecture.text);

@@ -91,8 +91,8 @@ static int32_t run_on_cpu(const SgbPlan *plan) {
     fenv_t callers;
     fegetenv(&callers);
     fesetenv(FE_DFL_ENV); // new threads inherit it
-    const int32_t status =
-        plan->operation->on_cpu(&(SgbCpu){engine->arithmetic, plan->cpu, engine->threads}, plan->problem);
+    const int32_t status = plan->operation->on_cpu(
+        &(SgbCpu){engine->arithmetic, plan->cpu, engine->threads, engine->fp8_arithmetic}, plan->problem);
     fesetenv(&callers);
     return status == SGB_OK ? sgb_interrupt_status() : status;
 }

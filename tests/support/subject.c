@@ -17,9 +17,8 @@ void subject_open(int argc, char **argv) {
     if (argc > 2)
         cmocka_set_skip_filter(argv[2]);
     subject.engine = make_engine(subject.on_gpu ? 0 : SGB_DEVICE_CPU, subject.force, 0);
-    const bool ampere = engine_info(subject.engine).arithmetic == SGB_ARITHMETIC_AMPERE;
-    subject.reference =
-        make_engine(ampere ? SGB_DEVICE_CPU_AMPERE : SGB_DEVICE_CPU, subject.on_gpu ? NULL : "plain", 0);
+    subject.reference = make_engine(sgb_cpu_device(engine_info(subject.engine).fp8_arithmetic),
+                                    subject.on_gpu ? NULL : "plain", 0);
     if (subject.on_gpu)
         cuda_attach(subject.engine);
 }

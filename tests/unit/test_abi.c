@@ -45,7 +45,7 @@ TEST(engine_info_keeps_its_layout) {
     AT(size, 0, 8); AT(name, 8, 96); AT(architecture, 104, 16); AT(nvrtc_path, 120, 512); AT(device, 632, 4);
     AT(compute_capability, 636, 4); AT(multiprocessors, 640, 4); AT(arithmetic, 644, 4); AT(verified, 648, 4);
     AT(driver_version, 652, 4); AT(nvrtc_version, 656, 4); AT(families, 660, 4); AT(kernels, 664, 4);
-    AT(cached_kernels, 668, 4); AT(load_seconds, 672, 8);
+    AT(cached_kernels, 668, 4); AT(load_seconds, 672, 8); AT(fp8_arithmetic, 680, 4); AT(reserved, 684, 4);
 }
 
 TEST(launch_keeps_its_layout) {
@@ -337,7 +337,8 @@ TEST(project_keeps_its_layout) {
     typedef SgbProject Struct;
     AT(size, 0, 8); AT(x, 8, 8); AT(norm, 16, 24); AT(first, 40, 32); AT(second, 72, 32); AT(third, 104, 32);
     AT(residual, 136, 8); AT(rows, 144, 8); AT(k, 152, 8); AT(dtype, 160, 4); AT(gated, 164, 4);
-    AT(activation, 168, 4); AT(settled, 172, 4); AT(force, 176, 8);
+    AT(activation, 168, 4); AT(settled, 172, 4); AT(force, 176, 8); AT(first_scales, 184, 8);
+    AT(second_scales, 192, 8); AT(third_scales, 200, 8); AT(format, 208, 4); AT(reserved, 212, 4);
 }
 
 TEST(rope_append_keeps_its_layout) {
@@ -362,7 +363,23 @@ TEST(experts_keeps_its_layout) {
     AT(size, 0, 8); AT(out, 8, 8); AT(x, 16, 8); AT(indices, 24, 8); AT(weights, 32, 8); AT(gate_up, 40, 8);
     AT(down, 48, 8); AT(residual, 56, 8); AT(rows, 64, 8); AT(k, 72, 8); AT(n, 80, 8); AT(experts, 88, 8);
     AT(top_k, 96, 8); AT(dtype, 104, 4); AT(weights_dtype, 108, 4); AT(activation, 112, 4);
-    AT(reserved, 116, 4); AT(force, 120, 8);
+    AT(reserved, 116, 4); AT(force, 120, 8); AT(gate_up_scales, 128, 8); AT(down_scales, 136, 8);
+    AT(format, 144, 4); AT(reserved_too, 148, 4);
+}
+
+TEST(fp8_encoding_keeps_its_layout) {
+    typedef SgbFp8Encoding Struct;
+    AT(size, 0, 8); AT(codes, 8, 8); AT(scales, 16, 8); AT(x, 24, 8); AT(up, 32, 8); AT(values, 40, 8);
+    AT(rstd, 48, 8); AT(norm, 56, 24); AT(rows, 80, 8); AT(k, 88, 8); AT(ldx, 96, 8); AT(dtype, 104, 4);
+    AT(gated, 108, 4); AT(activation, 112, 4); AT(reserved, 116, 4);
+}
+
+TEST(fp8_product_keeps_its_layout) {
+    typedef SgbFp8Product Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(a, 16, 8); AT(a_scales, 24, 8); AT(weights, 32, 8);
+    AT(weight_scales, 40, 8); AT(bias, 48, 8); AT(offsets, 56, 8); AT(m, 64, 8); AT(k, 72, 8); AT(n, 80, 8);
+    AT(groups, 88, 8); AT(parts, 96, 8); AT(ldout, 104, 8); AT(lda, 112, 8); AT(dtype, 120, 4);
+    AT(out_dtype, 124, 4); AT(bias_dtype, 128, 4); AT(format, 132, 4); AT(force, 136, 8);
 }
 
 TEST(cell_keeps_its_layout) {
@@ -430,6 +447,8 @@ TEST(gated_norm_keeps_its_layout) {
 }
 
 TEST(constants_keep_their_values) {
+    IS(SGB_FAMILY_FP8, 268435456); IS(SGB_FORMAT_FP8_BLOCK, 5); IS(SGB_ARITHMETIC_BLACKWELL, 3);
+    IS(SGB_DEVICE_CPU_BLACKWELL, -4);
     IS(SGB_FAMILY_DELTA, 33554432); IS(SGB_RULE_DELTA, 0); IS(SGB_RULE_MAMBA2, 1); IS(SGB_DELTA_CHUNK, 64);
     IS(SGB_FAMILY_SHORT_CONV, 67108864); IS(SGB_SHORT_CONV_PIECE, 32);
     IS(SGB_FAMILY_GATED_NORM, 134217728); IS(SGB_GATED_NORM_PIECE, 8);
@@ -536,6 +555,8 @@ int main(void) {
         cmocka_unit_test(rope_append_keeps_its_layout),
         cmocka_unit_test(route_keeps_its_layout),
         cmocka_unit_test(experts_keeps_its_layout),
+        cmocka_unit_test(fp8_encoding_keeps_its_layout),
+        cmocka_unit_test(fp8_product_keeps_its_layout),
         cmocka_unit_test(cell_keeps_its_layout),
         cmocka_unit_test(wide_operand_keeps_its_layout),
         cmocka_unit_test(doubles_keeps_its_layout),

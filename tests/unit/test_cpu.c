@@ -54,6 +54,53 @@ TEST(the_model_reproduces_an_h200) {
     assert_reproduces(getenv("SGB_TEST_DATA"), "h200", SGB_ARITHMETIC_HOPPER);
 }
 
+typedef struct {
+    unsigned char a[64], b[64];
+    uint32_t d;
+} Fp8Steps;
+
+static uint32_t replay_fp8(const SgbEngine *engine, const Fp8Steps *steps) {
+    _Alignas(16) const Fp8Steps own = *steps;
+    const float one = 1.0F;
+    uint32_t d = 0;
+    const SgbFp8Product product = {sizeof product,
+                                   (uintptr_t)&d,
+                                   (uintptr_t)own.a,
+                                   (uintptr_t)&one,
+                                   (uintptr_t)own.b,
+                                   (uintptr_t)&one,
+                                   .m = 1,
+                                   .k = 64,
+                                   .n = 1,
+                                   .dtype = SGB_E4M3,
+                                   .out_dtype = SGB_F32,
+                                   .format = SGB_FORMAT_FP8_BLOCK};
+    assert_ok(sgb_fp8_product(engine, &product, NULL));
+    return d;
+}
+
+// The plain loops and the widest vectors do, and widened codes do not.
+TEST(fp8_products_reproduce_an_h200) {
+    SgbEngine *engines[] = {make_engine(SGB_DEVICE_CPU, "plain", 0), make_engine(SGB_DEVICE_CPU, NULL, 0),
+                            make_engine(SGB_DEVICE_CPU_BLACKWELL, NULL, 0)};
+    char path[1024];
+    snprintf(path, sizeof path, "%s/h200-e4m3.bin", getenv("SGB_TEST_DATA"));
+    FILE *file = fopen(path, "rb");
+    assert_non_null(file);
+    for (size_t i = 0; i < SGB_COUNT(engines); i++)
+        assert_ok(sgb_engine_load(engines[i], SGB_FAMILY_FP8));
+    int count = 0, telling = 0;
+    for (Fp8Steps steps; fread(&steps, sizeof steps, 1, file) == 1; count++) {
+        assert_int_equal(replay_fp8(engines[0], &steps), steps.d);
+        assert_int_equal(replay_fp8(engines[1], &steps), steps.d);
+        telling += replay_fp8(engines[2], &steps) != steps.d;
+    }
+    fclose(file);
+    assert_true(count >= 1000 && telling > 0);
+    for (size_t i = 0; i < SGB_COUNT(engines); i++)
+        sgb_engine_destroy(engines[i]);
+}
+
 TEST(the_model_reproduces_the_published_gpus) {
     const char *folder = getenv("SGB_PUBLIC_VECTORS");
     if (!folder)
@@ -270,6 +317,7 @@ TEST(the_callers_floating_point_mode_is_ignored_and_kept) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_model_reproduces_an_h200),
+        cmocka_unit_test(fp8_products_reproduce_an_h200),
         cmocka_unit_test(the_model_reproduces_the_published_gpus),
         cmocka_unit_test(the_plain_loops_are_close_to_f64),
         cmocka_unit_test(every_vectorised_path_equals_the_plain_loops),

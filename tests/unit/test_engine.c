@@ -51,19 +51,20 @@ TEST(each_architecture_gets_its_own_code_and_guarantee) {
     static const struct {
         int arch, newest_nvrtc_arch;
         const char *option;
-        int arithmetic, verified, pdl;
-    } CASES[] = {{80, 121, "-arch=sm_80", SGB_ARITHMETIC_AMPERE, 1, 0},
-                 {86, 121, "-arch=sm_86", SGB_ARITHMETIC_AMPERE, 0, 0},
-                 {90, 121, "-arch=sm_90a", SGB_ARITHMETIC_HOPPER, 1, 1},
-                 {120, 121, "-arch=sm_120", SGB_ARITHMETIC_HOPPER, 0, 1},
-                 {100, 90, "-arch=compute_90", SGB_ARITHMETIC_HOPPER, 1, 1},
-                 {130, 89, "-arch=compute_89", SGB_ARITHMETIC_HOPPER, 0, 0}};
+        int arithmetic, verified, pdl, fp8_arithmetic;
+    } CASES[] = {{80, 121, "-arch=sm_80", SGB_ARITHMETIC_AMPERE, 1, 0, SGB_ARITHMETIC_AMPERE},
+                 {86, 121, "-arch=sm_86", SGB_ARITHMETIC_AMPERE, 0, 0, SGB_ARITHMETIC_AMPERE},
+                 {90, 121, "-arch=sm_90a", SGB_ARITHMETIC_HOPPER, 1, 1, SGB_ARITHMETIC_HOPPER},
+                 {120, 121, "-arch=sm_120", SGB_ARITHMETIC_HOPPER, 0, 1, SGB_ARITHMETIC_BLACKWELL},
+                 {100, 90, "-arch=compute_90", SGB_ARITHMETIC_HOPPER, 1, 1, SGB_ARITHMETIC_BLACKWELL},
+                 {130, 89, "-arch=compute_89", SGB_ARITHMETIC_HOPPER, 0, 0, SGB_ARITHMETIC_BLACKWELL}};
     for (size_t i = 0; i < SGB_COUNT(CASES); i++) {
         fake_reset(CASES[i].arch);
         fake.newest_nvrtc_arch = CASES[i].newest_nvrtc_arch;
         assert_ok(fake_engine((SgbEngineOptions){0}, &engine));
         assert_string_equal(fake.arch_option, CASES[i].option);
         assert_int_equal(engine_info(engine).kernels, fake.modules);
+        assert_int_equal(engine_info(engine).fp8_arithmetic, CASES[i].fp8_arithmetic);
         SgbProduct product = hungry_product();
         SgbPlanInfo info = plan_info(&product);
         assert_string_equal(info.architecture, strchr(CASES[i].option, '=') + 1);
@@ -263,6 +264,7 @@ TEST(an_older_architecture_runs_as_ptx_with_this_gpus_arithmetic) {
     start(90, (SgbEngineOptions){.architecture = "sm_86"});
     assert_string_equal(fake.arch_option, "-arch=compute_86");
     assert_int_equal(plan_info(&product).arithmetic, SGB_ARITHMETIC_HOPPER);
+    assert_int_equal(engine_info(engine).fp8_arithmetic, SGB_ARITHMETIC_BLACKWELL);
     assert_ok(sgb_product(engine, &product, NULL));
     assert_true(strstr(fake.launches[0].kernel, "gemm_mma") && !fake.launches[0].pdl);
     assert_true(fake.launches[0].config.shared_bytes <= 99 * 1024);

@@ -1,7 +1,7 @@
 // The cases of the fused layers of a decoding step.
-#include "harness/table.h"
+#include "cases/decoding.h"
 
-static void add_norm(Case *c, SgbNorm *norm, int64_t length, int dtype, uint64_t *random) {
+void add_norm(Case *c, SgbNorm *norm, int64_t length, int dtype, uint64_t *random) {
     norm->epsilon = 1e-5F;
     norm->weight_dtype = random_one_in(random, 3) ? (int32_t)random_between(random, 0, SGB_F16) : dtype;
     norm->normalized_dtype = random_one_in(random, 3) ? SGB_F32 : dtype;
@@ -20,13 +20,15 @@ static void add_matrix(Case *c, const char *name, const uint64_t *field, int64_t
 }
 
 // When it is timed, it is a norm, and a gate with N results, on x[M, K].
-static bool make_project(Case *c, Draw *draw) {
+bool projections_case(Case *c, Draw *draw, int format) {
     const bool timed = draw->row->use == TIMED, large = draw->row->option;
     uint64_t fixed = (uint64_t)draw->index, *random = draw->row->use == DIGESTED ? &fixed : &draw->random;
     const int kind = timed ? 3 : draw->index / 2 % 4; // the layers less one, or a gate
-    SgbProject *p = case_start(
-        c, "project", &(SgbProject){.dtype = SGB_BF16 + draw->index % 2, .gated = kind == 3, .settled = 1});
+    SgbProject *p =
+        case_start(c, format ? "fp8_project" : "project",
+                   &(SgbProject){.dtype = SGB_BF16 + draw->index % 2, .gated = kind == 3, .format = format});
     SgbProjection *const layers[] = {&p->first, &p->second, &p->third};
+    const uint64_t *const scales[] = {&p->first_scales, &p->second_scales, &p->third_scales};
     const Values values = timed || large ? VALUES_ORDINARY : random_values(random);
     p->activation = timed ? 0 : (int32_t)random_between(random, 0, 3);
     p->settled = timed || random_one_in(random, 2);
@@ -36,6 +38,7 @@ static bool make_project(Case *c, Draw *draw) {
                                                 : draw->index % 3                         ? 7
                                                                                           : 9));
     p->k = large && draw->index % 3 == 0 ? 8 * random_between(random, 513, 1024) : p->k;
+    p->k = sgb_round_up(p->k, format ? 16 : 8);
     case_describe(c, "%d x %d %s, kind %d, values %d", (int)p->rows, (int)p->k, type_name(p->dtype), kind,
                   values);
     add_matrix(c, "x", &p->x, p->rows * p->k, p->dtype, values, timed);
@@ -46,7 +49,10 @@ static bool make_project(Case *c, Draw *draw) {
         const int64_t eights =
             large && p->k <= 1024 ? random_between(random, 600, 1800) : 1 + random_size(random, 4);
         l->n = timed ? draw->shape.n : p->gated && i ? p->first.n : 8 * eights;
-        add_matrix(c, "a weight", &l->weight, l->n * p->k, p->dtype, values, timed || large);
+        if (format)
+            add_fp8_weights(c, (Fp8Weights){&l->weight, scales[i], format, 1, l->n, p->k, values});
+        else
+            add_matrix(c, "a weight", &l->weight, l->n * p->k, p->dtype, values, timed || large);
         case_buffer(c, &l->weight)->rotates = timed;
         if (!timed && random_one_in(random, 2))
             add_matrix(c, "a bias", &l->bias, l->n, p->dtype, values, false);
@@ -58,6 +64,10 @@ static bool make_project(Case *c, Draw *draw) {
     c->label = (Label){"norm_swiglu", p->dtype, SGB_TIER_TENSOR,       p->rows, p->k,
                        p->first.n,    true,     .bytes = case_bytes(c)};
     return true;
+}
+
+static bool make_project(Case *c, Draw *draw) {
+    return projections_case(c, draw, 0);
 }
 
 // By position, with a gap after each head.
@@ -140,19 +150,20 @@ static bool make_route(Case *c, Draw *draw) {
 }
 
 // Some rows name an expert twice, or one that there is not.
-static bool make_experts(Case *c, Draw *draw) {
+bool experts_case(Case *c, Draw *draw, int format) {
     uint64_t fixed = (uint64_t)draw->index, *random = draw->row->use == DIGESTED ? &fixed : &draw->random;
-    SgbExperts *e =
-        case_start(c, "experts",
-                   &(SgbExperts){.dtype = SGB_BF16 + draw->index % 2, .weights_dtype = draw->index / 2 % 3});
+    SgbExperts *e = case_start(c, format ? "fp8_experts" : "experts",
+                               &(SgbExperts){.dtype = SGB_BF16 + draw->index % 2,
+                                             .weights_dtype = draw->index / 2 % 3,
+                                             .format = format});
     const Values values = random_values(random);
     const bool many = draw->index % 5 == 4;
     e->activation = (int32_t)random_between(random, 0, 3);
     e->rows = random_between(random, 1, many || random_one_in(random, 3) ? 64 : 4);
     e->experts = random_between(random, 1, many ? 512 : 8);
     e->top_k = random_between(random, 1, e->experts < 16 ? e->experts : 16);
-    e->k = 8 * random_between(random, 1, many ? 4 : 40);
-    e->n = 8 * random_between(random, 1, many ? 4 : 40);
+    e->k = (format ? 16 : 8) * random_between(random, 1, many ? 4 : 40);
+    e->n = (format ? 16 : 8) * random_between(random, 1, many ? 4 : 40);
     case_describe(c, "%d x %d x %d, %d of %d, %s, values %d", (int)e->rows, (int)e->k, (int)e->n,
                   (int)e->top_k, (int)e->experts, type_name(e->dtype), values);
     const int64_t choices = e->rows * e->top_k;
@@ -163,12 +174,21 @@ static bool make_experts(Case *c, Draw *draw) {
     fill_wide(c, case_input(c, "weights", &e->weights, choices * sgb_type_size(e->weights_dtype), 0),
               e->weights_dtype, choices, VALUES_ORDINARY, 1);
     add_matrix(c, "x", &e->x, e->rows * e->k, e->dtype, values, false);
-    add_matrix(c, "gate_up", &e->gate_up, 2 * e->experts * e->n * e->k, e->dtype, VALUES_ORDINARY, false);
-    add_matrix(c, "down", &e->down, e->experts * e->n * e->k, e->dtype, VALUES_ORDINARY, false);
+    if (format) {
+        add_fp8_weights(c, (Fp8Weights){&e->gate_up, &e->gate_up_scales, format, 2 * e->experts, e->n, e->k});
+        add_fp8_weights(c, (Fp8Weights){&e->down, &e->down_scales, format, e->experts, e->k, e->n});
+    } else {
+        add_matrix(c, "gate_up", &e->gate_up, 2 * e->experts * e->n * e->k, e->dtype, VALUES_ORDINARY, false);
+        add_matrix(c, "down", &e->down, e->experts * e->n * e->k, e->dtype, VALUES_ORDINARY, false);
+    }
     if (random_one_in(random, 2))
         add_matrix(c, "residual", &e->residual, e->rows * e->k, e->dtype, values, false);
     case_output(c, "out", &e->out, 2 * e->rows * e->k, 0);
     return true;
+}
+
+static bool make_experts(Case *c, Draw *draw) {
+    return experts_case(c, draw, 0);
 }
 
 const Row decoding_rows[] = {

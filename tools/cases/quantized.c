@@ -8,7 +8,7 @@ static const SgbQuantized FORMATS[] = {{.format = SGB_FORMAT_FP8},
                                        {.format = SGB_FORMAT_FP4, .group_size = 128},
                                        {.format = SGB_FORMAT_SIGN},
                                        {.format = SGB_FORMAT_FP8_BLOCK}};
-// Blocks have rows of their own, and the fp8 op's digest.
+// Blocks have a row of their own.
 enum { ENCODED_FORMATS = 4, ALL_FORMATS = 5, BLOCKS = 5 };
 
 // A matrix and its seeded contents. `skew` moves buffers and rows off their alignment by that many elements.

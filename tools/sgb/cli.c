@@ -55,9 +55,8 @@ SgbEngine *open_engine(const SgbEngineOptions *options) {
 }
 
 SgbEngine *open_reference(const SgbEngine *engine, const char *path) {
-    const bool ampere = engine_info(engine).arithmetic == SGB_ARITHMETIC_AMPERE;
     return open_engine(&(SgbEngineOptions){.size = sizeof(SgbEngineOptions),
-                                           .device = ampere ? SGB_DEVICE_CPU_AMPERE : SGB_DEVICE_CPU,
+                                           .device = sgb_cpu_device(engine_info(engine).fp8_arithmetic),
                                            .families = SGB_ALL_FAMILIES,
                                            .force = path});
 }
@@ -69,8 +68,4 @@ uint32_t family_bits(const char *name) {
     if (strcmp(name, "all") != 0)
         usage_error("there is no op '%s'", name);
     return SGB_ALL_FAMILIES;
-}
-
-const char *arithmetic_name(int arithmetic) {
-    return arithmetic == SGB_ARITHMETIC_AMPERE ? "ampere" : "hopper";
 }

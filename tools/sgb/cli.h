@@ -45,6 +45,4 @@ SgbEngine *open_reference(const SgbEngine *engine, const char *path);
 // The SGB_FAMILY_ bits of a name, which may be "all".
 uint32_t family_bits(const char *name);
 
-const char *arithmetic_name(int arithmetic);
-
 #endif

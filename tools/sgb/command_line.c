@@ -18,7 +18,8 @@ static const char HELP[] =
     "  cache     Show the cache of compiled kernels, or empty it with --clear.\n"
     "\n"
     "Options of info, verify and bench:\n"
-    "  --device D        A GPU's number (default 0). info and verify also take cpu and cpu-ampere.\n"
+    "  --device D        A GPU's number (default 0). info and verify also take cpu, cpu-ampere\n"
+    "                    and cpu-blackwell.\n"
     "  --force NAME      Use only this backend (fma, mma, wgmma) or variant for its tier.\n"
     "Options of those and compile:\n"
     "  --cache-dir DIR   Keep compiled kernels there; \"\" keeps none. cache takes this too.\n"
@@ -91,6 +92,8 @@ static int64_t number(const char *option, const char *text, int64_t least, int64
 static int32_t device(const char *text) {
     if (strcmp(text, "cpu") == 0)
         return SGB_DEVICE_CPU;
+    if (strcmp(text, "cpu-blackwell") == 0)
+        return SGB_DEVICE_CPU_BLACKWELL;
     return strcmp(text, "cpu-ampere") == 0 ? SGB_DEVICE_CPU_AMPERE
                                            : (int32_t)number("device", text, 0, INT32_MAX);
 }

@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/device.h"
 #include "cli.h"
 
 static void print_version(const char *label, int version, const char *more) {
@@ -43,8 +44,9 @@ int run_info(const Arguments *arguments) {
         printf("%-12s%d for %s, %d of them cached, ready in %.3f s\n", "kernels", info.kernels,
                info.architecture, info.cached_kernels, info.load_seconds);
     }
-    printf("%-12s%s%s\n", "arithmetic", arithmetic_name(info.arithmetic),
+    printf("%-12s%s%s\n", "arithmetic", sgb_arithmetic_name(info.arithmetic),
            info.verified ? "" : " (unverified on this architecture: run sgb verify)");
+    printf("%-12s%s\n", "for FP8", sgb_arithmetic_name(info.fp8_arithmetic));
     sgb_engine_destroy(engine);
     return EXIT_SUCCESS;
 }

@@ -100,10 +100,12 @@ static void verify_specialized(Comparison comparison, SgbEngineOptions options, 
 
 // Users pin whole lines, so each keeps the first word that it was released with.
 static void print_digests(const Results *results, const char *title, uint32_t families,
-                          const char *arithmetic) {
+                          const SgbEngineInfo *info) {
     for (int op = 0; op < SGB_OP_COUNT; op++)
         for (int tier = SGB_TIER_SCALAR; tier < TIERS; tier++) {
             const Digest *digest = &results->digests[op][tier];
+            const char *arithmetic =
+                sgb_arithmetic_name(1U << op == SGB_FAMILY_FP8 ? info->fp8_arithmetic : info->arithmetic);
             if (digest->exists && families >> op & 1)
                 printf("%s %s %s%-6s %s\n", title, sgb_ops[op]->name, tier ? "tensor-" : "scalar ",
                        tier ? arithmetic : "", sgb_hash_finish(digest->hash).text);
@@ -121,9 +123,8 @@ int run_verify(const Arguments *arguments) {
     const Comparison comparison = {engine, reference, options.force && *options.force ? options.force : NULL,
                                    show_row};
     const SgbEngineInfo info = engine_info(engine);
-    const char *arithmetic = arithmetic_name(info.arithmetic);
-    printf("%s, %s, %s arithmetic, seed %" PRIu64 "\n", info.name, info.architecture, arithmetic,
-           arguments->seed);
+    printf("%s, %s, %s arithmetic, seed %" PRIu64 "\n", info.name, info.architecture,
+           sgb_arithmetic_name(info.arithmetic), arguments->seed);
 
     Results results = {0};
     const Score *total = &results.total;
@@ -136,8 +137,8 @@ int run_verify(const Arguments *arguments) {
         if (total->skipped[i])
             printf("%d skipped because %s\n", total->skipped[i], SKIP_REASONS[i]);
     printf("%s in %.1f s\n", total->differ ? "FAILED" : "passed", sgb_seconds() - start);
-    print_digests(&results, "digest", MATRIX_OPS, arithmetic);
-    print_digests(&results, "contract-2", ~MATRIX_OPS, arithmetic);
+    print_digests(&results, "digest", MATRIX_OPS, &info);
+    print_digests(&results, "contract-2", ~MATRIX_OPS, &info);
     sgb_engine_destroy(reference);
     sgb_engine_destroy(engine);
     return total->differ ? EXIT_FAILURE : EXIT_SUCCESS;

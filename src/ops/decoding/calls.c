@@ -19,9 +19,7 @@ int32_t sgb_check_norm(const char *name, const SgbNorm *norm, int64_t length, in
                      sgb_optional_vector(name, norm->weight, sgb_type_size(norm->weight_dtype), length));
 }
 
-#define LAYER(name) .name.out = 1, .name.weight = 1, .name.bias = 1
-SGB_DESCRIPTOR(SgbProject, force, offsetof(SgbProject, force), .x = 1, .norm.weight = 1, LAYER(first),
-               LAYER(second), LAYER(third), .residual = 1);
+SGB_PROJECT_DESCRIPTOR;
 SGB_OPERATION(project, SgbProject, SgbProjectArgs, SGB_FAMILY_DECODING, sgb_check_project, sgb_cpu_project,
               sgb_choose_project, sgb_emit_project);
 
@@ -35,8 +33,7 @@ SGB_DESCRIPTOR(SgbRoute, reserved, 0, .weights = 1, .indices = 1, .logits = 1);
 SGB_OPERATION(route, SgbRoute, SgbRouteArgs, SGB_FAMILY_DECODING, sgb_check_route, sgb_cpu_route, NULL,
               sgb_emit_route);
 
-SGB_DESCRIPTOR(SgbExperts, force, offsetof(SgbExperts, force), .out = 1, .x = 1, .indices = 1, .weights = 1,
-               .gate_up = 1, .down = 1, .residual = 1);
+SGB_EXPERTS_DESCRIPTOR;
 SGB_OPERATION(experts, SgbExperts, SgbExpertsProblem, SGB_FAMILY_DECODING, sgb_check_experts, sgb_cpu_experts,
               sgb_choose_experts, sgb_emit_experts);
 

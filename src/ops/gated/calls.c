@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "cpu/runs.h"
-#include "gated/args.h"
+#include "ops/gated/gated.h"
 #include "runtime/operation.h"
 
 _Static_assert(SGB_GELU_NEW == SGB_ACTIVATION_GELU_NEW, "kernels and callers number the activations alike");
@@ -79,7 +79,7 @@ static void run_one(const void *problem, int64_t run) {
 
 SGB_FUSED_TASK(run_one)
 
-static int32_t on_cpu(const SgbCpu *cpu, const void *problem) {
+int32_t sgb_cpu_gated(const SgbCpu *cpu, const void *problem) {
     const SgbGatedArgs *args = problem;
     sgb_cpu_for(cpu, args->rows * sgb_ceil_div(args->length, SGB_CPU_RUN),
                 16 + 2 * sgb_min(args->length, SGB_CPU_RUN), run_one_for(cpu), args);
@@ -122,8 +122,9 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
 
 SGB_DESCRIPTOR(SgbGated, force, offsetof(SgbGated, force), .out = 1, .gate = 1, .up = 1, .grad = 1,
                .dgate = 1, .dup = 1);
-SGB_OPERATION(gated, SgbGated, SgbGatedArgs, SGB_FAMILY_GATED, check_forward, on_cpu, choose, emit);
-SGB_OPERATION(gated_backward, SgbGated, SgbGatedArgs, SGB_FAMILY_GATED, check_backward, on_cpu, choose, emit);
+SGB_OPERATION(gated, SgbGated, SgbGatedArgs, SGB_FAMILY_GATED, check_forward, sgb_cpu_gated, choose, emit);
+SGB_OPERATION(gated_backward, SgbGated, SgbGatedArgs, SGB_FAMILY_GATED, check_backward, sgb_cpu_gated, choose,
+              emit);
 
 static const SgbKernelTable kernels = {count_slots, describe, sgb_no_variant};
 const SgbOp sgb_gated_op = {"gated", SGB_FAMILY_GATED, &kernels,

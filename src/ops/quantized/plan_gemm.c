@@ -104,7 +104,8 @@ static double choose_detour(SgbPlanner *planner, const SgbQuantizedProblem *p, C
     for (int i = 0; i < 2; i++) {
         const SgbCoding coding = decoded(p, i, 0);
         const int64_t bytes = sgb_times(coding.matrix.rows, coding.values.row);
-        if (bytes > sgb_spare_bytes(planner) || bytes >> 40)
+        const bool is_only_way = p->weights.band_shift;
+        if ((bytes > sgb_spare_bytes(planner) && !is_only_way) || bytes >> 40)
             return INFINITY;
         choice->values_at[i] = sgb_reserve(planner, bytes);
         if (bytes)
