@@ -8,6 +8,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "base/device.h"
 #include "base/interrupt.h"
 #include "base/parallel.h"
 #include "cached_calls.h"
@@ -150,9 +151,10 @@ static PyObject *info(PyObject *Py_UNUSED(module), PyObject *capsule) {
     UNLOCKED(status, sgb_engine_info(engine, &about));
     if (status != SGB_OK)
         return fail(status);
-    return Py_BuildValue("{ss ss ss sN si}", "name", about.name, "architecture", about.architecture,
-                         "arithmetic", about.arithmetic == SGB_ARITHMETIC_AMPERE ? "ampere" : "hopper",
-                         "verified", PyBool_FromLong(about.verified), "kernels", about.kernels);
+    return Py_BuildValue("{ss ss ss ss sN si}", "name", about.name, "architecture", about.architecture,
+                         "arithmetic", sgb_arithmetic_name(about.arithmetic), "fp8_arithmetic",
+                         sgb_arithmetic_name(about.fp8_arithmetic), "verified",
+                         PyBool_FromLong(about.verified), "kernels", about.kernels);
 }
 
 static PyObject *synchronize(PyObject *Py_UNUSED(module), PyObject *capsule) {

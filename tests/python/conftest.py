@@ -44,7 +44,7 @@ def clean_state():
     torch.manual_seed(0)
     sgemm_bi.uncovered_operations(reset=True)
     if torch.cuda.is_available():
-        sgemm_bi.set_cpu_arithmetic(sgemm_bi.fingerprint("cuda")["arithmetic"])
+        sgemm_bi.set_cpu_arithmetic(sgemm_bi.fingerprint("cuda")["fp8_arithmetic"])
     yield
     sgemm_bi.set_cpu_arithmetic("hopper")
     assert not sgemm_bi.is_batch_invariant_mode_enabled()

@@ -5,7 +5,7 @@ import torch
 from sgemm_bi import _c
 from sgemm_bi.torch._core.checks import DTYPES
 from sgemm_bi.torch._ops import gated, rope  # noqa: F401 (they register their ops)
-from sgemm_bi.torch._ops.decoding import Norm, mix_experts, project, rope_append, route
+from sgemm_bi.torch._ops.decoding import Layer, Norm, mix_experts, project, rope_append, route
 from support import assert_all_same, assert_same
 from torch.nn import functional
 
@@ -24,8 +24,9 @@ def test_projections(device, dtype, rows, k):
     draw = drawing(device, dtype)
     x, residual, norm = draw(rows, k), draw(rows, 104), Norm(draw(k), 1e-5, DTYPES[dtype])
     layers = [(draw(104, k) / 16, draw(104)), (draw(104, k) / 16, None), (draw(8, k), draw(8))]
+    layers = [Layer(*each) for each in layers]
     normed = ours.rms_norm(x, *norm)[0]
-    first, second, third = (functional.linear(normed, *each) for each in layers)
+    first, second, third = (functional.linear(normed, *each[:2]) for each in layers)
     assert_all_same(project(x, layers, norm), [first, second, third])
     assert_same(project(normed, layers[:1], residual=residual)[0], first + residual)
     for activation in range(4):
@@ -78,16 +79,14 @@ def test_experts(device, rows, top_k, weights_dtype):
         draw(7, 72, 40),
     )
     weights, indices = route(draw(rows, 7), top_k, True, weights_dtype)
-    layers = zip(gate_up, down, strict=True)
+    layers, both = zip(gate_up, down, strict=True), (Layer(gate_up), Layer(down))
     results = [
         functional.linear(ours.gated(functional.linear(x, a), None, 0, True), b) for a, b in layers
     ]
     chosen = torch.stack(results, 1).gather(1, indices[..., None].expand(-1, -1, 72))
     expected = (chosen * weights[..., None]).sum(1).to(x.dtype)
-    assert_same(mix_experts(x, (weights, indices), (gate_up, down), 0), expected)
-    assert_same(
-        mix_experts(x, (weights, indices), (gate_up, down), 0, residual), expected + residual
-    )
+    assert_same(mix_experts(x, (weights, indices), both, 0), expected)
+    assert_same(mix_experts(x, (weights, indices), both, 0, residual), expected + residual)
 
 
 def test_keys_and_values_may_share_a_row_but_no_element(device):

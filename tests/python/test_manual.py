@@ -36,8 +36,9 @@ def test_the_layouts(device, monkeypatch):
     run_page("docs/layouts.md", device, monkeypatch)
 
 
-def test_the_delta_rule(device, monkeypatch, capsys):
-    run_page("docs/ops/delta.md", device, monkeypatch)
+@pytest.mark.parametrize("op", ["delta", "fp8"])
+def test_an_ops_page(op, device, monkeypatch, capsys):
+    run_page(f"docs/ops/{op}.md", device, monkeypatch)
     assert capsys.readouterr().out == "True\n"
 
 

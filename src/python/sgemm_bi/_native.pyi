@@ -11,6 +11,7 @@ class Info(TypedDict):
     name: str
     architecture: str
     arithmetic: str
+    fp8_arithmetic: str
     verified: bool
     kernels: int
 

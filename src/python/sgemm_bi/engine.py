@@ -11,7 +11,11 @@ from pathlib import Path
 from sgemm_bi import _c, _native
 from sgemm_bi._progress import Progress
 
-CPU_DEVICES = {"hopper": _c.DEVICE_CPU, "ampere": _c.DEVICE_CPU_AMPERE}
+CPU_DEVICES = {
+    "hopper": _c.DEVICE_CPU,
+    "ampere": _c.DEVICE_CPU_AMPERE,
+    "blackwell": _c.DEVICE_CPU_BLACKWELL,
+}
 _DTYPES = {
     **dict.fromkeys(("float32", "f32"), _c.F32),
     **dict.fromkeys(("bfloat16", "bf16"), _c.BF16),
@@ -22,10 +26,13 @@ _cpu_arithmetic = "hopper"
 
 
 def set_cpu_arithmetic(family: str) -> None:
-    """Picks the tensor cores that the CPU reproduces: "hopper" (sm_90 on) or "ampere"."""
+    """Picks the tensor cores that the CPU reproduces: "hopper" (sm_90 on) or "ampere".
+
+    "blackwell" is "hopper" with the FP8 products of sm_100 and later.
+    """
     global _cpu_arithmetic
     if family not in CPU_DEVICES:
-        raise ValueError(f"the arithmetic is {family!r}, not 'hopper' or 'ampere'")
+        raise ValueError(f"the arithmetic is {family!r}, not 'hopper', 'ampere' or 'blackwell'")
     _cpu_arithmetic = family
     _native.forget_calls()
 

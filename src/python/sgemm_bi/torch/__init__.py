@@ -20,6 +20,7 @@ from sgemm_bi.torch.delta_rule import gated_delta_rule as gated_delta_rule
 from sgemm_bi.torch.delta_rule import mamba2_scan as mamba2_scan
 from sgemm_bi.torch.distributed import RowParallelLinear as RowParallelLinear
 from sgemm_bi.torch.distributed import replicate_biases as replicate_biases
+from sgemm_bi.torch.fp8 import fp8_linear as fp8_linear
 from sgemm_bi.torch.invariance import Difference as Difference
 from sgemm_bi.torch.invariance import check_invariance as check_invariance
 from sgemm_bi.torch.linear import Linear as Linear

@@ -18,6 +18,7 @@ from sgemm_bi.torch._core.checks import (
     check_layer,
 )
 from sgemm_bi.torch._ops.dense import as_matrix, shaped_like
+from sgemm_bi.torch._ops.fp8_weights import scales_shape
 from sgemm_bi.torch._ops.quantized import (
     dequantize,
     describe_weights,
@@ -31,6 +32,7 @@ FORMATS = {
     "fp8_tensor": _c.FORMAT_FP8_TENSOR,
     "fp4": _c.FORMAT_FP4,
     "sign": _c.FORMAT_SIGN,
+    "fp8_block": _c.FORMAT_FP8_BLOCK,
 }
 
 Shape = tuple[int, ...]
@@ -46,6 +48,8 @@ def stored_form(
         raise BadInputError(f"group_size is {group_size}, not 64 or 128")
     if format == "sign":
         return torch.int32, (rows, (columns + 31) // 32), (rows,)
+    if format == "fp8_block":
+        return torch.uint8, (rows, columns), scales_shape((rows, columns), 1)
     if format != "fp4":
         return torch.uint8, (rows, columns), (rows,)
     if columns % group_size:
@@ -110,8 +114,9 @@ def quantize(
     *,
     device: torch.device | str | int | None = None,
 ) -> QuantizedWeight:
-    """Quantises an [out, in] matrix as "fp8" (a scale for each row), "fp8_tensor" or "fp4".
+    """Quantises an [out, in] matrix as "fp8", "fp8_tensor", "fp8_block" or "fp4".
 
+    The FP8 formats have a scale for each row, for the matrix, and for each block of 128 x 128.
     With a GPU as `device`, a CPU tensor is streamed there through at most 32 MiB, and only the
     codes and scales stay.
     """

@@ -21,8 +21,9 @@ from sgemm_bi.torch.mode import current_settings
 def fingerprint(device: torch.device | str | int | None = None) -> dict[str, Any]:
     """Plain values that say which bits `device` gives: by default the GPU in use, else the CPU.
 
-    To replay on a CPU, pass its "arithmetic" to `set_cpu_arithmetic`. Its "uncovered" lists what
-    has been left to PyTorch so far, so take it at the end of a run.
+    To replay on a CPU, pass its "arithmetic" to `set_cpu_arithmetic`, or for a run with FP8
+    products its "fp8_arithmetic". Its "uncovered" lists what has been left to PyTorch so far, so
+    take it at the end of a run.
     """
     if device is None:
         device = "cuda" if torch.cuda.is_initialized() else "cpu"
@@ -35,6 +36,7 @@ def fingerprint(device: torch.device | str | int | None = None) -> dict[str, Any
     return {
         "contract": _c.CONTRACT,
         "arithmetic": info["arithmetic"],
+        "fp8_arithmetic": info["fp8_arithmetic"],
         "verified": info["verified"],
         "gradient_segment": _c.GRADIENT_SEGMENT,
         "mode": settings and {"tensor_cores": settings.tensor_cores},

@@ -6,7 +6,7 @@ Callers check devices, types and shapes.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,31 +27,41 @@ class Norm(NamedTuple):
     rounding: int
 
 
-def _described(norm: Norm | None) -> _c.Norm:
+def describe_norm(norm: Norm | None) -> _c.Norm:
     if norm is None:
         return _c.Norm()
     weight = norm.weight
     return _c.Norm(weight.data_ptr(), single(norm.epsilon), DTYPES[weight.dtype], norm.rounding)
 
 
+class Layer(NamedTuple):
+    """With scales, the weight is the codes of an FP8 product, in that format."""
+
+    weight: Any  # [n, k], or one for each expert
+    bias: Any = None
+    scales: Any = None
+    format: int = 0
+
+
 def project(
     x: Tensor,
-    layers: Sequence[tuple[Tensor, Tensor | None]],
+    layers: Sequence[Layer],
     norm: Norm | None = None,
     activation: int | None = None,
     residual: Tensor | None = None,
     settled: bool = False,
 ) -> list[Tensor]:
-    """Each layer is a weight[n, k] and a bias. With an activation there are two, and one result."""
+    """With an activation there are two layers, and one result."""
     rows, gated = x.numel() // x.shape[-1], activation is not None
-    outs = [x.new_empty(rows, len(weight)) for weight, _ in layers[: 1 if gated else None]]
+    outs = [x.new_empty(rows, len(each.weight)) for each in layers[: 1 if gated else None]]
     described = (
-        _c.Projection(address(out), weight.data_ptr(), address(bias), len(weight))
-        for out, (weight, bias) in zip([*outs, None], layers, strict=False)
+        _c.Projection(address(out), each.weight.data_ptr(), address(each.bias), len(each.weight))
+        for out, each in zip([*outs, None], layers, strict=False)
     )
-    call = _c.project(
+    scales = [address(each.scales) for each in layers] + [0, 0]
+    call = (_c.fp8_project if layers[0].format else _c.project)(
         x=x.data_ptr(),
-        norm=_described(norm),
+        norm=describe_norm(norm),
         **dict(zip(("first", "second", "third"), described, strict=False)),  # type: ignore[arg-type]
         residual=address(residual),
         rows=rows,
@@ -60,6 +70,10 @@ def project(
         gated=gated,
         activation=activation or 0,
         settled=settled,
+        first_scales=scales[0],
+        second_scales=scales[1],
+        third_scales=scales[2],
+        format=layers[0].format,
     )
     launch(x, call)
     return outs
@@ -91,8 +105,8 @@ def rope_append(
         sin=sin,
         k_cache=heads_of(caches[0]),
         v_cache=heads_of(caches[1]),
-        q_norm=_described(norms[0]),
-        k_norm=_described(norms[1]),
+        q_norm=describe_norm(norms[0]),
+        k_norm=describe_norm(norms[1]),
         slots=address(slots),
         key_lengths=address(key_lengths),
         block_table=address(block_table),
@@ -133,28 +147,31 @@ def route(logits: Tensor, top_k: int, normalize: bool, dtype: torch.dtype) -> tu
 def mix_experts(
     x: Tensor,
     routing: tuple[Tensor, Tensor],
-    layers: tuple[Tensor, Tensor],
+    layers: tuple[Layer, Layer],
     activation: int,
     residual: Tensor | None = None,
 ) -> Tensor:
     """Takes what `route` gives, and the layers gate_up[experts, 2 n, k] and down[experts, k, n]."""
     (weights, indices), (gate_up, down), out = routing, layers, torch.empty_like(x)
-    call = _c.experts(
+    call = (_c.fp8_experts if down.format else _c.experts)(
         out=out.data_ptr(),
         x=x.data_ptr(),
         indices=indices.data_ptr(),
         weights=weights.data_ptr(),
-        gate_up=gate_up.data_ptr(),
-        down=down.data_ptr(),
+        gate_up=gate_up.weight.data_ptr(),
+        down=down.weight.data_ptr(),
         residual=address(residual),
         rows=len(x),
         k=x.shape[1],
-        n=down.shape[2],
-        experts=len(down),
+        n=down.weight.shape[2],
+        experts=len(down.weight),
         top_k=indices.numel() // len(x),
         dtype=DTYPES[x.dtype],
         weights_dtype=DTYPES[weights.dtype],
         activation=activation,
+        gate_up_scales=address(gate_up.scales),
+        down_scales=address(down.scales),
+        format=down.format,
     )
     launch(x, call)
     return out

@@ -56,7 +56,7 @@ def _gate_gradients(
     return dx, dup
 
 
-def _save_for_gate(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def save_for_gate(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.options = inputs[2:]
     ctx.save_for_backward(*inputs[:2])
 
@@ -69,7 +69,7 @@ def _as_operators(activation: int, halves: bool, *inputs: Tensor) -> Tensor:
     return y * up[0] if up else y
 
 
-def _gate_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def gate_backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     x, up = ctx.saved_tensors
     if torch.is_grad_enabled():
         given = (x,) if up is None else (x, up)
@@ -80,6 +80,6 @@ def _gate_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return dx, None if up is None else dup, None, None
 
 
-gated = quick_op("gated", _gated, _empty_gated, _save_for_gate, _gate_backward)
+gated = quick_op("gated", _gated, _empty_gated, save_for_gate, gate_backward)
 
 _gate_gradients_op = quick_op("gated_backward", _gate_gradients, _empty_gate_gradients)

@@ -389,14 +389,14 @@ def _rms_gradients(
     return dx, dweight
 
 
-def _save_for_rms_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.mark_non_differentiable(output[1])
+def save_for_rms_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
     ctx.epsilon = inputs[2]
     ctx.save_for_backward(*inputs[:2], output[1])
 
 
-def _rms_backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+def rms_backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,) * 4
     if torch.is_grad_enabled():
@@ -410,7 +410,7 @@ def _rms_backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None
     return dx, dweight if ctx.needs_input_grad[1] else None, None, None
 
 
-rms_norm_op = quick_op("rms_norm", _rms_norm, _empty_rms_results, _save_for_rms_norm, _rms_backward)
+rms_norm_op = quick_op("rms_norm", _rms_norm, _empty_rms_results, save_for_rms_norm, rms_backward)
 
 _rms_gradients_op = quick_op("rms_norm_backward", _rms_gradients, _empty_rms_gradients)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sgemm_bi.torch._core.checks import DTYPES
-from sgemm_bi.torch._ops.decoding import MOST_ROWS, mix_experts, route
+from sgemm_bi.torch._ops.decoding import MOST_ROWS, Layer, mix_experts, route
 from sgemm_bi.transformers.decoding.tape import Call, Memory, Value
 
 _MOST_EXPERTS, _MOST_CHOSEN = 512, 16
@@ -97,8 +97,11 @@ class _Order:
                 return rows._replace(value=term.value)
         return term
 
-    def input_of(self, term: _Term) -> tuple[_Term, Value] | None:
-        """Of a grouped GEMM on these groups, with its weights as [experts, outputs, inputs]."""
+    def input_of(self, term: _Term, parts: int) -> tuple[_Term, Layer] | None:
+        """Of a grouped GEMM on these groups, with its weights as [experts, outputs, inputs].
+
+        FP8 weights must have that many parts.
+        """
         match self.unmasked(term):
             case _Term("grouped_mm", (rows, _Term(value=given), offsets)) if self.are_offsets(
                 offsets
@@ -113,7 +116,19 @@ class _Order:
                     and len(rows.value.shape) == 2
                     and weights.is_aligned()
                 ):
-                    return self.unmasked(rows), weights
+                    return self.unmasked(rows), Layer(weights)
+            case _Term(
+                "fp8_product",
+                (rows, codes, scales, format, own_parts, None, _Term() as offsets, *_),
+            ):
+                if (
+                    self.are_offsets(offsets)
+                    and own_parts == parts
+                    and codes.value.shape[2] % 16 == 0
+                    and codes.value.is_aligned()
+                    and scales.value.is_contiguous()
+                ):
+                    return self.unmasked(rows), Layer(codes.value, None, scales.value, format)
         return None
 
 
@@ -153,16 +168,20 @@ def _weighted(term: _Term) -> tuple[_Term, _Term, _Term] | None:
 def _mlp_of(results: _Term, order: _Term, top_k: int) -> tuple[_Term, Any, int] | None:
     """The tokens, the layers and the activation that those sorted results come from."""
     gemm = results.args[0] if results.name == "masked_fill" else results
-    if gemm.name != "grouped_mm" or len(shape := gemm.args[1].value.shape) != 3:
+    if (
+        gemm.name not in ("grouped_mm", "fp8_product")
+        or len(shape := gemm.args[1].value.shape) != 3
+    ):
         return None
     sorting = _Order(order, shape[0])
-    match sorting.input_of(results):
+    match sorting.input_of(results, 1):
         case _Term("gated", (halves, None, activation, True)), down:
-            match sorting.input_of(halves):
+            match sorting.input_of(halves, 2):
                 case _Term("index", (x, [_Term("floor_divide", (taken, by))])), gate_up if (
                     by == top_k
                     and sorting.is_order(taken)
-                    and gate_up.shape[1] == 2 * down.shape[2]
+                    and gate_up.weight.shape[1] == 2 * down.weight.shape[2]
+                    and gate_up.format == down.format
                 ):
                     return x, (gate_up, down), activation
     return None
@@ -178,15 +197,17 @@ def _experts_for(term: _Term, formulas: _Formulas) -> tuple[Any, ...] | None:
     if not found or not (mlp := _mlp_of(found[0], found[2], top_k)):
         return None
     weights, indices, (x, layers, activation) = found[1], found[2].args[0], mlp
+    experts, outputs, _ = layers[1].weight.shape
     fits = (
-        x.value.shape == (rows, k) == (rows, layers[1].shape[1])
-        and x.value.dtype == term.value.dtype == layers[0].dtype == layers[1].dtype != torch.float32
+        x.value.shape == (rows, k) == (rows, outputs)
+        and x.value.dtype == term.value.dtype != torch.float32
+        and all(each.format or each.weight.dtype == x.value.dtype for each in layers)
         and weights.value.dtype in DTYPES
         and summed.dtype == torch.promote_types(x.value.dtype, weights.value.dtype)
         and indices.value.dtype == torch.int64
         and 0 < rows <= MOST_ROWS
-        and top_k <= min(_MOST_CHOSEN, layers[0].shape[0])
-        and layers[0].shape[0] <= _MOST_EXPERTS
+        and top_k <= min(_MOST_CHOSEN, experts)
+        and experts <= _MOST_EXPERTS
         and x.value.is_aligned()
         and all(map(formulas.lasts, (weights, indices)))
     )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sgemm_bi.torch._ops.decoding import MOST_ROWS, Norm
+from sgemm_bi.torch._ops.decoding import MOST_ROWS, Layer, Norm
 from sgemm_bi.transformers.decoding.tape import Call, Memory, Value
 
 _aten, _ours = torch.ops.aten, torch.ops.sgemm_bi
@@ -78,11 +78,22 @@ class Linear(NamedTuple):
     weight: Value  # [n, k]
     bias: Value | None
     out: Value
+    scales: Value | None = None  # with which the weight is FP8 codes, in that format
+    format: int = 0
+
+    @property
+    def layer(self) -> Layer:
+        return Layer(self.weight, self.bias, self.scales, self.format)
 
 
 def as_linear(place: int, call: Call) -> Linear | None:
     absent: Any = None
-    if call.function is _aten.linear.default:
+    scales, format = None, 0
+    if call.function is _ours.fp8_product.default:
+        x, weight, scales, format, _, bias = call.args[:6]
+        if weight.shape[-1] % 16 or not scales.is_contiguous() or scales.memory.is_changed:
+            return None
+    elif call.function is _aten.linear.default:
         x, weight, bias = (*call.args, absent)[:3]
     elif call.function in (_aten.mm.default, _aten.addmm.default):
         bias, x, weight = (absent, *call.args)[-3:]
@@ -99,7 +110,7 @@ def as_linear(place: int, call: Call) -> Linear | None:
         and (bias is None or (bias.shape, bias.dtype) == (weight.shape[:1], x.dtype))
         and all(map(is_aligned, (x, weight, bias)))
     )
-    return Linear(place, x, weight, bias, out) if fits and out else None
+    return Linear(place, x, weight, bias, out, scales, format) if fits and out else None
 
 
 def layers_by_input(flow: Flow) -> list[list[Linear]]:
@@ -107,8 +118,8 @@ def layers_by_input(flow: Flow) -> list[list[Linear]]:
     groups: dict[Any, list[Linear]] = defaultdict(list)
     for place, call in sorted(flow.calls.items()):
         if linear := as_linear(place, call):
-            x, weights = linear.x, (linear.weight, linear.bias)
+            x, weights = linear.x, (linear.weight, linear.bias, linear.scales)
             made = any(each and each.memory.given is None for each in weights)
-            key = x.memory, x.offset, math.prod(x.shape), x.shape[-1], made and place
+            key = x.memory, x.offset, math.prod(x.shape), x.shape[-1], linear.format, made and place
             groups[key].append(linear)
     return list(groups.values())

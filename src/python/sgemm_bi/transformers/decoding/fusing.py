@@ -16,7 +16,8 @@ from torch import Tensor
 
 from sgemm_bi import _c
 from sgemm_bi.torch._ops.attention import Inputs, Options, attend, split_arguments
-from sgemm_bi.torch._ops.decoding import project, rope_append
+from sgemm_bi.torch._ops.decoding import Layer, project, rope_append
+from sgemm_bi.torch._ops.fp8_activations import BLOCK
 from sgemm_bi.transformers.decoding.experts import fuse_experts, fuse_routers
 from sgemm_bi.transformers.decoding.flow import Flow, Linear, is_aligned, layers_by_input
 from sgemm_bi.transformers.decoding.tape import Call, Value, without_unused
@@ -45,10 +46,15 @@ def _gate_after(flow: Flow, group: list[Linear]) -> tuple[int, Call, list[Any]] 
     by_memory = {each.out.memory: each for each in group}
     taken = [by_memory.get(each.memory) for each in operands if each and each.is_whole()]
     if halves and len(taken) == 1 and (whole := taken[0]):
-        n = whole.weight.shape[0]
-        layers = list(zip(_halves(whole.weight), _halves(whole.bias), strict=True))
-        return (place, call, layers) if operands[0].shape[-1] == n and n % 16 == 0 else None
-    layers = [(each.weight, each.bias) for each in taken if each]
+        n, unit = whole.weight.shape[0], BLOCK if whole.format == _c.FORMAT_FP8_BLOCK else 8
+        if operands[0].shape[-1] != n or n % (2 * unit):
+            return None
+        scales = (
+            [whole.scales] * 2 if whole.format == _c.FORMAT_FP8_TENSOR else _halves(whole.scales)
+        )
+        parts = zip(_halves(whole.weight), _halves(whole.bias), scales, strict=True)
+        return place, call, [Layer(*each, whole.format) for each in parts]
+    layers = [each.layer for each in taken if each]
     return (place, call, layers) if len(layers) == 2 else None
 
 
@@ -73,7 +79,7 @@ def _fuse_group(flow: Flow, group: list[Linear]) -> None:
     x, places, norm = group[0].x, [each.place for each in group], None
     place = places[0]
     results: list[Value | None] = [each.out for each in group]
-    layers, activation, residual = [(each.weight, each.bias) for each in group], None, None
+    layers, activation, residual = [each.layer for each in group], None, None
     found = flow.norm_before(x, *places)
     if found and x.is_whole() and x.shape[-1] <= _c.MAX_NORMALIZED and is_aligned(found[1]):
         places, x, norm = [*places, found[0]], found[1], found[2]
@@ -83,8 +89,8 @@ def _fuse_group(flow: Flow, group: list[Linear]) -> None:
     elif len(group) == 1 and (added := _residual_after(flow, group[0].out)):
         place, call, residual = added
         places, results = [*places, place], call.results
-    if len(places) > 1:
-        parameters = [each for layer in layers for each in layer] + [norm and norm.weight]
+    if len(places) > 1 or group[0].format:
+        parameters = [each for layer in layers for each in layer[:3]] + [norm and norm.weight]
         settled = all(each.memory.given is not None for each in parameters if each)
         arguments = x, layers, norm, activation, residual, settled
         flow.replace(places, place, Call(project, arguments, {}, results))

@@ -40,7 +40,8 @@ def _with_gates_stacked(calls: list[Call], result: Value) -> list[Call]:
     """A delta net has four layers on one input, and one launch takes three."""
     flow, rule = Flow(calls, result), torch.ops.sgemm_bi.delta_from_states.default
     for group in layers_by_input(flow):
-        gates = [each for each in group if each.bias is None and flow.only_reader(each.out, rule)]
+        plain = (each for each in group if each.bias is None and not each.format)
+        gates = [each for each in plain if flow.only_reader(each.out, rule)]
         readers = {flow.readers[each.out.memory][0] for each in gates}
         if len(gates) == 2 and len(readers) == 1 and 2 * gates[0].weight.memory.size <= _MOST_BYTES:
             _stack(flow, gates, readers.pop())
