@@ -21,7 +21,8 @@ if meson.version().version_compare('>= 1.3')
     install: true)
   byte_code = []
   foreach folder : ['', 'audit', 'torch', 'torch/_aten', 'torch/_core', 'torch/_dispatch', 'torch/_ops', 'transformers',
-                    'transformers/decoding', 'transformers/fusion', 'transformers/hybrids', 'transformers/trainers', 'vllm', 'vllm/model']
+                    'transformers/decoding', 'transformers/fp8', 'transformers/fusion', 'transformers/hybrids',
+                    'transformers/trainers', 'vllm', 'vllm/model']
     byte_code += folder / '__pycache__'
   endforeach
   install_subdir('sgemm_bi', install_dir: python.get_install_dir(),

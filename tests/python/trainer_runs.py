@@ -129,10 +129,10 @@ def weights_of(trainer):
     return trainer.model.state_dict()
 
 
-def run(*arguments, resume=None, record=None, unit_tokens=UNIT_TOKENS, **settings):
+def run(*arguments, resume=None, record=None, unit_tokens=UNIT_TOKENS, fp8=False, **settings):
     """The digest of the weights that a prepared trainer ends with."""
     trainer = make(*arguments, **settings)
-    sgemm_bi.prepare_trainer(trainer, unit_tokens=unit_tokens, record=record)
+    sgemm_bi.prepare_trainer(trainer, unit_tokens=unit_tokens, record=record, fp8=fp8)
     trainer.train(resume and str(resume))
     return sgemm_bi.digest(weights_of(trainer))
 

@@ -118,6 +118,9 @@ class Record:
         pairs = {name: (self.header[name], header[name]) for name in _SETTINGS}
         bits = "contract", "mode", *["arithmetic"] * own["mode"]["tensor_cores"]
         pairs |= {name: (own[name], theirs[name]) for name in bits}
+        pairs["fp8"] = self.header.get("fp8", False), header["fp8"]
+        if pairs["fp8"][0]:
+            pairs["fp8_arithmetic"] = own["fp8_arithmetic"], theirs["fp8_arithmetic"]
         for kind in "trained", "frozen":
             names = dict.fromkeys([*self.header[kind], *header[kind]])
             pairs |= {

@@ -166,7 +166,10 @@ def _on_one_device(replay: Replay, on_cpu: bool) -> Iterator[None]:
 
 
 def run_script(replay: Replay, command: list[str], on_cpu: bool) -> Verdict:
-    set_cpu_arithmetic(replay.record.header["fingerprint"]["arithmetic"])
+    header = replay.record.header
+    set_cpu_arithmetic(
+        header["fingerprint"]["fp8_arithmetic" if header.get("fp8") else "arithmetic"]
+    )
     witnesses.auditing.append(replay)
     path = [str(Path(command[0]).resolve().parent), *sys.path]
     try:

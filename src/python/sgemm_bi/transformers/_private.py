@@ -25,6 +25,7 @@ MAKE_PROCESSOR, FIRST_PROMPT_LENGTH = "_create_batch_processor", "_true_initial_
 CHILD = "__child#"
 
 GROUPED_MM = "_grouped_mm"  # the operator that its experts call
+GROUPED_LINEAR = "_grouped_linear"  # their function around that
 
 
 def planned_dtype(model: Any, name: str, dtype: Any) -> Any:
@@ -46,3 +47,8 @@ def attention_support(model: Any) -> tuple[bool, bool, bool]:
     """Whether it calls an attention function, which may be PyTorch's, or another than its own."""
     others = model._supports_flash_attn or model._supports_attention_backend
     return model._can_set_attn_implementation(), model._supports_sdpa, others
+
+
+def make_room_for_codes(quantizer: Any, model: Any) -> None:
+    """Gives it the layers that `from_pretrained` would load a quantised checkpoint into."""
+    quantizer._process_model_before_weight_loading(model)

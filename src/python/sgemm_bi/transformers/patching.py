@@ -6,7 +6,7 @@ import inspect
 import weakref
 from collections.abc import Callable
 from functools import partial
-from types import CodeType
+from types import CellType, CodeType, FunctionType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -75,6 +75,12 @@ def is_replaced(module: nn.Module, name: str = "forward") -> bool:
     return own is not None and getattr(own, "__func__", None) is not getattr(type(module), name)
 
 
+def replacement_of(module: nn.Module) -> Callable[..., Any] | None:
+    """Our function, if that stands for its `forward`."""
+    own = vars(module).get(_slot(module, "forward"))
+    return own.function if isinstance(own, Method) else None
+
+
 def is_as_it_came(module: nn.Module) -> bool:
     """Whether calling it runs its class's `forward`, or ours for that, and nothing else."""
     own = vars(module).get("forward")
@@ -116,3 +122,21 @@ def parameters_of(module: nn.Module) -> list[str]:
 def globals_of(kind: type[nn.Module]) -> dict[str, Any]:
     """Of the file that defines its `forward`."""
     return getattr(inspect.unwrap(kind.forward), "__globals__", {})
+
+
+def with_global(function: Any, name: str, value: Any) -> Any:
+    """A copy of a function, and of its decorators, in which a global name has another value."""
+    inner, names, cells = (
+        getattr(function, "__wrapped__", None),
+        function.__globals__,
+        function.__closure__,
+    )
+    if inner is None:
+        # Without its module's name, Dynamo reads these and not the module's.
+        names = {key: each for key, each in names.items() if key != "__name__"} | {name: value}
+    else:
+        changed = CellType(with_global(inner, name, value))
+        cells = tuple(changed if each.cell_contents is inner else each for each in cells or ())
+    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

@@ -8,6 +8,8 @@ from transformers import PreTrainedModel
 from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.transformers import buffers, configs, fusion, inputs, limits, loss, routing
 from sgemm_bi.transformers.decoding import generation
+from sgemm_bi.transformers.fp8 import choosing
+from sgemm_bi.transformers.fp8 import layers as fp8_layers
 from sgemm_bi.transformers.hybrids import layers
 
 
@@ -19,7 +21,7 @@ def _without_hub_kernels(model: PreTrainedModel) -> None:
         model.reset_kernels()
 
 
-def prepare(root: nn.Module) -> None:
+def prepare(root: nn.Module, fp8: bool) -> None:
     limits.require_mode()
     modules = list(root.modules()) if isinstance(root, nn.Module) else []
     models = [each for each in modules if isinstance(each, PreTrainedModel)]
@@ -28,6 +30,9 @@ def prepare(root: nn.Module) -> None:
             f"the model is a {type(root).__name__}, which holds no PreTrainedModel of transformers"
         )
     limits.report_layers(modules)  # first, so that a refused model stays as it was
+    in_fp8 = choosing.with_codes(root) or (choosing.to_quantize(root) if fp8 else [])
+    if in_fp8:
+        fp8_layers.require_tensor_cores()
     for model in models:
         _without_hub_kernels(model)
     for module in modules:
@@ -41,6 +46,7 @@ def prepare(root: nn.Module) -> None:
     for model in models:
         inputs.watch(model)
         generation.adapt(model)
+    fp8_layers.adapt(root, in_fp8)
     for module in modules:
         layers.adapt(module)
         limits.watch_rope(module)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -56,6 +57,24 @@ def without_kept_casts() -> Iterator[None]:
         yield
     finally:
         torch.clear_autocast_cache()
+
+
+_own_stream = functools.cache(torch.cuda.Stream)
+
+
+def set_apart(size: int, device: torch.device) -> Tensor:
+    """PyTorch keeps each stream's free blocks apart, until it runs out of memory.
+
+    So the address that a graph holds comes back, unless training has needed the room meanwhile.
+    """
+    if device.type != "cuda":
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    own, current = _own_stream(device), torch.cuda.current_stream(device)
+    with torch.cuda.stream(own):
+        memory = torch.empty(size, dtype=torch.uint8, device=device)
+    current.wait_stream(own)
+    memory.record_stream(current)
+    return memory
 
 
 def _record(graph: Any, work: Callable[[], Tensor]) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from sgemm_bi.transformers.decoding.hoisting import Hoisted
 from sgemm_bi.transformers.decoding.playing import Player
 from sgemm_bi.transformers.decoding.signatures import Signature
 from sgemm_bi.transformers.decoding.tape import Recorder, Tape
+from sgemm_bi.transformers.fp8 import holding
 from sgemm_bi.transformers.limits import require_mode
 from sgemm_bi.transformers.pages import (
     PAGE,
@@ -114,29 +114,11 @@ def _free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + unused
 
 
-_own_stream = functools.cache(torch.cuda.Stream)
-
-
-def _set_apart(size: int, device: torch.device) -> Tensor:
-    """PyTorch keeps each stream's free blocks apart, until it runs out of memory.
-
-    So the address that a graph holds comes back, unless training has needed the room meanwhile.
-    """
-    own, current = _own_stream(device), torch.cuda.current_stream(device)
-    with torch.cuda.stream(own):
-        memory = torch.empty(size, dtype=torch.uint8, device=device)
-    current.wait_stream(own)
-    memory.record_stream(current)
-    return memory.zero_()
-
-
 def _allocate(size: int, device: torch.device) -> Tensor:
     """Leaving the pages may take as much again."""
-    if device.type != "cuda":
-        return torch.zeros(size, dtype=torch.uint8, device=device)
     try:
-        if 2 * size < _free_bytes(device):
-            return _set_apart(size, device)
+        if device.type != "cuda" or 2 * size < _free_bytes(device):
+            return capturing.set_apart(size, device).zero_()
     except torch.OutOfMemoryError:
         pass
     raise Unsuited(f"there is no room for twice its cache of {size >> 20} MiB")
@@ -151,7 +133,7 @@ class Steps:
         self.room = 0  # for how many more steps that graph has
         self._replayed = 0  # steps that the cache and the rest of `kwargs` lack
         self._known: _Known | None = None  # which no other thread has meanwhile
-        self._refused = False
+        self._refused, self._held = False, holding.current.get()
         self._taken: Tensor | None = None  # the logits, if the model has taken this step to compare
 
     def logits_after(self, sequences: Tensor) -> Tensor:
@@ -182,6 +164,8 @@ class Steps:
         self.room -= 1
         self._replayed += 1
         graph.hoisted.refresh(False)
+        if self._held is not None:
+            self._held.refresh()
         return graph.replay()
 
     def _eager(self, inputs: dict[str, Any]) -> Tensor:
@@ -264,7 +248,7 @@ class Steps:
             -(-(length + steps) // PAGE) * PAGE, 1 << (length + _LEAST_ROOM).bit_length()
         )
         memory = _allocate(bytes_for(kind.shapes, kind.batch, capacity), tokens.device)
-        key = kind, capacity, memory.data_ptr()
+        key = kind, capacity, memory.data_ptr(), self._held and self._held.address
         self.graph = graph = known.graphs.pop(key, None) or _Graph(kind, capacity, inputs)
         self.room = capacity - length
         graph.pages.place(memory)

@@ -13,6 +13,7 @@ from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.checks import DTYPES
 from sgemm_bi.torch._ops.gated import gated
 from sgemm_bi.transformers import _private
+from sgemm_bi.transformers.fp8.activations import Source
 from sgemm_bi.transformers.fusion.matching import agree, settings_of, suit_kernels, trial_values
 from sgemm_bi.transformers.fusion.snapshots import Snapshot
 from sgemm_bi.transformers.patching import is_as_it_came, parameters_of, replace, stand_in
@@ -54,8 +55,8 @@ def _activation_of(module: Any) -> int | None:
     return _activations[key]
 
 
-def _activate(kind: int, x: Tensor, up: Tensor | None = None, halves: bool = False) -> Tensor:
-    y: Tensor = gated(x, up, kind, halves)
+def _activate(kind: int, x: Tensor) -> Tensor:
+    y: Tensor = gated(x, None, kind, False)
     return y
 
 
@@ -77,7 +78,7 @@ class _Gate:
     """A module's gated activation, as it was when it was matched."""
 
     def __init__(self, module: nn.Module, method: str, activation: str, kind: int) -> None:
-        self.activation, self.kind = activation, kind
+        self.activation, self.kind, self.source = activation, kind, Source()
         self.outer, self.inner = Snapshot(module, method), Snapshot(getattr(module, activation))
 
     def holds(self, module: nn.Module) -> bool:
@@ -88,14 +89,16 @@ class _Gate:
 
     def of_halves(self, module: nn.Module, x: Tensor) -> Any:
         if x.shape[-1] % 2 == 0 and _can_activate(self.kind, x):
-            return _activate(self.kind, x, None, True)
+            return self.source.gate(x, None, self.kind, True)
         gate, up = x.chunk(2, -1)
         return getattr(module, self.activation)(gate) * up
 
 
-def _activation_forward(module: nn.Module, matched: Snapshot, kind: int, input: Tensor) -> Any:
+def _activation_forward(
+    module: nn.Module, matched: Snapshot, source: Source, kind: int, input: Tensor
+) -> Any:
     return (
-        _activate(kind, input)
+        source.gate(input, None, kind, False)
         if matched.holds(module) and _can_activate(kind, input)
         else type(module).forward(module, input)
     )
@@ -119,7 +122,7 @@ def _mlp_forward(
         return down(gate.of_halves(module, gates))
     ups = up[0](x)
     if _can_activate(gate.kind, gates, ups):
-        return down(_activate(gate.kind, gates, ups))
+        return down(gate.source.gate(gates, ups, gate.kind, False))
     return down(getattr(module, gate.activation)(gates) * ups)
 
 
@@ -199,5 +202,12 @@ def fuse_activation(module: nn.Module) -> bool:
     """Whether it is GPT-2's GELU. The other activations are one kernel already."""
     fuses = _activation_of(module) == _c.ACTIVATION_GELU_NEW
     if fuses:
-        replace(module, "forward", _activation_forward, Snapshot(module), _c.ACTIVATION_GELU_NEW)
+        replace(
+            module,
+            "forward",
+            _activation_forward,
+            Snapshot(module),
+            Source(),
+            _c.ACTIVATION_GELU_NEW,
+        )
     return fuses

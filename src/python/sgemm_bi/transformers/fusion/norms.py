@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from sgemm_bi import _c
 from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.checks import DTYPES
-from sgemm_bi.torch._ops.rows import rms_norm
+from sgemm_bi.transformers.fp8.activations import Source
 from sgemm_bi.transformers.fusion.matching import (
     Types,
     agree,
@@ -29,16 +29,22 @@ class _Norm(NamedTuple):
     rounds_first: bool  # as Llama does, before the weight
     adds_one: bool  # as Gemma does, to the weight
 
-    def run(self, module: Any, weight: Tensor, x: Tensor) -> Tensor:
+    def run(self, module: Any, weight: Tensor, source: Source, x: Tensor) -> Tensor:
         rounding = DTYPES[x.dtype] if self.rounds_first else _c.F32
         if self.rounds_first and weight.dtype != x.dtype:
             x = x.float()
         weight = weight.float() + 1.0 if self.adds_one else weight
-        return rms_norm(x, weight, getattr(module, self.epsilon), rounding)
+        return source.norm(x, weight, getattr(module, self.epsilon), rounding)
 
 
 def _norm_forward(
-    module: Any, matched: Snapshot, form: _Norm, types: frozenset[Types], *args: Any, **kwargs: Any
+    module: Any,
+    matched: Snapshot,
+    source: Source,
+    form: _Norm,
+    types: frozenset[Types],
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if not matched.holds(module) or (weight := private.parameter_of(module, "weight")) is None:
         return type(module).forward(module, *args, **kwargs)
@@ -48,7 +54,7 @@ def _norm_forward(
         and x.shape[-1:] == weight.shape
         and suit_kernels(x, weight)
     ):
-        return form.run(module, weight, x)
+        return form.run(module, weight, source, x)
     return type(module).forward(module, x)
 
 
@@ -64,7 +70,7 @@ def _match_norm(module: nn.Module, epsilon: str, width: int) -> tuple[_Norm, fro
         return all(
             agree(
                 functools.partial(type(module).forward, twin),
-                functools.partial(form.run, twin, weight),
+                functools.partial(form.run, twin, weight, Source()),
                 x,
             )
             for twin in twins[: 1 + (types[0] == types[1])]
@@ -95,5 +101,10 @@ def fuse_norm(module: nn.Module) -> None:
         _norms[key] = _match_norm(module, epsilons[0], width)
     if _norms[key][1]:
         replace(
-            module, "forward", _norm_forward, Snapshot(module, free=(epsilons[0],)), *_norms[key]
+            module,
+            "forward",
+            _norm_forward,
+            Snapshot(module, free=(epsilons[0],)),
+            Source(),
+            *_norms[key],
         )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from sgemm_bi.torch._core.checks import DTYPES
 from sgemm_bi.torch._ops.rope import rope
 from sgemm_bi.transformers.fusion.matching import Types, agree, suit_kernels, trial_values
 from sgemm_bi.transformers.fusion.snapshots import Code
-from sgemm_bi.transformers.patching import code_of, globals_of, replace
+from sgemm_bi.transformers.patching import code_of, globals_of, replace, with_global
 
 _ROTATE = "apply_rotary_pos_emb"
 
@@ -59,24 +58,6 @@ def _fused_rotation(stock: Callable[..., Any]) -> Callable[..., Any] | None:
     return rotate if whole else None
 
 
-def _with_global(function: Any, name: str, value: Any) -> Any:
-    """A copy of a function, and of its decorators, in which a global name has another value."""
-    inner, names, cells = (
-        getattr(function, "__wrapped__", None),
-        function.__globals__,
-        function.__closure__,
-    )
-    if inner is None:
-        # Without its module's name, Dynamo reads these and not the module's.
-        names = {key: each for key, each in names.items() if key != "__name__"} | {name: value}
-    else:
-        changed = CellType(_with_global(inner, name, value))
-        cells = tuple(changed if each.cell_contents is inner else each for each in cells or ())
-    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
-
-
 _rotating: dict[type, tuple[Code, Callable[..., Any] | None]] = {}
 
 
@@ -84,7 +65,7 @@ def _match(kind: Any) -> Callable[..., Any] | None:
     if kind not in _rotating or not _rotating[kind][0].holds():
         stock = globals_of(kind).get(_ROTATE)
         rotate = stock and _fused_rotation(stock)
-        forward = rotate and _with_global(kind.forward, _ROTATE, rotate)
+        forward = rotate and with_global(kind.forward, _ROTATE, rotate)
         _rotating[kind] = Code(kind, "forward"), forward
     return _rotating[kind][1]
 

@@ -9,7 +9,11 @@ Trainer = TypeVar("Trainer")
 
 
 def prepare_trainer(
-    trainer: Trainer, *, unit_tokens: int = 4096, record: str | os.PathLike[str] | None = None
+    trainer: Trainer,
+    *,
+    unit_tokens: int = 4096,
+    record: str | os.PathLike[str] | None = None,
+    fp8: bool = False,
 ) -> Trainer:
     """Makes a trainer's weights independent of its batch split, its ranks and its device, in place.
 
@@ -18,9 +22,10 @@ def prepare_trainer(
     are summed exactly. A setting that would still depend on the split is refused by name.
 
     `record` names a folder for a log of the run, which `python -m sgemm_bi.audit` can check.
+    `fp8` is that of `prepare_model`. A reference model multiplies as the trained one does.
     This call and the training need the mode.
     """
     from sgemm_bi.transformers.trainers.preparing import prepare
 
-    prepare(trainer, unit_tokens, record)
+    prepare(trainer, unit_tokens, record, fp8)
     return trainer

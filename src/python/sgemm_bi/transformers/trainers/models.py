@@ -50,19 +50,21 @@ def _shard(model: nn.Module, trainer: Any) -> None:
             group["params"] = [model.get_parameter(names[id(each)]) for each in group["params"]]
 
 
-def _with_kernels(model: nn.Module) -> None:
+def _with_kernels(model: nn.Module, fp8: bool = False) -> None:
     if any(isinstance(each, PreTrainedModel) for each in model.modules()):
-        prepare_model(model)
+        prepare_model(model, fp8=fp8)
 
 
-def prepare(model: nn.Module, trainer: Any, kind: Kind, is_reference: bool = False) -> None:
+def prepare(
+    model: nn.Module, trainer: Any, kind: Kind, fp8: bool, is_reference: bool = False
+) -> None:
     """The policy, or a reference model."""
     is_users_shards, shards = (
         sharding.is_fsdp(model) and not is_reference,
         is_to_be_sharded(trainer),
     )
     _private.remove_autocast(model)
-    _with_kernels(model)
+    _with_kernels(model, fp8)
     if kind is not Kind.PLAIN:
         inner = scoring.language_model(model)
         inner.forward = scoring.Scorer(inner, trainer.temperature if kind.is_online else 1.0)

@@ -20,6 +20,7 @@ from sgemm_bi.audit import witnesses
 from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch.mode import current_settings
 from sgemm_bi.torch.replay import fingerprint
+from sgemm_bi.transformers.fp8.layers import uses_fp8
 from sgemm_bi.transformers.trainers import (
     _private,
     checkpoints,
@@ -127,10 +128,11 @@ class Prepared:
     """The trainer has it as `sgemm_bi`."""
 
     def __init__(
-        self, trainer: Any, unit_tokens: int, record: str | os.PathLike[str] | None
+        self, trainer: Any, unit_tokens: int, record: str | os.PathLike[str] | None, fp8: bool
     ) -> None:
         self.trainer, self.kind, self.unit_tokens = trainer, kind_of(trainer), unit_tokens
         self.run: Run | None = None
+        self.fp8 = fp8 or uses_fp8(trainer.model)
         refusals.check_settings(trainer, self.kind, models.is_to_be_sharded(trainer))
         refusals.check_model(trainer.model, trainer)
         self.witness = witnesses.of(record, trainer.is_world_process_zero(), ranks.from_each)
@@ -152,13 +154,14 @@ class Prepared:
             "global_batch": self.global_batch,
             "generation_batch": getattr(args, "generation_batch_size", None),
             "autocast": self.trainer.accelerator.mixed_precision,
+            "fp8": uses_fp8(self.trainer.model),
             "ranks": args.world_size,
             "fingerprint": fingerprint(args.device),
         }
 
     def adopt(self, model: nn.Module) -> None:
         refusals.check_model(model, self.trainer)
-        models.prepare(model, self.trainer, self.kind)
+        models.prepare(model, self.trainer, self.kind, self.fp8)
 
     def train(self, stock: Callable[..., Any], checkpoint: Any) -> Any:
         _require_mode()
@@ -197,18 +200,20 @@ class Prepared:
         return max(self.unit_tokens // max(ranks.from_each(width)), 1)
 
 
-def prepare(trainer: Any, unit_tokens: int, record: str | os.PathLike[str] | None) -> None:
+def prepare(
+    trainer: Any, unit_tokens: int, record: str | os.PathLike[str] | None, fp8: bool
+) -> None:
     _require_mode()
     if isinstance(unit_tokens, bool) or operator.index(unit_tokens) < 1:
         raise BadInputError(f"unit_tokens is {unit_tokens!r}, not a number from 1 up")
     if hasattr(trainer, "sgemm_bi"):
         raise BadInputError("the trainer has been prepared already")
-    prepared = Prepared(trainer, operator.index(unit_tokens), record)
+    prepared = Prepared(trainer, operator.index(unit_tokens), record, fp8)
     kind = prepared.kind
     _private.allow_float16(trainer.accelerator)
     prepared.adopt(trainer.model)
     if getattr(trainer, "ref_model", None) is not None:
-        models.prepare(trainer.ref_model, trainer, kind, is_reference=True)
+        models.prepare(trainer.ref_model, trainer, kind, prepared.fp8, is_reference=True)
     for each in getattr(trainer, "reward_funcs", ()):
         if isinstance(each, nn.Module):
             models.prepare_reward(each, trainer)
@@ -218,4 +223,4 @@ def prepare(trainer: Any, unit_tokens: int, record: str | os.PathLike[str] | Non
                 each.pad_to_multiple_of = None
     _private.take_over(trainer, prepared, kind.is_online)
     if kind is Kind.DPO and trainer.args.precompute_ref_log_probs:
-        _private.precompute_again(trainer, repr(fingerprint(trainer.args.device)))
+        _private.precompute_again(trainer, repr((fingerprint(trainer.args.device), prepared.fp8)))

@@ -16,6 +16,7 @@ from sgemm_bi._progress import logger
 from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch._core.sharded import is_sharded, whole
 from sgemm_bi.torch.tokens import Sampler
+from sgemm_bi.transformers.fp8.layers import uses_fp8
 from sgemm_bi.transformers.trainers import _private, ranks, scoring, sharding
 from sgemm_bi.transformers.trainers.units import derived_seed
 
@@ -126,6 +127,8 @@ class Sampling:
             sharding.reshard(model)
             for name, each in model.named_parameters():
                 yield name, whole(each) if is_sharded(each) else each.detach()
+            if uses_fp8(model):
+                self._worker.multiply_in_fp8()
             tokens = torch.arange(1, 9, device=trainer.args.device)
             expected = model(input_ids=tokens[None]).logits[0]
             if not torch.equal(self._worker.logits_of(tokens).float(), expected.float()):

@@ -1,0 +1,1 @@
+"""Makes a model's linear layers and experts multiply in FP8."""
