@@ -44,9 +44,17 @@ def trainer_of(folder, device="cpu", dtype=torch.bfloat16):
     return sgemm_bi.prepare_model(model.to(device))
 
 
-def loaded(folder, device="cpu", shards=None, dtype=torch.bfloat16, longest=LONGEST, tensors=None):
+def loaded(
+    folder,
+    device="cpu",
+    shards=None,
+    dtype=torch.bfloat16,
+    longest=LONGEST,
+    tensors=None,
+    fp8=False,
+):
     config, shards = transformers.AutoConfig.from_pretrained(folder), shards or Shards()
-    model = build(config, dtype, torch.device(device), shards, longest)
+    model = build(config, dtype, torch.device(device), shards, longest, fp8=fp8)
     weights = Weights(model, shards)
     weights.load((stored(folder) if tensors is None else tensors).items())
     weights.finish_loading()

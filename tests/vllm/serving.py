@@ -59,10 +59,10 @@ def count_of(llm, metric):
     return sum(each.value for each in llm.get_metrics() if each.name == f"vllm:{metric}")
 
 
-def trainer_of(folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+def trainer_of(folder, fp8=False):
     with sgemm_bi.set_batch_invariant_mode():
-        return sgemm_bi.prepare_model(model.to(DEVICE))
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+        return sgemm_bi.prepare_model(model.to(DEVICE), fp8=fp8)
 
 
 def load(count=10):

@@ -3,12 +3,14 @@
 import logging
 import math
 import re
+import shutil
 
 import numpy as np
 import pytest
 import sgemm_bi
 import torch
 import transformers
+from fp8_checkpoints import publish
 from serving import (
     DEVICE,
     assert_promise,
@@ -80,6 +82,19 @@ def test_with_other_hybrids(checkpoint, name):
     with engine(checkpoint(name), max_num_seqs=None) as llm:
         outputs = serve(llm, load(3))
     assert_promise(outputs, load(3), trainer_of(checkpoint(name)))
+
+
+def test_in_fp8(checkpoint):
+    with engine(checkpoint("qwen3"), quantization="fp8") as llm:
+        outputs = serve(llm, load(4))
+    assert_promise(outputs, load(4), trainer_of(checkpoint("qwen3"), fp8=True))
+
+
+def test_with_an_fp8_checkpoint(checkpoint, tmp_path):
+    folder = str(publish(shutil.copytree(checkpoint("qwen3_moe"), tmp_path / "model")))
+    with engine(folder) as llm:
+        outputs = serve(llm, load(4))
+    assert_promise(outputs, load(4), trainer_of(folder))
 
 
 def test_with_drafts(checkpoint):

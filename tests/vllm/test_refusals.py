@@ -10,7 +10,7 @@ from vllm.engine.arg_utils import EngineArgs
     [
         ("attention_backend", "FLASH_ATTN"),
         ("kv_cache_dtype", "fp8"),
-        ("quantization", "fp8"),
+        ("quantization", "awq"),
         ("pipeline_parallel_size", 2),
         ("disable_sliding_window", True),
         ("enable_prompt_embeds", True),
@@ -43,8 +43,8 @@ def test_a_draft_model(checkpoint):
 
 
 def test_a_checkpoint_of_another_quantiser(checkpoint):
-    foreign = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
-    with pytest.raises(ValueError, match="quantization='fp8'"):
+    foreign = {"quantization_config": {"quant_method": "experts_int8"}}
+    with pytest.raises(ValueError, match="quantization='experts_int8'"):
         EngineArgs(checkpoint("qwen3"), **SMALL, hf_overrides=foreign).create_engine_config()
 
 

@@ -31,7 +31,7 @@ COLOCATED = {
 
 
 @contextlib.contextmanager
-def colocated(*arguments, **settings):
+def colocated(*arguments, fp8=False, **settings):
     """TRL sets a launcher's variables for vLLM."""
     before = dict(os.environ)
     gc.freeze()
@@ -39,7 +39,7 @@ def colocated(*arguments, **settings):
     with mock.patch("trl.generation.vllm_generation.LLM", small):  # the GPU may be shared
         trainer = runs.make(*arguments, **COLOCATED | settings)
     try:
-        yield sgemm_bi.prepare_trainer(trainer, unit_tokens=runs.UNIT_TOKENS)
+        yield sgemm_bi.prepare_trainer(trainer, unit_tokens=runs.UNIT_TOKENS, fp8=fp8)
     finally:
         trainer.vllm_generation.llm.llm_engine.engine_core.shutdown()
         os.environ.clear()
@@ -53,6 +53,7 @@ def colocated(*arguments, **settings):
         ("grpo", torch.float32, {}),
         ("rloo", torch.bfloat16, {"top_k": 20}),
         ("grpo", torch.bfloat16, {"hybrid": True}),
+        ("grpo", torch.float32, {"fp8": True}),
     ],
 )
 def test_vllm_and_generate_give_the_same_weights(kind, dtype, settings, tmp_path):
@@ -93,14 +94,14 @@ def test_the_engine_follows_a_rescaled_adapter_and_records_only_then(tmp_path):
     assert record.call_count == 2
 
 
-def under_fsdp2(rank, folder):
+def under_fsdp2(rank, folder, fp8):
     import conftest  # noqa: F401 (which turns the plug-in on)
 
     with sgemm_bi.set_batch_invariant_mode():
         model = runs.save_model(folder / "model", dtype=torch.bfloat16)
-        expected = runs.run("grpo", model, folder, 12, max_steps=2)
+        expected = runs.run("grpo", model, folder, 12, max_steps=2, fp8=fp8)
         runs.join(rank, 1, folder / "rendezvous", "nccl" if DEVICE == "cuda" else "gloo")
-        launched = {"fsdp": True, "ddp_backend": None}
+        launched = {"fsdp": True, "ddp_backend": None, "fp8": fp8}
         with colocated("grpo", model, folder, 2, DEVICE, max_steps=2, **launched) as trainer:
             trainer.train()
             assert sgemm_bi.digest(runs.weights_of(trainer)) == expected
@@ -109,5 +110,6 @@ def under_fsdp2(rank, folder):
                 trainer.vllm_generation.sync_weights()
 
 
-def test_a_sharded_model_is_copied_to_vllm(tmp_path):
-    torch.multiprocessing.spawn(under_fsdp2, (tmp_path,))
+@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+def test_a_sharded_model_is_copied_to_vllm(tmp_path, fp8):
+    torch.multiprocessing.spawn(under_fsdp2, (tmp_path, fp8))

@@ -14,7 +14,7 @@ from vllm.config import CompilationMode, CUDAGraphMode
 
 from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch.mode import current_settings
-from sgemm_bi.transformers.quantizer import METHOD
+from sgemm_bi.transformers.quantizer import FP8, METHOD
 from sgemm_bi.vllm.devices import has_gpu
 
 ARCHITECTURE = "SgemmBiForCausalLM"
@@ -30,7 +30,7 @@ _ALLOWED: dict[str, tuple[Any, ...]] = {
     "attention_config.backend_per_kind": (None,),
     "kv_cache_dtype": ("auto",),
     "sliding_window_cache_dtype": (None, "auto"),
-    "quantization": (None, METHOD),
+    "quantization": (None, METHOD, FP8),
     "quantization_config": (None,),
     "load_format": tuple(_STREAMED.split()),
     "config_format": ("auto", "hf"),
@@ -115,6 +115,8 @@ def adapt(arguments: Any) -> None:
         if callable(overrides)
         else (overrides or {}) | {"architectures": [ARCHITECTURE]}
     )
+    if arguments.quantization == FP8:  # the model quantises itself
+        arguments.quantization = None
     arguments.model_impl, arguments.config_format = "auto", "hf"
     arguments.load_format = arguments.load_format.replace("auto", "hf")
     arguments.worker_cls = f"sgemm_bi.vllm.{'gpu' if has_gpu() else 'cpu'}_worker.Worker"
@@ -127,7 +129,7 @@ def settle(config: Any, given: Any) -> None:
     model, drafts, mode = config.model_config, config.speculative_config, current_settings()
     if model.is_encoder_decoder:
         refuse("model", model.model, "Serve a decoder")
-    if model.quantization not in (None, METHOD):
+    if model.quantization not in (None, METHOD, FP8):
         refuse("quantization", model.quantization, "Serve a checkpoint without it")
     if config.cache_config.cache_dtype not in ("auto", str(model.dtype).removeprefix("torch.")):
         refuse("kv_cache_dtype", config.cache_config.cache_dtype)
@@ -138,6 +140,7 @@ def settle(config: Any, given: Any) -> None:
         SETTINGS: {
             "process": os.getpid(),
             "tensor_cores": mode is None or mode.tensor_cores,
+            "fp8": given.quantization == FP8,
             "has_wide_adapters": given.lora_dtype in ("auto", None),  # as PEFT makes them
         }
     }

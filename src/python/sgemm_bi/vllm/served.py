@@ -17,6 +17,8 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from sgemm_bi.torch._core.checks import DTYPES, BadInputError
 from sgemm_bi.torch._core.reports import UncoveredError
 from sgemm_bi.transformers.decoding.signatures import Signature
+from sgemm_bi.transformers.fp8 import holding
+from sgemm_bi.transformers.fp8.layers import masters_of
 from sgemm_bi.transformers.pages import Shape, Unsuited
 from sgemm_bi.transformers.quantizer import METHOD
 from sgemm_bi.vllm import cache
@@ -25,6 +27,7 @@ from sgemm_bi.vllm.model.lora import Slots
 from sgemm_bi.vllm.model.programs import Decoder, Programs, record
 from sgemm_bi.vllm.model.sharding import Shards
 from sgemm_bi.vllm.model.weights import Weights
+from sgemm_bi.vllm.options import SETTINGS
 from sgemm_bi.vllm.states import States
 
 _IDLE_WIDTHS = 8, 8  # the widths of a cache that nothing reads
@@ -68,6 +71,7 @@ class ServedModel(nn.Module):
                 shards,
                 served.max_model_len,
                 served.trust_remote_code,
+                vllm_config.additional_config[SETTINGS]["fp8"],
             )
         self.decoder, self.config = Decoder(model, shards), model.config
         self.has_adapters = False  # in the next step
@@ -75,6 +79,7 @@ class ServedModel(nn.Module):
         self._programs: list[Programs] = []  # without adapters, and with them
         self._layers: list[cache.Layer] = []
         self._adopted: Signature | None = None  # of a trainer's model
+        self._held: holding.Held | None = None  # the FP8 codes of its weights
 
     @staticmethod
     def get_model_state_cls() -> type:
@@ -125,11 +130,14 @@ class ServedModel(nn.Module):
         served, cached = self._vllm_config.model_config, self._programs[0].shapes
         with _refusing(served):
             if self._adopted and self._adopted.holds_for(Signature(model, model.device)):
+                if self._held is not None:
+                    self._held.refresh(always=True)
                 return False
-            programs = record(self.decoder._replace(model=model), served.max_model_len)
+            with holding.holding(held := holding.room_for(masters_of(model), model.device)):
+                programs = record(self.decoder._replace(model=model), served.max_model_len)
             if (programs.shapes, programs.states) != (cached, self.states.sizes):
                 raise Unsuited(f"its cache is {served.dtype}, and the trainer's has another type")
-        self._programs, self._adopted = [programs], Signature(model, model.device)
+        self._programs, self._adopted, self._held = [programs], Signature(model, model.device), held
         self._adopted.watch_code()
         return True
 

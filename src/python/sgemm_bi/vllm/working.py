@@ -10,6 +10,8 @@ import torch
 
 from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch.mode import enable_batch_invariant_mode, set_batch_invariant_mode
+from sgemm_bi.transformers.fp8.layers import uses_fp8
+from sgemm_bi.transformers.models import prepare_model
 from sgemm_bi.vllm.holding import holding, keeping_generators
 from sgemm_bi.vllm.options import SETTINGS
 
@@ -78,6 +80,14 @@ class InTheMode:
         if self.model_runner.model.serve_instead(model):
             with self.working(), self.discreetly():
                 self.model_runner.capture_again()
+
+    def multiply_in_fp8(self) -> None:
+        """As a trainer does whose 16-bit weights it has just been sent."""
+        model = self.model_runner.model.decoder.model
+        with self.working():
+            if not uses_fp8(model):
+                prepare_model(model, fp8=True)
+            self.serve_instead(model)
 
     def logits_of(self, tokens: torch.Tensor) -> torch.Tensor:
         with self.working():

@@ -17,21 +17,26 @@ from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.transformers import _private, buffers, limits
 from sgemm_bi.transformers.models import prepare_model
 from sgemm_bi.transformers.quantized_models import make_room
-from sgemm_bi.transformers.quantizer import QuantizationConfig
+from sgemm_bi.transformers.quantizer import FP8, QuantizationConfig
+from sgemm_bi.vllm.model import codes
 from sgemm_bi.vllm.model.sharding import Shards
 
 
-def hollow_model(config: Any, dtype: torch.dtype, trusted: bool) -> Any:
+def hollow_model(config: Any, dtype: torch.dtype, trusted: bool, fp8: bool = False) -> Any:
     config = copy.deepcopy(config)
     quantization = vars(config).pop("quantization_config", None)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trusted)
     for name, each in model.state_dict(keep_vars=True).items():
         each.data = each.data.to(_private.planned_dtype(model, name, dtype) or each.dtype)
-    if quantization:
-        make_room(model, QuantizationConfig(**quantization))
     if any(hasattr(each, "is_transposed") for each in model.modules()):
         model.set_experts_implementation("grouped_mm")  # which suits any number of tokens
+    if quantization and quantization.get("quant_method") == FP8:
+        codes.make_room_as_stored(model, quantization, dtype)
+    elif quantization:
+        make_room(model, QuantizationConfig(**quantization))
+    elif fp8:
+        codes.make_room_to_quantize(model)
     return model.eval().requires_grad_(False)
 
 
@@ -102,12 +107,13 @@ def build(
     shards: Shards,
     longest: int,
     trusted: bool = False,
+    fp8: bool = False,
 ) -> Any:
     """For requests of up to `longest` tokens. Only a `trusted` checkpoint runs its own code."""
-    model = hollow_model(config, dtype, trusted)
+    model = hollow_model(config, dtype, trusted, fp8)
     limits.report_layers(model.modules())  # before it takes any memory
     _settle_lengths(model, longest)
     shards.share_out(model)
     _allocate(model, shards, device)
     buffers.compute(model)
-    return prepare_model(model)
+    return prepare_model(model, fp8=fp8)

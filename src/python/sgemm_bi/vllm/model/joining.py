@@ -1,4 +1,7 @@
-"""Makes one GEMM of the layers that read one input, where their weights lie side by side."""
+"""Makes one GEMM of the layers that read one input, where their weights lie side by side.
+
+FP8 layers share the quantising of that input instead, which its norm or its gate then does.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,10 @@ from typing import Any
 
 import torch
 
+from sgemm_bi import _c
 from sgemm_bi.torch._core import private
-from sgemm_bi.transformers.decoding.flow import Flow, Linear, layers_by_input
+from sgemm_bi.torch._ops.fp8 import multiply_each
+from sgemm_bi.transformers.decoding.flow import Flow, Linear, is_aligned, layers_by_input
 from sgemm_bi.transformers.decoding.tape import Call, Tape, Value, new_value
 from sgemm_bi.transformers.outside_cache import attend_served
 
@@ -73,9 +78,29 @@ def _join(flow: Flow, group: list[Linear]) -> None:
         flow.replace(places, min(places), linear)
 
 
+def _share_codes(flow: Flow, group: list[Linear]) -> None:
+    x, places = group[0].x, [each.place for each in group]
+    norm, gate, first = None, None, places[0]
+    before, made = flow.norm_before(x, *places), flow.maker(x, torch.ops.sgemm_bi.gated.default)
+    if x.is_whole() and before and x.shape[-1] <= _c.MAX_NORMALIZED and is_aligned(before[1]):
+        places, x, norm = [*places, before[0]], before[1], before[2]
+    elif (
+        x.is_whole()
+        and made
+        and flow.is_read_only_by(x, *places)
+        and all(each and each.shape[-1] == x.shape[-1] for each in made[1].results)
+        and not any(each.memory.is_changed for each in made[1].operands())
+    ):
+        places, x, gate = [*places, made[0]], made[1].args[0], made[1].args[1:]
+    arguments = x, [each.layer for each in group], norm, gate
+    flow.replace(places, first, Call(multiply_each, arguments, {}, [each.out for each in group]))
+
+
 def join_projections(tape: Tape) -> Tape:
     flow = Flow(tape.calls, tape.result)
     for group in layers_by_input(flow):
-        if len(group) > 1:
+        if group[0].format:
+            _share_codes(flow, group)
+        elif len(group) > 1:
             _join(flow, group)
     return tape._replace(calls=flow.in_order())

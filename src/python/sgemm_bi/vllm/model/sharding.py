@@ -8,6 +8,7 @@ across them.
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -17,15 +18,21 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from sgemm_bi.torch._core import private
+from sgemm_bi.torch._ops.fp8_activations import BLOCK
 from sgemm_bi.torch.quantized_modules import QuantizedLinear
 from sgemm_bi.transformers import _private
 from sgemm_bi.transformers.decoding.flow import Flow
 from sgemm_bi.transformers.decoding.tape import Call, Tape, Value, new_value, without_unused
+from sgemm_bi.transformers.fp8.matrices import SCALES, Matrix, are_experts, matrices_of
 from sgemm_bi.transformers.outside_cache import attend_served
 from sgemm_bi.transformers.pages import Unsuited
 
 _ROUTERS = "gate", "router"  # small, and some models read their weights without calling them
-_GROUPED = getattr(torch.ops.aten, _private.GROUPED_MM).default, torch.ops.aten.bmm.default
+_GROUPED = (
+    getattr(torch.ops.aten, _private.GROUPED_MM).default,
+    torch.ops.aten.bmm.default,
+    torch.ops.sgemm_bi.fp8_product.default,
+)
 
 _gathering: ContextVar[Callable[[Tensor], Tensor]] = ContextVar("gathering")
 
@@ -45,10 +52,31 @@ def outputs_of(module: Any) -> int:
     return count
 
 
+def _coded(module: nn.Module) -> list[Matrix]:
+    """Its matrices that are an FP8 checkpoint's codes."""
+    matrices = matrices_of(module) if is_linear(module) or are_experts(module) else []
+    return [each for each in matrices if hasattr(module, each.name + SCALES)]
+
+
+def _divides(module: nn.Module, tensors: dict[str, tuple[Tensor, int]], size: int) -> bool:
+    """Ranks can share out blocks of codes only whole."""
+    if matrices := _coded(module):
+        return getattr(module, "block_size", True) is not None and not any(
+            getattr(*each).shape[-2] % (BLOCK * math.lcm(size, each.parts)) for each in matrices
+        )
+    if getattr(module, "format", None) == "fp8_block":
+        return outputs_of(module) % (BLOCK * size) == 0
+    return not any(each.shape[dim] % (8 * size) for each, dim in tensors.values())
+
+
 def _output_dims(module: nn.Module) -> dict[str, int]:
     """Of the module's own tensors that can be shared out."""
     if isinstance(module, QuantizedLinear):
         return {"codes": 0, "scales": 0, "bias": 0}
+    if matrices := _coded(module):
+        dim = int(are_experts(module))
+        names = [name for each in matrices for name in (each.name, each.name + SCALES)]
+        return dict.fromkeys(names, dim) | ({} if dim else {"bias": 0})
     if is_linear(module):
         return {"weight": int(isinstance(module, Conv1D)), "bias": 0}
     dim = 2 if getattr(module, "is_transposed", True) else 1
@@ -96,7 +124,7 @@ class Shards:
             if (
                 not tensors
                 or path.rpartition(".")[2] in _ROUTERS
-                or any(each.shape[dim] % (8 * self.size) for each, dim in tensors.values())
+                or not _divides(module, tensors, self.size)
             ):
                 continue
             for name, (each, dim) in tensors.items():
@@ -109,7 +137,7 @@ class Shards:
                 setattr(module, name, outputs_of(module) // self.size)
                 self._layers.append(module)
             else:
-                self._experts += [(module, name) for name in tensors]
+                self._experts += [(module, name) for name in tensors if not name.endswith(SCALES)]
 
     @contextlib.contextmanager
     def gathering(self) -> Iterator[None]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,9 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from sgemm_bi._progress import logger
-from sgemm_bi.torch._core.checks import BadInputError
+from sgemm_bi.torch._core.checks import DTYPES, BadInputError
+from sgemm_bi.transformers.fp8.matrices import CODES, SCALES, Matrix
+from sgemm_bi.vllm.model import codes
 from sgemm_bi.vllm.model.sharding import Shards
 
 _STACKED = [loading.MergeModulelist], [loading.MergeModulelist, loading.Concatenate]
@@ -47,6 +49,13 @@ class Weights:
             for name, each in self._tensors.items()
             if re.search(r"\.(layout|format_version)$", name)
         }
+        self._dtype: torch.dtype = model.dtype
+        self._coded = {
+            f"{path}.{name}": Matrix(module, name)
+            for path, module in model.named_modules()
+            for name, each in module.named_parameters(recurse=False)
+            if each.dtype == CODES
+        }
         self._loaded: set[_Place] = set()
         self._unused: set[str] = set()  # names in the checkpoint
         self._is_serving = False
@@ -60,7 +69,10 @@ class Weights:
     def _expert(self, given: str, name: str, pattern: str) -> _Place:
         """Checkpoints store each expert's matrices apart, where the model stacks them."""
         (converter,) = (each for each in self._converters if pattern in each.source_patterns)
-        found, sources = re.search(r"\.(\d+)\.[^.]+\.weight$", given), converter.source_patterns
+        found, sources = (
+            re.search(r"\.(\d+)\.[^.]+\.weight(_scale_inv)?$", given),
+            converter.source_patterns,
+        )
         if not found or list(map(type, converter.operations)) not in _STACKED:
             raise BadInputError(f"{given} is stored in a form that sgemm-bi does not serve")
         (experts, rows, columns), number = self._shape_of(name), int(found[1])
@@ -72,11 +84,12 @@ class Weights:
         return _Place(name, box, (rows, columns))
 
     def _place_of(self, given: str) -> _Place | None:
-        name, pattern = given, None
-        if given not in self._tensors:
+        name, pattern = given.removesuffix(SCALES), None  # scales lie beside their weights
+        if name not in self._tensors:
             name, pattern = loading.rename_source_key(
-                given, self._renamings, self._converters, self._prefix, self._tensors
+                name, self._renamings, self._converters, self._prefix, self._tensors
             )
+        name += SCALES * given.endswith(SCALES)
         if name not in self._tensors:
             return None
         if pattern is not None:
@@ -86,7 +99,9 @@ class Weights:
     def _views(self, given: str, place: _Place, weight: Tensor) -> tuple[Tensor, Tensor]:
         """The part that this rank has, in the model and in that weight."""
         own = self._tensors[place.name]
-        if weight.shape != place.shape or weight.is_floating_point() != own.is_floating_point():
+        kinds = {(each.is_floating_point(), each.dtype == CODES) for each in (own, weight)}
+        is_one_number = weight.numel() == torch.Size(place.shape).numel() == 1
+        if len(kinds) > 1 or not (weight.shape == place.shape or is_one_number):
             raise BadInputError(
                 f"{given} is {weight.dtype} {list(weight.shape)}, "
                 f"but the model needs {own.dtype} {list(place.shape)}"
@@ -103,12 +118,22 @@ class Weights:
         if not torch.equal(own, weight.to(own)):
             raise BadInputError(f"{given} differs from {reason}")
 
+    def _as_stored(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        for given, weight in weights:
+            place = self._place_of(given) if self._coded and weight.dtype in DTYPES else None
+            if place is None or place.name not in self._coded or weight.ndim != len(place.shape):
+                yield given, weight
+                continue
+            values = weight.to(self._tensors[place.name].device, self._dtype)
+            is_whole = len(place.box) == len(place.shape)
+            yield from codes.as_stored(self._coded[place.name], given, values, is_whole)
+
     @torch.no_grad()
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         """Gives the names of the model's tensors that it has written to."""
         written: set[str] = set()
         earlier: dict[str, str] = {}  # the name by which a tied tensor has come
-        for given, weight in weights:
+        for given, weight in self._as_stored(weights):
             if (place := self._place_of(given)) is None:
                 if self._is_serving and given not in self._unused:
                     raise BadInputError(f"{given} is no weight of the served model")
