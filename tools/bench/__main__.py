@@ -17,6 +17,7 @@ from . import (
     attention,
     engines,
     first_use,
+    fp8,
     generation,
     hybrids,
     layers,
@@ -43,6 +44,7 @@ SUITES: dict[str, Suite] = {
         generation,
         trainers,
         hybrids,
+        fp8,
     )
     for name, suite in module.SUITES.items()
 }
