@@ -200,3 +200,14 @@ def test_it_compiles(device):
 def test_bad_input_is_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         fp8_linear(*arguments(randn(2, 128), randn(8, 128)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(2**20 + 70, 4096, 128), (2**20 + 70, 128, 4096), (70, 4096, 2**20 + 128)]
+)
+def test_places_past_32_bits(m, k, n):
+    x, weight = (torch.randn(each, k, dtype=torch.bfloat16, device="cuda") for each in (m, n))
+    expected = fp8_linear(x[-3:].cpu(), weight[-128:].cpu())
+    assert_same(fp8_linear(x, weight)[-3:, -128:].cpu(), expected)
+    assert_same(fp8_linear(x[-3:], weight)[:, -128:].cpu(), expected)
