@@ -152,9 +152,9 @@ struct Loader : Block {
     }
 };
 
-// The kernel's body. With TMA, each loader arrives `arrivals` times at a full stage.
+// The kernel's body. Where scales come beside TMA's copies, every lane arrives for its own copies and reads.
 template <class Multiply, class LoadWeights, class LoadX>
-SGB_INLINE void run_roles(const Block &block, [[maybe_unused]] int arrivals, Multiply multiply,
+SGB_INLINE void run_roles(const Block &block, [[maybe_unused]] bool has_scales, Multiply multiply,
                           LoadWeights load_weights, LoadX load_x) {
     const SgbTmaProjectArgs &all = block.all;
     const int warp = warp_index(), loaders = all.args.x_rows ? 2 : 1;
@@ -163,7 +163,7 @@ SGB_INLINE void run_roles(const Block &block, [[maybe_unused]] int arrivals, Mul
         request_map(all.weights[lane_index()]);
     if (threadIdx.x == TEAM + 32 && all.args.x_rows)
         request_map(all.x);
-    block.ring.init(arrivals * loaders, TEAM / 32);
+    block.ring.init((has_scales ? 1 + 32 : 1) * loaders, has_scales ? TEAM : TEAM / 32);
 #else
     block.ring.init(32 * loaders, TEAM);
 #endif

@@ -85,6 +85,6 @@ extern "C" __global__ void __launch_bounds__(TEAM + 64, 2)
     const Block block = {all};
     const auto nothing = [](auto, int) {};
     run_roles(
-        block, 1, [&] { Multiplier{{block}}.run(); }, [&] { Loader{block}.load_weights(nothing); },
+        block, false, [&] { Multiplier{{block}}.run(); }, [&] { Loader{block}.load_weights(nothing); },
         [&] { Loader{block}.load_x(nothing); });
 }

@@ -126,10 +126,9 @@ struct Consumer : Block {
         return own;
     }
 
+    // Each lane releases its own reads of the note, which racecheck can then follow.
     SGB_METHOD void release(int stage) const {
-        __syncwarp();
-        if (lane_index() == 0)
-            ring.empty(stage).arrive();
+        ring.empty(stage).arrive();
     }
 
     SGB_METHOD void issue(Chains &chains, int column) const {
@@ -156,7 +155,7 @@ struct Consumer : Block {
         ring.advance();
         if (has_next)
             ring.await_full();
-        const Scales next = scales_of(ring.stage);
+        const Scales next = scales_of(has_next ? ring.stage : stage);
         await_wgmma<0>();
         release(stage);
         return next;
@@ -213,8 +212,10 @@ struct Consumer : Block {
             const bool has_work = __shfl_sync(
                 ~0U, row < given.end && row + 64 > given.row && given.column + first_column < args.layer.n,
                 0);
+            __syncwarp();
             if (elected())
                 tile = given;
+            __syncwarp();
 #pragma unroll
             for (float &total : totals)
                 total = 0.0F;
@@ -247,7 +248,7 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
         request_map(all.a);
         request_map(all.weights);
     }
-    block.ring.init(1 + 32, 4 * GROUPS);
+    block.ring.init(1 + 32, 128 * GROUPS);
     __syncthreads();
     if (warp >= 4 * GROUPS) {
         shrink_registers<GROUPS == 2 ? 40 : 32>();

@@ -179,8 +179,7 @@ struct Multiplier : Results {
             }
             before = own;
             await_wgmma<0>();
-            if (elected())
-                ring.empty().arrive();
+            ring.empty().arrive();
         }
         settle(blocks[1]);
         add(blocks[1], before, ATOMS - 1);
@@ -254,7 +253,7 @@ extern "C" __global__ void __launch_bounds__(TEAM + 64, 1)
     SGB_KERNEL(const __grid_constant__ SgbFp8ProjectArgs all) {
     const Block block = {all.project};
     run_roles(
-        block, 1 + 32,
+        block, true,
         [&] {
             Multiplier{{block}, all.scales}.run();
         },
