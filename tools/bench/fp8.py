@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .generation import PROMPT, STEPS, cases_of, seeded, step_of
-from .models import DENSE, prepared
+from .models import DENSE, WORKLOADS, eager_step, prepared
 from .timer import Case, Contender, Options, Suite, Work, in_turns, mode, random
 
 LAYERS = (4096, 6144), (4096, 4096), (4096, 24576), (12288, 4096)  # k and n, of Qwen3-8B
@@ -93,13 +93,30 @@ def grouped(quantises: bool, options: Options) -> Iterator[Case]:
             yield Case(name, "graph", Contender(ours), {"our bf16": bf16})
 
 
+def _both(config: Any, device: str) -> dict[str, Any]:
+    models = {each: prepared(config, device) for each in ("ours", "our bf16")}
+    with mode():
+        sgemm_bi.prepare_model(models["ours"], fp8=True)
+    return models
+
+
+def training(options: Options) -> Iterator[Case]:
+    """Both passes, of which only the forward one is in FP8."""
+    for name, (config, batch, lengths) in WORKLOADS.items():
+        if "Qwen3" in name and batch > 1 and options.wants(name):
+            tokens = torch.randint(config.vocab_size, (batch, *lengths), device=options.device)
+            steps = {
+                kind: Contender(eager_step(each, {"input_ids": tokens}), mode)
+                for kind, each in _both(config, options.device).items()
+            }
+            yield Case(name, "wall", steps.pop("ours"), steps)
+
+
 def rollouts(options: Options) -> Iterator[Case]:
     """The FP8 model has 16-bit weights, and so quantises them again in each `generate`."""
     if not (cases := cases_of(options, name := "Qwen3-8B")):
         return
-    models = {each: prepared(DENSE[name], options.device) for each in ("ours", "our bf16")}
-    with mode():
-        sgemm_bi.prepare_model(models["ours"], fp8=True)
+    models = _both(DENSE[name], options.device)
     for case, batch in cases.items():
         with mode():
             works = {kind: seeded(each, batch, PROMPT, STEPS) for kind, each in models.items()}
@@ -113,5 +130,6 @@ SUITES: dict[str, Suite] = {
     "fp8-few-rows": few_rows,
     "fp8-grouped": partial(grouped, False),
     "fp8-grouped-quantising": partial(grouped, True),
+    "fp8-training": training,
     "fp8-rollouts": rollouts,
 }
