@@ -24,9 +24,8 @@ from architectures import (
 )
 from fp8_checkpoints import publish
 from sgemm_bi import fp8_linear, prepare_model
-from sgemm_bi.torch._ops import fp8_activations
 from sgemm_bi.transformers.decoding import steps
-from sgemm_bi.transformers.fp8 import holding, layers
+from sgemm_bi.transformers.fp8 import activations, holding, layers
 from sgemm_bi.vllm.model import programs
 from sgemm_bi.vllm.model.sharding import Shards
 from support import assert_all_same, assert_same, run_ranks
@@ -147,26 +146,44 @@ def test_a_step_has_the_calls_of_a_16_bit_one(device, graphs, monkeypatch, name)
 def test_norms_and_gates_quantise_for_the_layers_after_them(device, unchecked):
     model, results = in_fp8("qwen3", device), []
     for _ in range(2):
-        with mock.patch(
-            "sgemm_bi.transformers.fp8.activations.encode", wraps=fp8_activations.encode
-        ) as alone:
+        with (
+            mock.patch.object(activations, "encode", wraps=activations.encode) as alone,
+            mock.patch.object(layers, "multiply", wraps=layers.multiply) as products,
+        ):
             logits = logits_of(model)
         results.append(
             [logits, *torch.autograd.grad(logits.float().sum(), list(model.parameters()))]
         )
-    assert not alone.called and model.model.layers[0].mlp.forward.options[0].source.feeds_fp8
+    shared = [each.kwargs["coded"] is not None for each in products.call_args_list]
+    assert not alone.called and shared == [True, True, True, False, True, True, True] * 2
     assert_all_same(*results)
     with torch.inference_mode():
         assert_same(logits_of(model), logits)
+    model.train().gradient_checkpointing_enable()  # whose second pass shares nothing
+    logits = logits_of(model)
+    logits.float().sum().backward()
+    assert_all_same([logits, *(each.grad for each in model.parameters())], results[0])
 
-    def halve(module, args):
-        args[0].mul_(0.5)
 
-    model.model.layers[0].self_attn.k_proj.register_forward_pre_hook(halve)
-    with torch.no_grad():
-        changed = logits_of(model)
-    with torch.inference_mode():
+@pytest.mark.parametrize("name", ["input_layernorm", "self_attn", "self_attn.k_proj"])
+def test_codes_follow_what_a_hook_changes(device, name):
+    model = in_fp8("qwen3", device)
+    before, module = logits_of(model), model.model.layers[0].get_submodule(name)
+
+    def halve(x):
+        x.data.mul_(0.5)
+
+    if name == "input_layernorm":
+        module.register_forward_hook(lambda _, args, result: halve(result))
+    else:
+        module.register_forward_pre_hook(
+            lambda _, args, kwargs: halve(args[0] if args else kwargs["hidden_states"]),
+            with_kwargs=True,
+        )
+    changed = logits_of(model)
+    with torch.inference_mode():  # in which each layer quantises for itself
         assert_same(logits_of(model), changed)
+    assert not torch.equal(changed, before)
 
 
 def test_codes_never_go_stale(device, graphs):  # noqa: F811

@@ -17,6 +17,7 @@ from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch._core.reports import PADDING
 from sgemm_bi.transformers import _private, alibi, outside_cache, packing
 from sgemm_bi.transformers.adapters import adapt_peft
+from sgemm_bi.transformers.fp8 import activations
 from sgemm_bi.transformers.hybrids import kinds as hybrids
 from sgemm_bi.transformers.hybrids.rows import seq_idx_for
 from sgemm_bi.transformers.limits import makes_masks, report_limit, require_mode
@@ -36,6 +37,7 @@ class Forward(Bound):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model)
         self.inner = vars(model).get("forward")  # another library's replacement
+        self.uses_fp8 = False
 
     @property
     def __wrapped__(self) -> Any:
@@ -87,9 +89,23 @@ class _Watch(Forward):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs, found = self.completed(args, kwargs)
+        forward = self._sharing_codes if self._can_share_codes() else self.__wrapped__
         if found is None:
-            return self.__wrapped__(*args, **kwargs)
-        return _call_with(packing.current, found, self.__wrapped__, args, kwargs)
+            return forward(*args, **kwargs)
+        return _call_with(packing.current, found, forward, args, kwargs)
+
+    def _can_share_codes(self) -> bool:
+        """A hook could change a norm's result through `.data`, which its codes would miss."""
+        return (
+            self.uses_fp8
+            and not torch.compiler.is_compiling()
+            and not any(map(has_users_hook, self.module.modules()))
+        )
+
+    def _sharing_codes(self, *args: Any, **kwargs: Any) -> Any:
+        return _call_with(
+            activations.current, activations.Results(), self.__wrapped__, args, kwargs
+        )
 
     @uncompiled
     def completed(self, args: Any, kwargs: Any) -> tuple[Any, Any, Packing | None]:
@@ -267,6 +283,15 @@ class ModeCheck:
     @uncompiled
     def __call__(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         require_mode()
+
+
+def has_users_hook(module: nn.Module) -> bool:
+    """Transformers' and PEFT's own only collect outputs on request, or ask for gradients."""
+    return any(
+        not isinstance(each, ModeCheck)
+        and getattr(each, "__module__", "").partition(".")[0] not in ("transformers", "peft")
+        for each in private.forward_hooks_of(module)
+    )
 
 
 def is_watched(model: nn.Module) -> bool:

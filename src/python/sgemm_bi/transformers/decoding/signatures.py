@@ -10,18 +10,12 @@ from transformers import PretrainedConfig
 
 from sgemm_bi.torch._core import private
 from sgemm_bi.transformers.fusion.snapshots import Code
-from sgemm_bi.transformers.inputs import ModeCheck
+from sgemm_bi.transformers.inputs import has_users_hook
 from sgemm_bi.transformers.limits import require_mode
 from sgemm_bi.transformers.pages import Unsuited
 
 _PLAIN = {bool, int, float, str, type(None), torch.dtype, torch.device}
 _SEQUENCES = list, tuple, set, frozenset
-
-
-def _is_harmless(hook: Any) -> bool:
-    """Transformers' and PEFT's own only collect outputs on request, or ask for gradients."""
-    library = getattr(hook, "__module__", "").partition(".")[0]
-    return isinstance(hook, ModeCheck) or library in ("transformers", "peft")
 
 
 class Signature:
@@ -33,7 +27,7 @@ class Signature:
         self.facts: list[Any] = [require_mode(), autocast, torch.is_inference_mode_enabled()]
         self._kinds: set[type] = set()
         for name, module in model.named_modules():
-            if not all(map(_is_harmless, private.forward_hooks_of(module))):
+            if has_users_hook(module):
                 raise Unsuited(f"{name or 'it'} has a hook, which a graph would not call")
             if private.is_compiled(module):
                 raise Unsuited(f"{name or 'it'} is compiled")

@@ -18,6 +18,7 @@ from sgemm_bi.torch.mode import current_settings
 from sgemm_bi.transformers import _private
 from sgemm_bi.transformers.fp8 import activations, holding
 from sgemm_bi.transformers.fp8.matrices import OF_EXPERTS, SCALES, Matrix, are_experts, matrices_of
+from sgemm_bi.transformers.inputs import Forward
 from sgemm_bi.transformers.patching import replace, replacement_of, with_global
 
 
@@ -106,5 +107,7 @@ def adapt(root: nn.Module, modules: Iterable[nn.Module]) -> None:
         for matrix in matrices_of(module):
             _freeze(matrix)
     for model in root.modules():
+        if isinstance(forward := vars(model).get("forward"), Forward):
+            forward.uses_fp8 = uses_fp8(model)
         if isinstance(model, PreTrainedModel) and hasattr(model, "generate") and masters_of(model):
             replace(model, "generate", _generate)
