@@ -1,6 +1,7 @@
 // The backward pass of attention on Hopper. A block keeps 128 rows of two tensors and streams
 // the other two past them. The first blocks are OF_KEYS: they keep k and v against q and dout, for dk and dv.
-// The rest do the reverse, for dq. Wide dk and dv do not fit in registers together, and get a block each.
+// They also store ds, if dq_wgmma.cu follows. Otherwise the rest do the reverse, for dq.
+// Wide dk and dv do not fit in registers together, and get a block each.
 #include "attention/hopper.cuh"
 
 constexpr int KEPT_GAP = ROWS * 128, KEPT_TILE = ATOMS * KEPT_GAP, STAGES_AT = 2 * KEPT_TILE;
@@ -18,17 +19,19 @@ struct Block {
     static_assert(FACTS_AT + OF_KEYS * STAGES * FACTS * COUNT * 4 <= BARRIERS_AT,
                   "the planner must reserve them");
 
-    const SgbAttentionArgs &args;
+    const SgbTmaAttentionArgs &all;
+    const SgbAttentionArgs &args = all.args;
     SgbSequence s;
     int first_head, heads, top; // the heads of the queries, which it takes in turn; and the first kept row
     int low, high;              // kept row i meets the streamed rows from low + i to before high + i
     Ring<STAGES> ring = first_ring();
 
     // The longest tiles come first.
-    SGB_METHOD explicit Block(const SgbTmaAttentionArgs &all)
-        : args(all.args), heads(OF_KEYS ? (int)args.group.value : 1) {
+    SGB_METHOD explicit Block(const SgbTmaAttentionArgs &given)
+        : all(given), heads(OF_KEYS ? (int)args.group.value : 1) {
         const int index = OF_KEYS ? (int)blockIdx.x / KEY_SIDES : (int)blockIdx.x - all.key_blocks;
-        const int across = args.heads / heads, units = args.batch * across, unit = index % units;
+        const int across = args.heads / heads, units = OF_KEYS ? all.units : args.batch * across,
+                  unit = all.first_unit + index % units;
         s = sgb_sequence(&args, unit / across);
         first_head = unit % across * heads;
         top = ROWS * (OF_KEYS ? index / units : ceil_div(args.queries, ROWS) - 1 - index / units);
@@ -36,6 +39,7 @@ struct Block {
         high = OF_KEYS ? top - s.diagonal + args.window : top + s.diagonal + args.lookahead + 1;
     }
 
+    SGB_METHOD bool stores() const { return OF_KEYS && KEY_SIDES == 1 && all.stored; }
     SGB_METHOD int kept_rows() const { return OF_KEYS ? s.keys : s.queries; }
     SGB_METHOD int streamed_rows() const { return OF_KEYS ? s.queries : s.keys; }
     SGB_METHOD int kv_head(int head) const { return (int)sgb_divide(head, &args.group); }
@@ -59,34 +63,34 @@ struct Block {
         first_ring().init(OF_KEYS ? 34 : 2, OF_KEYS ? THREADS : SGB_WARPS);
     }
 
-    // Calls body(head, row) for each step of the streamed rows.
+    // Calls body(head, row) for each step of the streamed rows. Stored tiles are written whole.
     template <class Body>
     SGB_METHOD void for_each_step(Body body) {
-        const int end = sgb_min(high + ROWS - 1, streamed_rows());
+        const int whole = stores() ? 128 : 16,
+                  end = sgb_min((high + ROWS + whole - 2) & -whole, streamed_rows());
 #pragma unroll 1
         for (int head = first_head; head < first_head + heads; head++)
 #pragma unroll 1
-            for (int row = sgb_max(low, 0) / 16 * 16; row < end; row += COUNT, ring.advance())
+            for (int row = sgb_max(low, 0) & -whole; row < end; row += COUNT, ring.advance())
                 body(head, row);
     }
 
-    SGB_METHOD Source source(const SgbTmaAttentionArgs &all, bool of_keys, int second, int head,
-                             int row) const {
+    SGB_METHOD Source source(bool of_keys, int second, int head, int row) const {
         return of_keys ? key_source(second ? all.v : all.k, args, s, kv_head(head), row)
                        : query_source(second ? all.dout : all.q, args, s, {head, row});
     }
 
-    SGB_METHOD void produce_tiles(const SgbTmaAttentionArgs &all) {
+    SGB_METHOD void produce_tiles() {
         Feeder feeder(landed(), args);
 #pragma unroll 1
         for (int i = 0; i < 2; i++)
             feeder.feed<ROWS>(kept_full(), shared_start() + i * KEPT_TILE, KEPT_GAP,
-                              source(all, OF_KEYS, i, first_head, top), ROWS);
+                              source(OF_KEYS, i, first_head, top), ROWS);
         for_each_step([&](int head, int row) {
             ring.await_empty();
 #pragma unroll 1
             for (int i = 0; i < 2; i++)
-                feeder.feed<COUNT>(ring.full(), stage() + i * TILE, GAP, source(all, !OF_KEYS, i, head, row),
+                feeder.feed<COUNT>(ring.full(), stage() + i * TILE, GAP, source(!OF_KEYS, i, head, row),
                                    streamed_rows() - row);
         });
     }
@@ -113,7 +117,8 @@ struct Block {
 template <bool OF_KEYS, bool WITH_DS, bool WITH_P>
 struct Consumer : Block<OF_KEYS> {
     using Base = Block<OF_KEYS>;
-    using Base::args, Base::s, Base::top, Base::ring, Base::stage, Base::COUNT, Base::GAP, Base::TILE;
+    using Base::all, Base::args, Base::s, Base::top, Base::ring, Base::stage, Base::COUNT, Base::GAP,
+        Base::TILE;
     float ds_chains[SGB_HEAD_DIM / 2] = {}, p_chains[SGB_HEAD_DIM / 2] = {};
     float scores[COUNT / 2] = {}, along[COUNT / 2] = {};
     uint32_t p[COUNT / 4], ds[COUNT / 4];
@@ -156,17 +161,17 @@ struct Consumer : Block<OF_KEYS> {
         return __all_sync(~0U, near);
     }
 
-    // Zeros the terms of queries and keys that do not meet.
+    // Zeros the terms of queries and keys that do not meet, or that lie past their sequence's end.
     SGB_METHOD void hide(float (&terms)[COUNT / 2], int row) const {
         const int warp_top = (int)threadIdx.x / 32 * 16;
-        rarely(row < this->low + warp_top + 15 ||
+        rarely(row < this->low + warp_top + 15 || (this->stores() && top + warp_top + 16 > s.keys) ||
                    row + COUNT > sgb_min(this->high + warp_top, this->streamed_rows()),
                [&](int zero) {
                    const int first = row + lane_column() + zero;
 #pragma unroll
                    for (int i = 0; i < COUNT / 2; i++) {
                        const int index = lane_row() + i / 2 % 2 * 8, column = i / 4 * 8 + i % 2;
-                       if (column < this->low + index - first ||
+                       if (column < this->low + index - first || (OF_KEYS && top + index >= s.keys) ||
                            column >= sgb_min(this->high + index, this->streamed_rows()) - first)
                            terms[i] = 0.0F;
                    }
@@ -189,24 +194,100 @@ struct Consumer : Block<OF_KEYS> {
         }
     }
 
-    // `scores` becomes p while `along` is being multiplied, and that becomes ds while p's chains are.
-    SGB_METHOD void step(int row) {
+    // Bit i / 2 of mask i % 2 is set if scores[i] is dropped. Half of each draw is for other keys. With kept
+    // keys, lanes whose keys are neighbours draw for different queries, and swap.
+    SGB_METHOD void draw(int head, int row, uint32_t (&masks)[2]) const {
+        const Dropout dropout(args);
+        const int odd = lane_row() % 2;
+#pragma unroll 4
+        for (int i = 0; i < COUNT / 8; i++) {
+            const int key = OF_KEYS ? top + lane_row() : row + i / 2 * 16 + lane_column();
+            const int query = OF_KEYS ? row + 8 * i + lane_column() + odd : top + lane_row() + i % 2 * 8;
+            const SgbWords drawn = dropout.draw(s, {head, query}, key);
+#pragma unroll
+            for (int j = 0; j < 4; j++)
+                if (dropout.drops(key & 16 ? drawn.at[2 + j / 2] : drawn.at[j / 2], j % 2))
+                    masks[j % 2] |= 1U << (OF_KEYS ? 2 * i + j / 2 : i / 2 * 4 + j / 2 * 2 + i % 2);
+        }
+        if constexpr (OF_KEYS) {
+            const uint32_t taken = __shfl_xor_sync(~0U, odd ? masks[0] : masks[1], 4);
+            masks[0] = odd ? taken : masks[0];
+            masks[1] = odd ? masks[1] : taken;
+        }
+    }
+
+    // `scores` becomes p and `along` becomes ds, with dropout and a soft cap.
+    SGB_METHOD void find_terms(int head, int row, bool near) {
+        uint32_t masks[2] = {};
+        if (sgb_dropout_threshold(&args))
+            draw(head, row, masks);
+        const float scale = sgb_dropout_scale(&args);
+        const auto is_dropped = [&](int i) { return (masks[i % 2] & 1U << i / 2) != 0; };
+        await_wgmma<0>();
+        settle(scores);
+        settle(along);
+        if (args.softcap != 0.0F) {
+            const SgbScoring scoring = sgb_scoring(&args);
+#pragma unroll
+            for (int i = 0; i < COUNT / 2; i++) {
+                const SgbQueryFacts facts = facts_at(i);
+                const SgbTerms terms = sgb_terms(&args, ON_GRID, &facts, sgb_capped(&scoring, {scores[i]}),
+                                                 along[i], is_dropped(i), scale);
+                scores[i] = terms.p;
+                along[i] = WITH_DS ? terms.ds : 0.0F;
+            }
+            return;
+        }
+        find_probabilities(near);
+#pragma unroll
+        for (int i = 0; i < COUNT / 2; i++) {
+            const SgbQueryFacts facts = facts_at(i);
+            along[i] =
+                WITH_DS ? sgb_score_term(&facts, scores[i], is_dropped(i) ? 0.0F : along[i] * scale) : 0.0F;
+            scores[i] = is_dropped(i) ? 0.0F : scores[i];
+        }
+    }
+
+    // A lane's eight queries of an atom go side by side, which only permutes the rows of dq.
+    SGB_METHOD void store_ds(int head, int row) const {
+        const int number = s.number * args.heads + head - all.first_unit * this->heads;
+        const uint32_t own = lane_row() / 64 * STORED_HALF + swizzled<64>(lane_row() % 64, 8 * lane_column());
+#pragma unroll
+        for (int atom = 0; atom < COUNT / 32; atom++) {
+            const uint32_t query = row + 32 * atom, *words = ds + 8 * atom;
+            const uint64_t to =
+                stored_tile(all, number, (int)query, top) + query / 32 % 4 * STORED_ATOM + own;
+#pragma unroll
+            for (int half = 0; half < 2; half++)
+                if ((int)query < s.queries)
+                    global_at<Chunk>(to + half * 8 * 64) = {
+                        {words[half], words[2 + half], words[4 + half], words[6 + half]}};
+        }
+    }
+
+    // Without options, `scores` becomes p while `along` is being multiplied, and that becomes ds while p's
+    // chains are.
+    SGB_METHOD void step(int head, int row) {
         ring.await_full();
         begin_wgmma();
         start_multiplying(scores, 0);
         if constexpr (WITH_DS)
             start_multiplying(along, 1);
         const bool near = maxima_are_near();
-        await_wgmma<WITH_DS>();
-        settle(scores);
-        find_probabilities(near);
+        if constexpr (SGB_OPTIONS) {
+            find_terms(head, row, near);
+        } else {
+            await_wgmma<WITH_DS>();
+            settle(scores);
+            find_probabilities(near);
+        }
         if constexpr (WITH_P) {
             hide(scores, row);
             pack(p, scores);
             start_adding(p_chains, p, stage() + TILE, GAP);
             commit_wgmma();
         }
-        if constexpr (WITH_DS) {
+        if constexpr (WITH_DS && !SGB_OPTIONS) {
             settle(scores);
             await_wgmma<WITH_P>();
             settle(along);
@@ -215,10 +296,14 @@ struct Consumer : Block<OF_KEYS> {
                 const SgbQueryFacts facts = facts_at(i);
                 along[i] = sgb_score_term(&facts, scores[i], along[i]);
             }
+        }
+        if constexpr (WITH_DS) {
             hide(along, row);
             pack(ds, along);
             start_adding(ds_chains, ds, stage(), GAP);
             commit_wgmma();
+            if (this->stores())
+                store_ds(head, row);
         }
         await_wgmma<0>();
         if constexpr (WITH_DS)
@@ -241,7 +326,7 @@ struct Consumer : Block<OF_KEYS> {
             if constexpr (WITH_DS)
                 write(OF_KEYS ? args.dk : args.dq, args.head_dim, ds_chains, args.scale);
             if constexpr (WITH_P)
-                write(args.dv, args.v_head_dim, p_chains, 1.0F);
+                write(args.dv, args.v_head_dim, p_chains, SGB_OPTIONS ? sgb_dropout_scale(&args) : 1.0F);
         }
     }
 
@@ -251,7 +336,7 @@ struct Consumer : Block<OF_KEYS> {
             own[half] =
                 this->facts_of({this->first_head, sgb_min(top + lane_row() + 8 * half, s.queries - 1)});
         Base::kept_full().await(0);
-        this->for_each_step([&](int, int row) { step(row); });
+        this->for_each_step([&](int head, int row) { step(head, row); });
         store(OF_KEYS ? this->kv_head(this->first_head) : this->first_head);
     }
 };
@@ -262,7 +347,7 @@ SGB_INLINE void produce(const SgbTmaAttentionArgs &all, int warp) {
     if (block.top >= block.kept_rows())
         return;
     if (warp == 0)
-        block.produce_tiles(all);
+        block.produce_tiles();
     else if (OF_KEYS && warp == 1)
         block.produce_facts();
 }

@@ -1,5 +1,6 @@
 // The forward pass of attention on Hopper, in persistent blocks. The warpgroups take turns at
 // the tensor cores, and in each, a block's softmax runs beside the GEMM with the values of the block before.
+#include "arch/mma.cuh"
 #include "attention/hopper.cuh"
 #include "attention/softmax.cuh"
 
@@ -155,10 +156,10 @@ struct Consumer {
     SGB_METHOD void start_values(Softmax<TOTALS_AT> &softmax, const Ring<2> &ring) const {
         ring.await_full();
         settle(softmax.chains);
-        start_adding(reinterpret_cast<float(&)[SLICE / 2 + (WIDE ? 0 : 4)]>(softmax.chains), weights,
-                     values_at(ring.stage), values_gap(ring.stage));
+        start_adding(reinterpret_cast<float(&)[SLICE / 2 + (WIDE || SGB_OPTIONS ? 0 : 4)]>(softmax.chains),
+                     weights, values_at(ring.stage), values_gap(ring.stage));
 #pragma unroll
-        for (int step = 0; step < (WIDE ? BLOCK / 16 : 0); step++)
+        for (int step = 0; step < (WIDE && !SGB_OPTIONS ? BLOCK / 16 : 0); step++)
             wgmma_from_registers<FORMAT, SGB_K_MAJOR>(
                 reinterpret_cast<float(&)[4]>(softmax.chains[SLICE / 2]), weights + 4 * step,
                 matrix_descriptor<128>(shared_start() + ONES_AT, 16), 1);
@@ -168,16 +169,44 @@ struct Consumer {
     SGB_METHOD void weigh(Softmax<TOTALS_AT> &softmax, int key) {
         settle(scores);
         release(keys);
+        if (SGB_OPTIONS && args.softcap != 0.0F) {
+            const SgbScoring scoring = sgb_scoring(&args);
+#pragma unroll
+            for (float &score : scores)
+                score = sgb_capped(&scoring, {score}).value;
+        }
         hide_unseen(scores, visible, key);
         softmax.weigh(scores, sgb_exponent_scale(&args));
     }
 
-    SGB_METHOD void attend(Softmax<TOTALS_AT> &softmax, int first, int end) {
+    // The sum of the weights has the dropped ones too, so it cannot come from the wgmma with the values.
+    SGB_METHOD void sum_and_drop(Softmax<TOTALS_AT> &softmax, const Unit &unit, int key) {
+        const uint32_t ones[] = {round_pair<FORMAT>(1.0F, 1.0F), round_pair<FORMAT>(1.0F, 1.0F)};
+#pragma unroll
+        for (int step = 0; step < BLOCK / 16; step++)
+            mma_16x8x16<FORMAT>(softmax.chains + SLICE / 2, weights + 4 * step, ones);
+        if (!sgb_dropout_threshold(&args))
+            return;
+        const Dropout dropout(args);
+#pragma unroll
+        for (int i = 0; i < BLOCK / 16; i++) {
+            const SgbWords drawn = dropout.draw(unit.sequence, unit.row(args, lane_row() + i % 2 * 8),
+                                                key + i / 2 * 32 + lane_column());
+#pragma unroll
+            for (int j = 0; j < 8; j++)
+                if (dropout.drops(drawn.at[j / 2], j % 2))
+                    weights[i / 2 * 8 + j / 2 * 2 + i % 2] &= j % 2 ? 0xFFFFU : 0xFFFF0000U;
+        }
+    }
+
+    SGB_METHOD void attend(Softmax<TOTALS_AT> &softmax, const Unit &unit, int first, int end) {
         start_scores();
         yield_turn();
         await_wgmma<0>();
         weigh(softmax, first);
         pack(weights, scores);
+        if constexpr (SGB_OPTIONS)
+            sum_and_drop(softmax, unit, first);
 #pragma unroll 1
         for (int key = first + BLOCK; key < end; key += BLOCK) {
             const Ring<2> before = values();
@@ -201,6 +230,8 @@ struct Consumer {
                 softmax.merge<false>(args, old);
             else
                 softmax.rescale(old);
+            if constexpr (SGB_OPTIONS)
+                sum_and_drop(softmax, unit, key);
         }
         start_values(softmax, values());
         await_wgmma<0>();
@@ -228,7 +259,7 @@ struct Consumer {
             }
             await_queries();
             if (tiles.first < tiles.end)
-                attend(softmax, tiles.first, tiles.end);
+                attend(softmax, unit, tiles.first, tiles.end);
             goes_on = tiles.advance(args);
             request_queries(tiles.unit, goes_on);
             softmax.merge<true>(args, softmax.maxima);

@@ -1,5 +1,6 @@
 // What the wgmma kernels of attention share. Warpgroups take 64 kept rows each, and one more
-// has TMA fill the stages. They take no mask, dropout or change to the scores, and all rows are on 16 bytes.
+// has TMA fill the stages. They take no mask or bias, and all rows are on 16 bytes. Only with SGB_OPTIONS do
+// they take dropout and a soft cap.
 //
 // A tile is atoms of 64 columns, `gap` bytes apart, whose rows are 128 swizzled bytes.
 #pragma once
@@ -93,6 +94,29 @@ struct Feeder {
             full.arrive();
     }
 };
+
+// For a probability below 1. A drawn word decides on two neighbouring keys.
+struct Dropout {
+    uint64_t seed;
+    uint32_t threshold;
+
+    SGB_METHOD explicit Dropout(const SgbAttentionArgs &args)
+        : seed(global_at<const uint64_t>(args.dropout_seed)), threshold(sgb_dropout_threshold(&args) << 16) {}
+
+    SGB_METHOD SgbWords draw(const SgbSequence &s, SgbRow row, int key) const {
+        return sgb_philox(seed, sgb_dropout_counter(&s, row, 0, key));
+    }
+    SGB_METHOD bool drops(uint32_t word, int odd) const { return (odd ? word : word << 16) < threshold; }
+};
+
+// Where the tile of ds for these queries and keys lies. It has two halves of 64 keys, each of which has four
+// atoms of 32 queries, with 64 swizzled bytes for each key. `head` counts from the launch's first.
+SGB_INLINE uint64_t stored_tile(const SgbTmaAttentionArgs &all, int head, int query, int key) {
+    const int64_t each = sgb_stored_tiles(&all.args, all.triangular, ceil_div(all.args.queries, 128));
+    return all.stored + (head * each + sgb_stored_tiles(&all.args, all.triangular, query / 128) + key / 128) *
+                            SGB_STORED_TILE_BYTES;
+}
+constexpr int STORED_HALF = SGB_STORED_TILE_BYTES / 2, STORED_ATOM = STORED_HALF / 4;
 
 template <int COUNT>
 SGB_INLINE void pack(uint32_t (&pairs)[COUNT], const float (&values)[2 * COUNT]) {

@@ -69,15 +69,19 @@ typedef struct {
     int masked;
 } SgbScore;
 
+SGB_INLINE SgbScore sgb_capped(const SgbScoring *scoring, SgbScore score) {
+    const float capped = sgb_tanh(score.value * scoring->per_cap);
+    score.value = capped * scoring->cap;
+    score.cap_slope = fmaf(-capped, capped, 1.0F);
+    return score;
+}
+
 SGB_INLINE SgbScore sgb_score(const SgbAttentionArgs *args, const SgbScoring *scoring, const SgbSequence *s,
                               SgbRow row, const SgbVisible *visible, int key, float chain) {
     const float added = sgb_added(args, s, row, visible, key);
     SgbScore score = {chain * scoring->prescale, 1.0F, added == -SGB_INFINITY};
-    if (args->softcap != 0.0F) {
-        const float capped = sgb_tanh(score.value * scoring->per_cap);
-        score.value = capped * scoring->cap;
-        score.cap_slope = fmaf(-capped, capped, 1.0F);
-    }
+    if (args->softcap != 0.0F)
+        score = sgb_capped(scoring, score);
     if (args->alibi_slopes) {
         const float slope =
             ((const float *)sgb_pointer(args->alibi_slopes))[s->number * args->alibi_stride + row.head];
@@ -210,11 +214,22 @@ typedef struct {
     SgbWords counter, drawn;
 } SgbDraws;
 
+SGB_INLINE SgbWords sgb_dropout_counter(const SgbSequence *s, SgbRow row, int origin, int key) {
+    const SgbWords counter = {{(uint32_t)(key - origin) & ~0x19U,
+                               (uint32_t)(row.query + s->diagonal - origin), (uint32_t)row.head,
+                               (uint32_t)s->number}};
+    return counter;
+}
+
+// A weight is dropped if its 16 bits are below this.
+SGB_INLINE uint32_t sgb_dropout_threshold(const SgbAttentionArgs *args) {
+    return (uint32_t)(args->dropout * 65536.0F);
+}
+
 SGB_INLINE int sgb_is_dropped(const SgbAttentionArgs *args, SgbDraws *draws, const SgbSequence *s, SgbRow row,
                               int origin, int key) {
     const uint32_t position = (uint32_t)(key - origin);
-    const SgbWords counter = {{position & ~0x19U, (uint32_t)(row.query + s->diagonal - origin),
-                               (uint32_t)row.head, (uint32_t)s->number}};
+    const SgbWords counter = sgb_dropout_counter(s, row, origin, key);
     if (draws->fresh || counter.at[0] != draws->counter.at[0] || counter.at[1] != draws->counter.at[1] ||
         counter.at[2] != draws->counter.at[2])
         draws->drawn = sgb_philox(*(const uint64_t *)sgb_pointer(args->dropout_seed), counter);
@@ -223,7 +238,7 @@ SGB_INLINE int sgb_is_dropped(const SgbAttentionArgs *args, SgbDraws *draws, con
     const uint32_t *words = draws->drawn.at;
     const uint32_t word =
         position & 16 ? (position & 8 ? words[3] : words[2]) : (position & 8 ? words[1] : words[0]);
-    return (word >> position % 2 * 16 & 0xFFFFU) < (uint32_t)(args->dropout * 65536.0F);
+    return (word >> position % 2 * 16 & 0xFFFFU) < sgb_dropout_threshold(args);
 }
 
 // ---- The backward pass

@@ -43,7 +43,7 @@ SGB_INLINE float sgb_full_tanh(float x) {
     float series;
     SGB_POLYNOMIAL(float, fmaf, series, square, -0x1.8f8dcap-8F, 0x1.580488p-6F, -0x1.b9258ap-5F,
                    0x1.110e1cp-3F, -0x1.555552p-2F);
-    const float quotient = 1.0F - 2.0F / (sgb_exp(2.0F * size) + 1.0F);
+    const float quotient = fmaf(-2.0F, sgb_reciprocal(sgb_exp(2.0F * size) + 1.0F), 1.0F);
     return copysignf(size < 0.625F ? fmaf(size * square, series, size) : quotient, x);
 }
 

@@ -26,6 +26,17 @@ SGB_INLINE float sgb_at_least(float x, float least) {
 #endif
 }
 
+// 1 / x, for x from 1 to 2^126 or NaN. A GPU's division ends in the same steps, but first tests the range.
+SGB_INLINE float sgb_reciprocal(float x) {
+#ifdef __CUDACC_RTC__
+    float estimate;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(x));
+    return fmaf(estimate, fmaf(-x, estimate, 1.0F), estimate);
+#else
+    return 1.0F / x;
+#endif
+}
+
 // For f from -0.5 to 0.5.
 SGB_INLINE float sgb_exp2_of_fraction(float f) {
     float power = fmaf(0x1.41fb66p-13F, f, 0x1.5f3ed8p-10F);
@@ -71,7 +82,7 @@ SGB_INLINE float sgb_tanh(float x) {
     const float square = x * x, size = fabsf(x) > 10.0F ? 10.0F : fabsf(x);
     float series = fmaf(-1382.0F / 155925, square, 62.0F / 2835);
     series = fmaf(fmaf(fmaf(series, square, -17.0F / 315), square, 2.0F / 15), square, -1.0F / 3);
-    const float quotient = 1.0F - 2.0F / (sgb_exp(2.0F * size) + 1.0F);
+    const float quotient = fmaf(-2.0F, sgb_reciprocal(sgb_exp(2.0F * size) + 1.0F), 1.0F);
     return size < 0.35F ? fmaf(x * square, series, x) : copysignf(quotient, x);
 }
 

@@ -134,6 +134,13 @@ SGB_INLINE float sgb_widen(int type, uint16_t bits) {
 
 // What storing and loading it would give.
 SGB_INLINE float sgb_rounded_to(int type, float value) {
+#ifdef __CUDACC_RTC__
+    if (type == SGB_TYPE_BF16) { // rounding a pair is quicker, and leaves the first one in its place
+        uint32_t pair;
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(value), "f"(0.0F));
+        return sgb_from_bits(pair);
+    }
+#endif
     return type == SGB_TYPE_F32
                ? value
                : sgb_widen(type, type == SGB_TYPE_BF16 ? sgb_round_bf16(value) : sgb_round_f16(value));

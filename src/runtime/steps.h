@@ -9,7 +9,7 @@
 #include "base/device.h"
 #include "jit/spec.h"
 
-enum { SGB_MAX_MAPS = 5, SGB_MAX_ARGS_BYTES = 1216 };
+enum { SGB_MAX_MAPS = 5, SGB_MAX_ARGS_BYTES = 1280 };
 
 // Kernels count units, steps and coordinates in 32 bits, and may step past the end.
 enum { SGB_MAX_UNITS = INT32_MAX - 4096 };

@@ -180,6 +180,7 @@ const Row attention_rows[] = {
     {"masks, in batches", EACH_VARIANT, make_random, 2 * KINDS *MASKINGS *SGB_COUNT(HEAD_DIMS), 23},
     {"every layout and option", EACH_VARIANT, make_any_layout, ATTENTION_CASES, 67},
     {"plain", EACH_VARIANT, make_any_layout, 288, .option = ONLY_PLAIN},
+    {"dropout and soft caps", EACH_VARIANT, make_any_layout, 144, .option = ONLY_DROPPED_OR_CAPPED},
     {"long caches", EACH_VARIANT, make_any_layout, 16 * ATTENTION_LAYOUTS, .option = ONLY_LONG_CACHE},
     {"every weight", COMPARED, make_every_weight, 2},
     {"digest", DIGESTED, make_attention_digested, 4 * SCALAR_KINDS *ATTENTION_LAYOUTS,

@@ -10,8 +10,9 @@ enum {
     ATTENTION_CASES = 2 * KINDS * ATTENTION_LAYOUTS * ATTENTION_HEAD_DIMS
 };
 
-// A row's `option`: plain cases suit wgmma, and those with a long cache the kernels that decode.
-enum { ONLY_PLAIN = 1, ONLY_LONG_CACHE };
+// A row's `option`: plain cases suit wgmma, even with dropout or a soft cap, and those with a long cache the
+// kernels that decode.
+enum { ONLY_PLAIN = 1, ONLY_LONG_CACHE, ONLY_DROPPED_OR_CAPPED };
 
 bool make_any_layout(Case *c, Draw *draw);
 

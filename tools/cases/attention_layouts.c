@@ -10,7 +10,7 @@ typedef struct {
     Values values;
     int skew; // elements before each buffer and after each row
     uint64_t *random;
-    bool plain, long_cache; // the row's option
+    bool plain, long_cache, dropped_or_capped; // the row's option
 } Sample;
 
 // Heads lie side by side in each position. `filled` is false for one that is only written.
@@ -129,6 +129,12 @@ static void add_cache(const Sample *s) {
         table[i] = i != wrong ? (int32_t)(a->pages - 1 - i) : i % 2 ? INT32_MAX : -1;
 }
 
+static void add_dropout(const Sample *s) {
+    const uint64_t seed = random_bits(s->random);
+    s->a->dropout = 0.3F;
+    add_array(s, "dropout_seed", &s->a->dropout_seed, &seed, sizeof seed);
+}
+
 static void add_options(const Sample *s) {
     SgbAttention *a = s->a;
     uint64_t *random = s->random;
@@ -141,7 +147,11 @@ static void add_options(const Sample *s) {
     if (random_one_in(random, 4))
         add_floats(s, "sinks", &a->sinks, a->heads, 0.1F);
     if (s->plain) {
+        const int64_t options = s->dropped_or_capped ? random_between(random, 1, 3) : 0;
         a->scale = a->scale ? fabsf(a->scale) : 0.1F;
+        a->softcap = options & 1 ? 3.0F : 0;
+        if (options & 2)
+            add_dropout(s);
         return;
     }
     a->softcap = random_one_in(random, 6) ? 3.0F : 0;
@@ -150,11 +160,8 @@ static void add_options(const Sample *s) {
         add_floats(s, "alibi_slopes", &a->alibi_slopes, a->alibi_stride ? a->batch * a->heads : a->heads,
                    0.003F);
     }
-    if (!s->long_cache && random_one_in(random, 6)) {
-        const uint64_t seed = random_bits(random);
-        a->dropout = 0.3F;
-        add_array(s, "dropout_seed", &a->dropout_seed, &seed, sizeof seed);
-    }
+    if (!s->long_cache && random_one_in(random, 6))
+        add_dropout(s);
 }
 
 static void add_gradients(const Sample *s, int64_t rows) {
@@ -220,7 +227,9 @@ static void draw_long_cache(const Sample *s, int index, bool small) {
 bool make_any_layout(Case *c, Draw *draw) {
     static const Layout PLAIN_LAYOUTS[] = {DENSE, PACKED, CACHED, PAGED};
     uint64_t *random = &draw->random;
-    const bool plain = draw->row->option == ONLY_PLAIN, long_cache = draw->row->option == ONLY_LONG_CACHE;
+    const bool dropped_or_capped = draw->row->option == ONLY_DROPPED_OR_CAPPED;
+    const bool plain = draw->row->option == ONLY_PLAIN || dropped_or_capped,
+               long_cache = draw->row->option == ONLY_LONG_CACHE;
     const int i = long_cache ? draw->index : draw->index / 2;
     const bool backward = !long_cache && draw->index % 2;
     const int kind = plain ? SCALAR_KINDS + i % 2 : long_cache ? SCALAR_KINDS + i / 4 % 2 : i;
@@ -230,8 +239,9 @@ bool make_any_layout(Case *c, Draw *draw) {
         return false;
     SgbAttention *a =
         case_start(c, "attention", &(SgbAttention){.dtype = type_of_kind(kind), .tier = tier_of_kind(kind)});
-    Sample s = {c,      a,     layout,    VALUES_ORDINARY, !plain && !long_cache && random_one_in(random, 5),
-                random, plain, long_cache};
+    Sample s = {
+        c,      a,     layout,     VALUES_ORDINARY,  !plain && !long_cache && random_one_in(random, 5),
+        random, plain, long_cache, dropped_or_capped};
     (long_cache ? draw_long_cache : draw_sizes)(&s, i, draw->small);
     add_options(&s);
     // Infinities and NaNs go only where nothing is masked.

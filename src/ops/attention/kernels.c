@@ -7,12 +7,20 @@
 // Those without wgmma fit 99 KiB of shared memory.
 const SgbAttentionVariant sgb_attention_variants[] = {
     {"online_wgmma_64", SGB_TIER_TENSOR, 64, {{12, 128, 2}, {8, 128, 4}, {8, 96, 4}}, SGB_WGMMA_KIND},
+    {"online_wgmma_64", SGB_TIER_TENSOR, 64, {{8, 128, 2}, {8, 64, 4}, {8, 64, 4}}, SGB_WGMMA_KIND, true},
     {"online_wgmma_128", SGB_TIER_TENSOR, 128, {{8, 128, 2}, {8, 96, 3}, {8, 64, 4}}, SGB_WGMMA_KIND},
+    {"online_wgmma_128", SGB_TIER_TENSOR, 128, {{8, 128, 2}, {8, 64, 4}, {8, 64, 4}}, SGB_WGMMA_KIND, true},
     {"online_wgmma_256",
      SGB_TIER_TENSOR,
      256,
      {{8, 64, 2, true}, {8, 48, 2, true}, {8, 48, 2, true}},
      SGB_WGMMA_KIND},
+    {"online_wgmma_256",
+     SGB_TIER_TENSOR,
+     256,
+     {{8, 64, 2, true}, {8, 48, 2, true}, {8, 48, 2, true}},
+     SGB_WGMMA_KIND,
+     true},
     {"online_spread_128", SGB_TIER_TENSOR, 128, {{1, 128}, {1, 128}}, SGB_SPREAD_KIND},
     {"online_spread_256", SGB_TIER_TENSOR, 256, {{1, 128}, {1, 128}}, SGB_SPREAD_KIND},
     {"online_decode_128", SGB_TIER_TENSOR, 128, {{1, 128, 4}}, SGB_DECODING_KIND},
@@ -53,9 +61,12 @@ static int wgmma_bytes(const SgbAttentionVariant *v, SgbAttentionPass pass) {
     const SgbAttentionTiling t = v->tilings[pass], keys = v->tilings[SGB_PASS_DKV];
     const int pitch = 2 * v->head_dim, rows = 16 * t.warps, barriers = 256;
     if (pass == SGB_PASS_FORWARD) {
-        const int queries = v->head_dim == 128 ? 0 : pitch, totals = v->head_dim > 128 ? 0 : 2 * pitch;
+        const int queries = v->head_dim > 128 || t.warps > 8 ? pitch : 0,
+                  totals = v->head_dim > 128 ? 0 : 2 * pitch;
         return t.step * (2 * t.stages * pitch + 128) + rows * (queries + totals) + barriers;
     }
+    if (pass == SGB_PASS_STORED)
+        return 4 * (SGB_STORED_TILE_BYTES + 64 * pitch) + barriers;
     return 2 * rows * pitch + barriers +
            (int)sgb_max(t.stages * t.step * 2 * pitch, keys.stages * keys.step * (2 * pitch + 12));
 }
@@ -96,7 +107,8 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
                                {"dq", "attention/dq.cu"},
                                {"dkv", "attention/dkv.cu"}},
         [SGB_WGMMA_KIND] = {{"forward", "attention/forward_wgmma.cu"},
-                            {"backward", "attention/backward_wgmma.cu"}},
+                            {"backward", "attention/backward_wgmma.cu"},
+                            {"dq", "attention/dq_wgmma.cu"}},
         [SGB_DECODING_KIND] = {{"decode", "attention/decode.cu"}},
         [SGB_SPREAD_KIND] = {{"scores", "attention/spread_scores.cu"}, {"sums", "attention/spread_sums.cu"}}};
     const bool merges = slot == SGB_ATTENTION_MERGE_SLOT;
@@ -110,11 +122,13 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     const SgbAttentionVariant *v = &sgb_attention_variants[index / SGB_ATTENTION_PASSES];
     const SgbAttentionPass pass = (SgbAttentionPass)(index % SGB_ATTENTION_PASSES);
     const bool scalar = v->tier == SGB_TIER_SCALAR;
-    if (sgb_attention_slot(v, pass, type) != spec->slot || !KERNELS[v->kind][pass].name ||
+    const bool unused =
+        v->kind == SGB_WGMMA_KIND && pass == SGB_PASS_STORED && (v->options || v->tilings[pass].wide);
+    if (sgb_attention_slot(v, pass, type) != spec->slot || unused || !KERNELS[v->kind][pass].name ||
         !has_variant(device, index / SGB_ATTENTION_PASSES))
         return false;
-    snprintf(spec->info.name, sizeof spec->info.name, "attention_%s_%s_%d%s", KERNELS[v->kind][pass].name,
-             backend_of(v), v->head_dim,
+    snprintf(spec->info.name, sizeof spec->info.name, "attention_%s_%s%s_%d%s", KERNELS[v->kind][pass].name,
+             backend_of(v), v->options ? "_options" : "", v->head_dim,
              scalar                 ? ""
              : type == SGB_TYPE_F16 ? "_f16"
                                     : "_bf16");
@@ -132,6 +146,7 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     sgb_define(spec, "STAGES", v->tilings[pass].stages);
     sgb_define(spec, "SHARED_BYTES", spec->info.shared_bytes);
     if (v->kind == SGB_WGMMA_KIND) {
+        sgb_define(spec, "OPTIONS", v->options);
         sgb_define(spec, "BOX", sgb_attention_box_rows(v, pass));
         sgb_define(spec, "DKV_STEP", v->tilings[SGB_PASS_DKV].step);
         sgb_define(spec, "DKV_STAGES", v->tilings[SGB_PASS_DKV].stages);

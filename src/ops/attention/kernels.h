@@ -6,6 +6,7 @@
 
 typedef enum { SGB_PASS_FORWARD, SGB_PASS_DQ, SGB_PASS_DKV, SGB_ATTENTION_PASSES } SgbAttentionPass;
 #define SGB_PASS_SUMS SGB_PASS_DQ
+#define SGB_PASS_STORED SGB_PASS_DKV
 enum { SGB_ATTENTION_ROWS_SLOT, SGB_ATTENTION_MERGE_SLOT };
 enum { SGB_ATTENTION_ROW_WARPS = 4 }; // in a block of the support kernel
 
@@ -15,7 +16,7 @@ typedef struct {
 } SgbAttentionTiling;
 
 // Decoding has only a forward pass, and wgmma has one kernel for the whole backward pass, in dq's slot.
-// Spreading has the second kernel of its forward pass there.
+// Spreading has the second kernel of its forward pass there. wgmma's third kernel gives dq from a stored ds.
 typedef enum { SGB_PORTABLE_KIND, SGB_WGMMA_KIND, SGB_DECODING_KIND, SGB_SPREAD_KIND } SgbAttentionKind;
 
 typedef struct {
@@ -23,6 +24,7 @@ typedef struct {
     int tier, head_dim;
     SgbAttentionTiling tilings[SGB_ATTENTION_PASSES];
     SgbAttentionKind kind;
+    bool options; // wgmma: it is for dropout and soft caps, and follows the row of its name that is not
 } SgbAttentionVariant;
 
 // In the planner's order of preference, up to one with no name.

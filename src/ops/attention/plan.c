@@ -6,6 +6,7 @@
 enum { MOST_PARTIAL_BYTES = 128 << 20, MOST_SPLITS = 65535 }; // under split-K
 enum { FEW_ROWS = 32 };    // of a KV head, which make a call one of decoding
 enum { FEW_SEGMENTS = 4 }; // which a block that decodes may take in turn
+enum { MOST_STORED_BYTES = 1280 << 20 };
 enum { MOST_WAVES = 16, MOST_EXTRA_STAGES = 5 };
 _Static_assert(sizeof(SgbTmaAttentionArgs) <= SGB_MAX_ARGS_BYTES, "a step holds them");
 
@@ -15,7 +16,8 @@ typedef struct {
     SgbHeadsView mask_ranges;
     int64_t mask_rows;
     uint64_t facts, partials;
-    int32_t splits; // 0 without split-K
+    int32_t splits;       // 0 without split-K
+    int32_t stored_units; // whose ds is in `partials` at a time, or 0
 } Choice;
 SGB_CHOICE(Choice);
 
@@ -64,8 +66,12 @@ static bool has_few_rows(const SgbAttentionArgs *args) {
     return (int64_t)args->queries * args->group.value <= FEW_ROWS;
 }
 
+static bool has_dropout(const SgbAttentionArgs *args) {
+    return sgb_to_bits(args->dropout) << 1;
+}
+
 static bool suits_decoding(const SgbAttentionArgs *args) {
-    return args->aligned && !(sgb_to_bits(args->dropout) << 1);
+    return args->aligned && !has_dropout(args);
 }
 
 static bool suits_wgmma(const SgbDevice *device, const SgbAttentionArgs *args, bool backward) {
@@ -74,8 +80,9 @@ static bool suits_wgmma(const SgbDevice *device, const SgbAttentionArgs *args, b
                                    ? sgb_heads_are_aligned(&args->dq) && sgb_heads_are_aligned(&args->dk) &&
                                          sgb_heads_are_aligned(&args->dv)
                                    : sgb_heads_are_aligned(&args->out);
-    bool fits = sgb_has_wgmma(device) && suits_decoding(args) && writes_chunks && !args->mask.base &&
-                !sgb_changes_scores(args) && !args->first_positions &&
+    bool fits = sgb_has_wgmma(device) && args->aligned && writes_chunks && !args->mask.base &&
+                args->prescale == 1.0F && !args->alibi_slopes && args->dropout < 1.0F &&
+                !args->first_positions &&
                 !(args->block_table && (args->key_starts || args->page_size.value % SGB_PAGE_BOX));
     for (int tensor = !backward; tensor < 3 + backward; tensor++)
         fits = fits && describe_map(args, tensor, 64, &map);
@@ -156,7 +163,41 @@ static bool suits(const SgbPlanner *planner, const SgbAttentionArgs *args, bool 
     if (v->kind == SGB_PORTABLE_KIND)
         return has_room || named;
     // A few rows on a long cache want split-K, which wgmma's kernel lacks.
-    return (forced || (has_room && !few_rows)) && suits_wgmma(planner->device, args, backward);
+    return (forced || (has_room && !few_rows)) && suits_wgmma(planner->device, args, backward) &&
+           v->options == (has_dropout(args) || sgb_to_bits(args->softcap) << 1);
+}
+
+// Packed sequences that are aligned at their ends may have any diagonal.
+static bool is_triangular(const SgbAttentionArgs *args) {
+    const bool packed = args->cu_seqlens_q || args->cu_seqlens_k;
+    return args->lookahead == 0 && !(packed && args->end_aligned) &&
+           args->diagonal + (args->end_aligned ? args->keys - args->queries : 0) <= 0;
+}
+
+static int64_t stored_bytes(const SgbAttentionArgs *args) {
+    const int64_t tiles = sgb_stored_tiles(args, is_triangular(args), sgb_ceil_div(args->queries, 128));
+    return sgb_times(tiles, (int64_t)args->group.value * SGB_STORED_TILE_BYTES);
+}
+
+// Storing ds spares two of seven GEMMs. But dq's blocks can no longer fill the gaps that dk's leave, so each
+// launch needs enough of those. Times count GEMMs on one tile of queries and keys.
+static void choose_storing(SgbPlanner *planner, const SgbAttentionArgs *args, Choice *choice) {
+    const int64_t bytes = stored_bytes(args), all = (int64_t)args->batch * args->num_kv_heads;
+    const int64_t most = sgb_min(sgb_spare_bytes(planner), MOST_STORED_BYTES) / sgb_max(bytes, 1);
+    if (choice->variant->tilings[SGB_PASS_DKV].wide || !most || !all || !bytes)
+        return;
+    const int64_t launches = sgb_ceil_div(all, most), units = sgb_ceil_div(all, launches);
+    const int64_t seen = sgb_min(args->queries, (int64_t)args->window + args->lookahead + 128);
+    const double longest = (double)(args->group.value * sgb_ceil_div(seen, 128));
+    const int64_t keys = args->cu_seqlens_k ? args->total_keys : (int64_t)args->batch * args->keys;
+    const double share = longest * (double)(args->num_kv_heads * sgb_ceil_div(keys, 128)) /
+                         (args->lookahead == 0 && seen == args->queries ? 2 : 1) /
+                         planner->device->multiprocessors;
+    const double storing = 4.3 * fmax(share, (double)launches * longest) + 1.3 * share + 8 * (double)launches;
+    if (storing < fmax(7 * share, 4 * longest) || (planner->force.variants && !planner->force.by_backend)) {
+        choice->stored_units = (int32_t)units;
+        choice->partials = sgb_reserve(planner, units * bytes);
+    }
 }
 
 // Takes the narrowest variant that holds a row. A wider one will do if its blocks have as many keys.
@@ -185,6 +226,8 @@ int32_t sgb_choose_attention(SgbPlanner *planner, const void *problem, void *cho
         chosen->facts = sgb_reserve(planner, sgb_attention_rows(args) * (int64_t)sizeof(SgbQueryFacts));
     else if (chosen->variant->kind != SGB_WGMMA_KIND)
         choose_splits(planner, args, chosen);
+    if (backward && chosen->variant->kind == SGB_WGMMA_KIND)
+        choose_storing(planner, args, chosen);
     if (!backward && !chosen->splits)
         chosen->partials = sgb_reserve(planner, total_bytes(planner->device, args, chosen->variant));
     return SGB_OK;
@@ -272,18 +315,39 @@ static void emit_spread(SgbSink *sink, SgbAttentionArgs *args, const SgbAttentio
     emit_step(sink, &step, v, SGB_PASS_SUMS, tiles);
 }
 
-static void emit_wgmma(SgbSink *sink, const SgbAttentionArgs *args, const SgbAttentionVariant *v,
-                       bool backward) {
-    const SgbAttentionPass pass = backward ? SGB_PASS_DQ : SGB_PASS_FORWARD;
-    const int64_t key_blocks = count_tiles(args, v, SGB_PASS_DKV) * (v->tilings[SGB_PASS_DKV].wide ? 2 : 1);
-    const SgbTmaAttentionArgs all = {.args = *args, .key_blocks = (int32_t)key_blocks};
+static void emit_with_maps(SgbSink *sink, const SgbTmaAttentionArgs *all, const SgbAttentionVariant *v,
+                           SgbAttentionPass pass, int64_t blocks) {
+    const int box_rows = sgb_has_small_pages(&all->args) ? SGB_PAGE_BOX : sgb_attention_box_rows(v, pass);
+    static const unsigned TENSORS[] = {
+        [SGB_PASS_FORWARD] = 0x6, [SGB_PASS_DQ] = 0xF, [SGB_PASS_STORED] = 0x2};
     SgbStep step;
-    sgb_start_step(&step, sgb_attention_slot(v, pass, args->type), &all, sizeof all);
-    const int box_rows = sgb_has_small_pages(args) ? SGB_PAGE_BOX : sgb_attention_box_rows(v, pass);
-    for (int tensor = !backward; tensor < 3 + backward; tensor++)
-        describe_map(args, tensor, box_rows, &step.maps[step.map_count++]);
-    emit_step(sink, &step, v, pass,
-              backward ? key_blocks + count_tiles(args, v, pass) : count_persistent(sink->device, args, v));
+    sgb_start_step(&step, sgb_attention_slot(v, pass, all->args.type), all, sizeof *all);
+    for (int tensor = 0; tensor < 4; tensor++)
+        if (TENSORS[pass] >> tensor & 1)
+            describe_map(&all->args, tensor, box_rows, &step.maps[step.map_count++]);
+    emit_step(sink, &step, v, pass, blocks);
+}
+
+static void emit_wgmma(SgbSink *sink, const SgbAttentionArgs *args, const Choice *chosen, bool backward) {
+    const SgbAttentionVariant *v = chosen->variant;
+    const int32_t units = args->batch * args->num_kv_heads,
+                  each = chosen->stored_units ? chosen->stored_units : units;
+    SgbTmaAttentionArgs all = {.args = *args,
+                               .triangular = is_triangular(args),
+                               .stored = chosen->stored_units ? args->partials : 0};
+    if (!backward)
+        emit_with_maps(sink, &all, v, SGB_PASS_FORWARD, count_persistent(sink->device, args, v));
+    for (; backward && all.first_unit < units; all.first_unit += all.units) {
+        all.units = (int32_t)sgb_min(each, units - all.first_unit);
+        all.key_blocks =
+            (int32_t)(all.units * sgb_ceil_div(args->keys, 128) * (1 + v->tilings[SGB_PASS_DKV].wide));
+        const int64_t pairs = (int64_t)all.units * args->group.value * sgb_ceil_div(args->queries, 256);
+        emit_with_maps(sink, &all, v, SGB_PASS_DQ,
+                       all.key_blocks + (all.stored ? 0 : count_tiles(args, v, SGB_PASS_DQ)));
+        if (all.stored)
+            emit_with_maps(sink, &all, v - v->options, SGB_PASS_STORED,
+                           sgb_min(pairs, sink->device->multiprocessors));
+    }
 }
 
 void sgb_emit_attention(SgbSink *sink, const void *problem, const void *choice) {
@@ -307,7 +371,7 @@ void sgb_emit_attention(SgbSink *sink, const void *problem, const void *choice) 
         emit_rows(sink, &args, SGB_PREPARE_BACKWARD,
                   heads * sgb_ceil_div(args.queries, SGB_PREPARED_QUERIES));
     if (v->kind == SGB_WGMMA_KIND) {
-        emit_wgmma(sink, &args, v, backward);
+        emit_wgmma(sink, &args, chosen, backward);
     } else if (v->kind == SGB_SPREAD_KIND) {
         emit_spread(sink, &args, v);
     } else if (v->kind == SGB_DECODING_KIND) {
