@@ -44,6 +44,10 @@ SGB_API int32_t sgb_presize_upcast_scratch(const SgbEngine *engine, int64_t a_el
 #define SGB_TRANSPOSE_A 0x1U /* A is stored as [k,m] */
 #define SGB_TRANSPOSE_B 0x2U /* B is stored as [n,k] */
 #define SGB_SCALED 0x4U      /* use alpha and beta; without it both are 1 */
+/* Each chain goes on from C, an f32 matrix that is then not added. So a weight's gradient can be taken in
+ * pieces of its rows, with the bits of one call, if all but the last piece are multiples of 16. It needs
+ * SGB_TRANSPOSE_A and no other flag, one segment, and a k above 0. */
+#define SGB_CONTINUED 0x8U
 
 #define SGB_ADDEND_MATRIX 0 /* [m,n] */
 #define SGB_ADDEND_ROW 1    /* [n], added to every row */

@@ -68,6 +68,7 @@ typedef struct {
     int64_t k, segment;
     int32_t sequence; // segments that each unit runs, one after another
     int32_t type;     // of the operands
+    SgbView start;    // f32: the chains so far, for a kernel that continues them
 } SgbGemmArgs;
 
 // A K-major operand's last tile, if it is short, has a map of its own whose boxes end at the edge.

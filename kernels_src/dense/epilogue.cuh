@@ -8,6 +8,17 @@
 #include "arch/ptx.cuh"
 #include "dense/args.h"
 
+#ifndef SGB_CONTINUES
+#define SGB_CONTINUES 0
+#endif
+
+// Where a chain starts under SGB_CONTINUES. Those outside the output are never stored.
+SGB_INLINE float chain_start(const SgbGemmArgs &args, uint32_t matrix, int64_t row, int64_t column) {
+    return row < args.epilogue.m && column < args.epilogue.n
+               ? global_at<const float>(sgb_address(&args.start, matrix, row, 0) + 4 * column)
+               : 0.0F;
+}
+
 // Where a warp's chains go. After the first segment, the output itself is the addend.
 struct Destination {
     const SgbEpilogueArgs &args;

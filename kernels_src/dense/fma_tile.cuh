@@ -106,6 +106,15 @@ struct ScalarMath {
                 }
     }
 
+    template <class Start>
+    SGB_METHOD void resume(Start start) {
+#pragma unroll
+        for (int i = 0; i < ROWS * COLUMNS; i++)
+            chains[i / COLUMNS][i % COLUMNS] =
+                start(first_row() + ReadA::index(lane_row(), i / COLUMNS),
+                      first_column() + ReadB::index(lane_column(), i % COLUMNS));
+    }
+
     // A piece takes HEIGHT x WIDTH chains from every lane.
     SGB_METHOD void store(const Destination &tile) const {
         constexpr int HEIGHT = power_of_two_in(ROWS, 4), WIDTH = power_of_two_in(COLUMNS, 4);

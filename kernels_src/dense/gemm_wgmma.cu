@@ -25,7 +25,25 @@ struct Consumer : Multiplier {
                          2 * (k_major ? term : column));
     }
 
+    // It also asks for those of the block's next tile, which then arrive during the main loop.
+    SGB_METHOD void resume(const Destination &to, uint32_t next_number) {
+        const SgbGemmArgs &gemm = args.gemm;
+#pragma unroll
+        for (int i = 0; i < SGB_TILE_N / 2; i++)
+            chains[0][i] = chain_start(gemm, to.matrix, to.row + lane_index() / 4 + i / 2 % 2 * 8,
+                                       to.column + lane_index() % 4 * 2 + (i / 4 * 8 + i % 2));
+        settle(chains[0]);
+        const Run next = run(next_number, 0);
+        const int row = next.row + (int)threadIdx.x / 2, first = next.column + (int)threadIdx.x % 2 * 32;
+#pragma unroll 1
+        for (int column = first; column < first + SGB_TILE_N; column += 64)
+            if (next.steps && row < gemm.epilogue.m && column < gemm.epilogue.n)
+                request_line(sgb_address(&gemm.start, next.matrix, row, column));
+    }
+
     SGB_METHOD void work(int warp) {
+        static_assert(!SGB_CONTINUES || (SIDES == 1 && SLABS == 1));
+        uint32_t number = blockIdx.x >> paired();
         const int my_side = warp / 4 / SHARERS, first_row = warp / 4 % SHARERS * SLABS * 64;
         TmaEpilogue<SLABS, SGB_TILE_N, SGB_BUFFERS, SGB_ANY_STORE> epilogue{args, buffers(warp)};
         if constexpr (SGB_TILE_M == 64)
@@ -45,6 +63,8 @@ struct Consumer : Multiplier {
                                  run.column, run.first_segment};
             if (SIDES == 1) // the main loop hides these loads
                 epilogue.fetch_bias(to);
+            if constexpr (SGB_CONTINUES)
+                resume(to, number += gridDim.x >> paired());
             with_operands([&](const auto &a, const auto &b) {
                 with_format<SGB_TYPE>(args.gemm.type, [&](auto format) {
                     multiply<format.value>(a, b, run.steps, first_row, side);

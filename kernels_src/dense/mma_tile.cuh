@@ -32,6 +32,15 @@ struct TensorMath {
         multiply_step<FORMAT>(chains, fragment.a, fragment.b);
     }
 
+    template <class Start>
+    SGB_METHOD void resume(Start start) {
+#pragma unroll
+        for (int i = 0; i < DOWN * ACROSS * 4; i++)
+            chains[i / 4 / ACROSS][i / 4 % ACROSS][i % 4] =
+                start(warp_row() + i / 4 / ACROSS * 16 + i / 2 % 2 * 8 + (int)lane_index() / 4,
+                      warp_column() + i / 4 % ACROSS * 8 + (int)lane_index() % 4 * 2 + i % 2);
+    }
+
     SGB_METHOD void store(const Destination &tile) const {
         store_chains(chains, WarpPiece{piece_start()}, tile);
     }

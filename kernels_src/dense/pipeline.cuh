@@ -2,7 +2,8 @@
 //
 // `Math` owns the chains, and is built from the addresses of the first stage's A and B. It gives the TYPE
 // that it reads, SLICES (of a tile, an even number), a Fragment type, read<format>(fragment, stage, slice),
-// multiply<format>(fragment) and store(destination). A stage is named by its distance from the first.
+// multiply<format>(fragment) and store(destination). Under SGB_CONTINUES, resume(start) sets each chain to
+// start(row, column). A stage is named by its distance from the first.
 #pragma once
 
 #include "dense/epilogue.cuh"
@@ -123,6 +124,10 @@ SGB_INLINE void run_tile(const SgbGemmArgs &args, const Extra &...extra) {
         else
             __syncthreads(); // the last epilogue has left shared memory
         Math math(shared_start(), shared_start() + LoadA::Tile::BYTES, extra...);
+        if constexpr (SGB_CONTINUES)
+            math.resume([&](int down, int across) {
+                return chain_start(args, unit.matrix, row + down, column + across);
+            });
         pipeline.run(math);
         // Locating the tile again is cheaper than holding its place in registers through the main loop.
         const SgbUnit again = sgb_locate(&args.order, opaque(blockIdx.x));

@@ -26,7 +26,8 @@ struct Multiplier : Block {
 #pragma unroll
                 for (int slab = 0; slab < SLABS; slab++)
                     wgmma<FORMAT, A::LAYOUT, B::LAYOUT>(chains[slab], a.moved(a_tile, 64 * slab, term),
-                                                        b.moved(b_tile, 0, term), step | term);
+                                                        b.moved(b_tile, 0, term),
+                                                        step | term | SGB_CONTINUES);
             commit_wgmma();
             await_wgmma<1>();
             release(previous, step > 0);

@@ -117,6 +117,24 @@ static bool make_layer(Case *c, Draw *draw) {
     return true;
 }
 
+// With the row's option, a persistent block takes several tiles.
+static bool make_continued(Case *c, Draw *draw) {
+    uint64_t *random = &draw->random;
+    const int64_t scale = draw->row->option && !draw->small ? 2400 : 0;
+    Gemm gemm = gemm_of_kind(draw->index, scale + 1 + random_size(random, 8),
+                             scale + 8 + 8 * random_size(random, 6) - draw->index / KINDS % 2,
+                             1 + random_size(random, 8), SGB_TRANSPOSE_A | SGB_CONTINUED);
+    gemm.addend = draw->index / KINDS / 2 % 2 ? ADDEND_IN_PLACE : ADDEND_APART;
+    gemm.product.c_dtype = SGB_F32;
+    gemm.product.c_shape = SGB_ADDEND_MATRIX;
+    gemm.product.out_dtype = gemm.addend == ADDEND_IN_PLACE ? SGB_F32 : gemm.product.dtype;
+    gemm.product.batch = scale ? 1 : random_between(random, 1, 2);
+    gemm.values = scale ? VALUES_ORDINARY : random_values(random);
+    gemm_scatter(&gemm, draw->index / KINDS % 2 == 0, random);
+    gemm_case(c, &gemm);
+    return true;
+}
+
 // Enough rows for every size of batch.
 static bool make_tall(Case *c, Draw *draw) {
     const int64_t width = draw->small ? 40 : 1024;
@@ -259,6 +277,8 @@ const Row dense_rows[] = {
     {"many tiles", EACH_VARIANT, make_many_tiles, 2 * SORTS},
     {"large weights for few rows", EACH_VARIANT, make_large_weights, 4},
     {"one column of tiles", EACH_VARIANT, make_narrow, 3},
+    {"continued chains", EACH_VARIANT, make_continued, 8 * KINDS, 4 * KINDS},
+    {"continued chains of many tiles", EACH_VARIANT, make_continued, KINDS, .option = 1},
     {"random shapes and layouts", COMPARED, make_random, 420, 100},
     {"many tiny matrices", COMPARED, make_tiny, 24 * KINDS, 7},
     {"a layer, repeated", COMPARED, make_layer, 4 * KINDS, 4 * KINDS, .repeats = 9},

@@ -20,11 +20,19 @@ static int32_t check_numbers(const SgbProduct *p) {
     for (size_t i = 0; i < SGB_COUNT(sizes); i++)
         SGB_TRY(sgb_check_not_negative(sizes[i].name, sizes[i].value));
     SGB_TRY(sgb_check_segment(p->segment));
-    if (p->flags & ~(SGB_TRANSPOSE_A | SGB_TRANSPOSE_B | SGB_SCALED))
+    if (p->flags & ~(SGB_TRANSPOSE_A | SGB_TRANSPOSE_B | SGB_SCALED | SGB_CONTINUED))
         return sgb_fail(SGB_ERR_INVALID_ARG, "flags is 0x%" PRIx32 ", which has an unknown bit", p->flags);
     if (p->c_shape < SGB_ADDEND_MATRIX || p->c_shape > SGB_ADDEND_COLUMN)
         return sgb_fail(SGB_ERR_INVALID_ARG, "c_shape is %" PRId32 ", not an SGB_ADDEND_ (0 to 2)",
                         p->c_shape);
+    if (p->flags & SGB_CONTINUED &&
+        (p->flags != (SGB_CONTINUED | SGB_TRANSPOSE_A) || !p->c || p->c_dtype != SGB_F32 ||
+         p->c_shape != SGB_ADDEND_MATRIX || p->k == 0 || (p->segment && p->segment < p->k)))
+        return sgb_fail(SGB_ERR_INVALID_ARG,
+                        "flags is 0x%" PRIx32
+                        ", but SGB_CONTINUED needs SGB_TRANSPOSE_A alone, an f32 matrix C "
+                        "and one segment",
+                        p->flags);
     return SGB_OK;
 }
 
@@ -124,7 +132,8 @@ int32_t sgb_dense_check(const SgbDenseRequest *request, SgbGemmProblem *problem,
                                 .segment = p->segment ? sgb_min(p->segment, k) : k,
                                 .alpha = scaled ? p->alpha : 1.0F,
                                 .beta = scaled ? p->beta : 1.0F,
-                                .tier = p->tier};
+                                .tier = p->tier,
+                                .continues = p->flags & SGB_CONTINUED};
     const bool writes = p->m > 0 && p->n > 0, reads = writes && k > 0;
     SgbRegion out, inputs[3];
     SGB_TRY(place(&(Matrix){request->out, "ldout", p->out, p->out_dtype, p->m, p->n, false, p->ldout,
@@ -142,7 +151,7 @@ int32_t sgb_dense_check(const SgbDenseRequest *request, SgbGemmProblem *problem,
         SGB_TRY(sgb_reads(outline, inputs[i]));
     outline->has_work = !sgb_writes_nothing(problem);
     outline->guarantee = sgb_fixed_order(p->tier, p->dtype);
-    if (outline->has_work)
+    if (outline->has_work && !problem->continues)
         sgb_dense_normalise(problem);
     return SGB_OK;
 }

@@ -123,7 +123,7 @@ static void consider_variant(const Facts *facts, const SgbVariant *v, Best *best
     const SgbGemmProblem *p = facts->problem;
     const bool a_is_off = facts->a.args.alignment < 16, b_is_off = facts->b.args.alignment < 16;
     if (sgb_variant_tier(v) != p->tier || !sgb_variant_takes(v, p->b.type, facts->layouts) ||
-        !sgb_variant_fits(v, facts->device))
+        !sgb_variant_fits(v, facts->device) || (p->continues && !(v->traits & SGB_CONTINUES)))
         return;
     for (int split_k = 0; split_k <= (facts->segments > 1); split_k++)
         for (int copies = 0; copies <= (a_is_off || b_is_off); copies++)
@@ -157,7 +157,7 @@ double sgb_dense_estimate(const SgbDevice *device, const SgbGemmProblem *p, cons
 // A block for each of very many such matrices would spend its time on starting.
 static bool are_tiny(const SgbDevice *device, const SgbGemmProblem *p) {
     return sgb_max(sgb_max(p->m, p->n), p->k) <= SGB_TINY_SIDE && p->segment == p->k &&
-           p->a_layout != SGB_ONES && p->batch > device->multiprocessors;
+           p->a_layout != SGB_ONES && !p->continues && p->batch > device->multiprocessors;
 }
 
 int32_t sgb_dense_choose(SgbPlanner *planner, const void *problem, void *choice) {

@@ -45,8 +45,12 @@ int sgb_dense_slot(const SgbDevice *device, const SgbVariant *variant, int type,
                : slot_of(variant, SGB_TYPE_16, (SgbLayouts)__builtin_ctz(variant->narrow_layouts));
 }
 
+int sgb_continuing_slot(int slot) {
+    return slot + sgb_variant_count * SLOTS_PER_VARIANT;
+}
+
 static int count_slots(void) {
-    return SGB_SUPPORT_SLOTS + sgb_variant_count * SLOTS_PER_VARIANT;
+    return SGB_SUPPORT_SLOTS + 2 * sgb_variant_count * SLOTS_PER_VARIANT;
 }
 
 void sgb_describe_dense(SgbKernelSpec *spec, const SgbVariant *v, int type, SgbLayouts layouts,
@@ -76,6 +80,8 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
         sgb_start_spec(spec, SGB_FAMILY_DENSE, slot, SUPPORT[slot].name, SUPPORT[slot].file);
         return true;
     }
+    const bool continues = slot >= sgb_continuing_slot(SGB_SUPPORT_SLOTS);
+    slot -= continues ? sgb_continuing_slot(0) : 0;
     const int index = slot - SGB_SUPPORT_SLOTS, type = TYPES[index % SLOTS_PER_VARIANT / SGB_LAYOUTS].type;
     const SgbLayouts layouts = (SgbLayouts)(index % SGB_LAYOUTS);
     const SgbVariant *variant = &sgb_variants[index / SLOTS_PER_VARIANT];
@@ -83,7 +89,14 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
         sgb_dense_slot(device, variant, type == SGB_TYPE_16 ? SGB_TYPE_BF16 : type, layouts) != slot)
         return false;
     sgb_describe_dense(spec, variant, type, layouts, sgb_kernel_shared_bytes(variant, type, layouts));
-    return true;
+    if (!continues)
+        return true;
+    const size_t named = strlen(spec->info.name);
+    snprintf(spec->info.name + named, sizeof spec->info.name - named, "_continued");
+    spec->slot = sgb_continuing_slot(slot);
+    spec->info.role = SGB_KERNEL_SUPPORT;
+    sgb_define(spec, "CONTINUES", 1);
+    return variant->traits & SGB_CONTINUES && spec->info.layouts >> SGB_TRANSPOSE_A & 1;
 }
 
 static SgbVariantName name_variant(int index) {

@@ -10,6 +10,9 @@ extern const SgbKernelTable sgb_dense_kernels;
 
 int sgb_dense_slot(const SgbDevice *device, const SgbVariant *variant, int type, SgbLayouts layouts);
 
+// Of the kernel that is like this one, but starts its chains from memory.
+int sgb_continuing_slot(int slot);
+
 // `type` is SGB_TYPE_F32 or SGB_TYPE_16.
 void sgb_describe_dense(SgbKernelSpec *spec, const SgbVariant *variant, int type, SgbLayouts layouts,
                         int shared_bytes);

@@ -110,7 +110,7 @@ int sgb_tma_store(const SgbGemmProblem *p) {
     if (p->alpha == 1.0F && p->out.type == SGB_TYPE_F32 && sgb_accumulates(p))
         return SGB_STORE_ADD;
     // It adds later segments without scaling them.
-    if ((p->c.base && p->c.row) || (p->alpha != 1.0F && p->segment < p->k))
+    if (sgb_addend(p).row || (p->alpha != 1.0F && p->segment < p->k))
         return SGB_STORE_GENERAL;
     return SGB_STORE_COPY;
 }

@@ -35,6 +35,8 @@ static void emit_gemm(SgbSink *sink, const SgbGemmProblem *p, const SgbGemmChoic
                      sgb_tiling(p, v, choice->split_k),
                      sgb_dense_slot(sink->device, v, p->b.type, sgb_dense_layouts(p)),
                      sgb_kernel_shared_bytes(v, p->b.type, sgb_dense_layouts(p))};
+    if (p->continues)
+        gemm.slot = sgb_continuing_slot(gemm.slot);
     if (choice->copies_a)
         emit_copy(sink, &gemm.a, &workspace);
     if (choice->copies_b)

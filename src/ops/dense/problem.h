@@ -16,7 +16,7 @@ typedef struct {
     int64_t segment; // from 1 to k, unless k is 0
     float alpha, beta;
     int32_t tier;
-    bool continues;       // on a CPU alone: the one segment's chain starts from C, and nothing is added to it
+    bool continues;       // the one segment's chain starts from C, and nothing is added to it
     int32_t widened_from; // on a CPU alone: a 16-bit type, if A and B are f32 copies of its values
 } SgbGemmProblem;
 
@@ -29,8 +29,13 @@ static inline int64_t sgb_segment_count(const SgbGemmProblem *p) {
     return p->k ? sgb_ceil_div(p->k, p->segment) : 0;
 }
 
+// C, if it is added to the chains.
+static inline SgbView sgb_addend(const SgbGemmProblem *p) {
+    return p->continues ? (SgbView){0} : p->c;
+}
+
 static inline bool sgb_accumulates(const SgbGemmProblem *p) {
-    return p->beta == 1.0F && sgb_same_view(&p->c, &p->out);
+    return p->beta == 1.0F && !p->continues && sgb_same_view(&p->c, &p->out);
 }
 
 static inline bool sgb_writes_nothing(const SgbGemmProblem *p) {

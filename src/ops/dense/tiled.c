@@ -10,7 +10,7 @@ enum {
 };
 
 SgbEpilogueArgs sgb_epilogue_args(const SgbGemmProblem *p) {
-    return (SgbEpilogueArgs){p->out, p->c, p->m, p->n, p->alpha, p->beta, sgb_goes_by_fours(p)};
+    return (SgbEpilogueArgs){p->out, sgb_addend(p), p->m, p->n, p->alpha, p->beta, sgb_goes_by_fours(p)};
 }
 
 static SgbTileOrder tile_order(const SgbVariant *v, const SgbTiling *tiling) {
@@ -34,7 +34,8 @@ static SgbGemmArgs gemm_args(const SgbTiled *gemm) {
                          p->k,
                          p->segment,
                          gemm->tiling.splits > 1 ? 1 : (int32_t)sgb_segment_count(p),
-                         p->b.type};
+                         p->b.type,
+                         p->continues ? p->c : (SgbView){0}};
 }
 
 void sgb_start_blocks(SgbStep *step, const SgbTiled *gemm) {

@@ -27,7 +27,7 @@ const SgbVariant sgb_variants[] = {
      {36.92F, 41.36F, 86, 7241, 1.10F, 1.10F, 0.99F}},
     {"gemm_fma_widen_96x64",   SGB_FMA,    96,  64,  16,  2, 2,  2, 3, TN,      NT | TN, SGB_WIDEN, 0,
      {68.68F, 85.10F, 33, 8217, 1.10F, 1.10F, 1.00F}},
-    {"gemm_fma_widen_64x128",  SGB_FMA,    64, 128,  16,  2, 2,  2, 3, ALL,     ALL,     SGB_WIDEN, 0,
+    {"gemm_fma_widen_64x128",  SGB_FMA,    64, 128,  16,  2, 2,  2, 3, ALL,     ALL,     SGB_WIDEN | SGB_CONTINUES, 0,
      {87.94F, 99.25F, 40, 4177, 1.10F, 1.10F, 0.96F}},
     {"gemm_fma_widen_96x128",  SGB_FMA,    96, 128,  16,  2, 2,  2, 2, NT,      0,       SGB_WIDEN, 0,
      {128.23F, 130.79F, 29, 7247, 1.10F, 1.10F, 1.00F}},
@@ -38,7 +38,7 @@ const SgbVariant sgb_variants[] = {
      {3.09F, 2.89F, 17, 3771, 1.18F, 1.27F, 0.98F}},
     {"gemm_mma_32x32",         SGB_MMA,    32,  32, 128,  2, 2,  6, 2, 0,       NN | NT, SGB_SPARE, 0,
      {3.86F, 3.58F, 14, 4005, 1.19F, 1.28F, 1.00F}},
-    {"gemm_mma_64x64",         SGB_MMA,    64,  64,  64,  2, 2,  4, 3, 0,       ALL,     0, 0,
+    {"gemm_mma_64x64",         SGB_MMA,    64,  64,  64,  2, 2,  4, 3, 0,       ALL,     SGB_CONTINUES, 0,
      {6.56F, 9.36F, 58, 3037, 1.26F, 1.24F, 1.00F}},
     {"gemm_mma_deep_64x64",    SGB_MMA,    64,  64, 128,  2, 2,  3, 2, 0,       TN,      SGB_SPARE, 0,
      {6.50F, 7.61F, 88, 3013, 1.37F, 1.28F, 0.99F}},
@@ -48,7 +48,7 @@ const SgbVariant sgb_variants[] = {
      {13.41F, 14.65F, 63, 3554, 1.37F, 1.28F, 0.98F}},
     {"gemm_mma_96x192",        SGB_MMA,    96, 192,  32,  2, 2,  5, 2, 0,       TN,      SGB_SPARE, 0,
      {18.87F, 20.26F, 74, 5219, 1.56F, 1.70F, 0.95F}},
-    {"gemm_mma_128x128",       SGB_MMA,   128, 128,  64,  2, 2,  3, 2, 0,       ALL,     SGB_SPARE, 0,
+    {"gemm_mma_128x128",       SGB_MMA,   128, 128,  64,  2, 2,  3, 2, 0,       ALL,     SGB_SPARE | SGB_CONTINUES, 0,
      {17.14F, 18.53F, 58, 3068, 1.41F, 1.34F, 0.98F}},
 
     {"gemm_wgmma_64x16",       SGB_WGMMA,  64,  16, 256,  4, 1,  5, 1, 0,       NN | NT, 0, 1,
@@ -79,7 +79,7 @@ const SgbVariant sgb_variants[] = {
      {14.68F, 14.91F, 40, 1502, 1.20F, 1.40F, 1.00F}},
     {"gemm_wgmma_192x192",     SGB_WGMMA, 192, 192,  64, 12, 1,  4, 1, 0,       TN,      SGB_PAIRS, 1,
      {21.47F, 23.54F, 22, 1186, 1.50F, 1.56F, 1.00F}},
-    {"gemm_wgmma_128x256",     SGB_WGMMA, 128, 256,  64,  8, 1,  4, 1, 0,       ALL,     SGB_PAIRS, 2,
+    {"gemm_wgmma_128x256",     SGB_WGMMA, 128, 256,  64,  8, 1,  4, 1, 0,       ALL,     SGB_PAIRS | SGB_CONTINUES, 2,
      {20.15F, 19.99F, 38, 362, 1.07F, 1.39F, 0.99F}},
 };
 // clang-format on

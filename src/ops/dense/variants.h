@@ -13,8 +13,9 @@ enum {
     SGB_PAIRS = 4,     // wgmma: two blocks share their B, where that pays
     SGB_SPREAD = 8,    // fma: widened operands are stored among the arithmetic, which helps a lone block
     // The next two shorten a first start.
-    SGB_SPARE = 16,    // mma: where there is wgmma, it is compiled and chosen only if it is forced
-    SGB_ANY_STORE = 32 // wgmma: it has the general epilogue too, as every fma and mma variant does
+    SGB_SPARE = 16,     // mma: where there is wgmma, it is compiled and chosen only if it is forced
+    SGB_ANY_STORE = 32, // wgmma: it has the general epilogue too, as every fma and mma variant does
+    SGB_CONTINUES = 64  // it has second kernels in the TN layout, for SGB_CONTINUED
 };
 
 // In cycles of one multiprocessor. See docs/architecture.md for the model and how to fit these.
