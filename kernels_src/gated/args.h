@@ -13,7 +13,8 @@ typedef struct {
     uint64_t out, gate, up, grad, dup;
     int64_t rows, length, pitch, out_pitch; // in elements
     int32_t activation, type;
-    SgbDivisor across; // on a GPU: a row's runs of eight
+    SgbDivisor across;  // on a GPU: a row's runs of eight
+    uint64_t activated; // optional: the forward pass's result, for the backward pass to write too
 } SgbGatedArgs;
 
 SGB_INLINE float sgb_gelu_new(int type, float x) {

@@ -26,7 +26,9 @@ static bool make(Case *c, Draw *draw) {
                  {"grad", &g->grad, g->length, backward},
                  {"out", &g->out, g->length, !backward, true},
                  {"dgate", &g->dgate, g->ld, backward, true},
-                 {"dup", &g->dup, g->ld, backward && has_up, true}};
+                 {"dup", &g->dup, g->ld, backward && has_up, true},
+                 {"activated", &g->activated, g->length,
+                  backward && draw->row->use == EACH_VARIANT && g->rows % 2, true}};
     case_describe(c, "activation %d, %d x %d %s, values %d", g->activation, (int)g->rows, (int)g->length,
                   type_name(g->dtype), values);
     for (size_t i = 0; i < SGB_COUNT(parts); i++) {

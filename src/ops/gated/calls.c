@@ -31,6 +31,9 @@ static int32_t check(SgbGated g, bool backward, SgbGatedArgs *args, SgbOutline *
         return sgb_writes(outline, sgb_matrix_region("out", g.out, size, g.rows, g.length, g.length));
     SGB_TRY(sgb_reads(outline, sgb_matrix_region("grad", g.grad, size, g.rows, g.length, g.length)));
     SGB_TRY(sgb_writes(outline, sgb_matrix_region("dgate", g.dgate, size, g.rows, g.length, ld)));
+    args->activated = g.activated;
+    SGB_TRY(sgb_writes(outline, sgb_matrix_region("activated", g.activated, size, g.activated ? g.rows : 0,
+                                                  g.length, g.length)));
     return sgb_writes(outline, sgb_matrix_region("dup", g.dup, size, ups, g.length, ld));
 }
 
@@ -58,7 +61,8 @@ static void run_one(const void *problem, int64_t run) {
     const int type = args->type, size = sgb_type_size(type),
               count = (int)sgb_min(args->length - column, SGB_CPU_RUN);
     const uint64_t from = (uint64_t)((row * args->pitch + column) * size),
-                   to = (uint64_t)((row * args->out_pitch + column) * size);
+                   to = (uint64_t)((row * args->out_pitch + column) * size),
+                   dense = (uint64_t)((row * args->length + column) * size);
     SGB_CPU_ALIGNED float gate[SGB_CPU_RUN], up[SGB_CPU_RUN], grad[SGB_CPU_RUN], results[SGB_CPU_RUN];
     sgb_load_run(type, args->gate + from, size, count, gate);
     if (args->up)
@@ -66,14 +70,18 @@ static void run_one(const void *problem, int64_t run) {
     else
         sgb_fill_run(1.0F, count, up);
     if (args->grad)
-        sgb_load_run(type, args->grad + (uint64_t)((row * args->length + column) * size), size, count, grad);
+        sgb_load_run(type, args->grad + dense, size, count, grad);
+    const uint64_t places[] = {args->out + to, args->grad && args->up ? args->dup + to : 0,
+                               args->activated ? args->activated + dense : 0};
 #pragma GCC unroll 1
-    for (int dup = args->grad && args->up; dup >= 0; dup--) {
-        const float *factor = dup ? grad : up, *slopes = args->grad && !dup ? grad : NULL;
+    for (int place = 0; place < 3; place++) {
+        const float *factor = place == 1 ? grad : up, *slopes = args->grad && !place ? grad : NULL;
+        if (!places[place])
+            continue;
         SGB_UNROLL // with constants, the loops can be vectorised
             for (int each = 0; each < 3 * SGB_ACTIVATIONS; each++) if (each == 3 * args->activation + type)
                 loop(each / 3, each % 3, count, gate, factor, slopes, results);
-        sgb_store_run(type, (dup ? args->dup : args->out) + to, size, count, results);
+        sgb_store_run(type, places[place], size, count, results);
     }
 }
 
@@ -121,7 +129,7 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
 }
 
 SGB_DESCRIPTOR(SgbGated, force, offsetof(SgbGated, force), .out = 1, .gate = 1, .up = 1, .grad = 1,
-               .dgate = 1, .dup = 1);
+               .dgate = 1, .dup = 1, .activated = 1);
 SGB_OPERATION(gated, SgbGated, SgbGatedArgs, SGB_FAMILY_GATED, check_forward, sgb_cpu_gated, choose, emit);
 SGB_OPERATION(gated_backward, SgbGated, SgbGatedArgs, SGB_FAMILY_GATED, check_backward, sgb_cpu_gated, choose,
               emit);
