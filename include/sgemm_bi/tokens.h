@@ -16,7 +16,8 @@ typedef struct SgbLogProbs {
     uint64_t logits;     /* [batch, rows, vocabulary] */
     uint64_t tokens;     /* int64 [batch, rows] */
     uint64_t statistics; /* f32 [batch, rows, 2], which only a backward pass needs */
-    /* For the backward pass alone: the gradient of `out`, and that of the logits, which is contiguous. */
+    /* For the backward pass alone: the gradient of `out`, and that of the logits, which is contiguous. It
+     * may overwrite contiguous logits. */
     uint64_t grad, dlogits;
     int64_t batch; /* by default 1 */
     int64_t rows, vocabulary;

@@ -16,12 +16,35 @@ struct Row : Runs {
         return fetched;
     }
 
+    // Its order is free, so many loads can be in flight.
+    SGB_METHOD float maximum() const {
+        constexpr int AT_ONCE = WHOLE && SIZE == 2 ? 8 : 4;
+        Floats largest, values;
+#pragma unroll
+        for (float &each : largest)
+            each = -SGB_INFINITY;
+#pragma unroll 1
+        for (int first = 0; count_of(first) > 0; first += AT_ONCE) {
+            Eight<2 * SIZE> fetched[AT_ONCE];
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++)
+                fetched[i] = fetch(first + i);
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++) {
+                fetched[i].widen(type(), values);
+                if (count_of(first + i) > 0)
+                    Pair{largest, true, true}.take(count_of(first + i), values);
+            }
+        }
+        return fold_team(true, args.depth, largest);
+    }
+
     // change(values) turns a run's logits into its terms.
     template <class Change>
-    SGB_METHOD float fold(bool maximum, Change change) const {
+    SGB_METHOD float sum(Change change) const {
         Floats sums;
         fold_own(
-            maximum, args.depth, sums, [&](int run) { return fetch(run); },
+            false, args.depth, sums, [&](int run) { return fetch(run); },
             [&](int run, const Eight<2 * SIZE> &fetched, Pair pair) {
                 if (count_of(run) <= 0)
                     return;
@@ -30,13 +53,13 @@ struct Row : Runs {
                 change(terms);
                 pair.take(count_of(run), terms);
             });
-        return fold_team(maximum, args.depth, sums);
+        return fold_team(false, args.depth, sums);
     }
 
     SGB_METHOD void score(uint32_t row) const {
-        const float temperature = sgb_temperature_of(&args, row), largest = fold(true, [](Floats &) {});
+        const float temperature = sgb_temperature_of(&args, row), largest = maximum();
         const float centre = sgb_fmax(-SGB_INFINITY, largest) / temperature + 0.0F;
-        const float total = fold(false, [&](Floats &terms) {
+        const float total = sum([&](Floats &terms) {
             sgb_divide_all(terms, 8, temperature);
 #pragma unroll
             for (float &term : terms)

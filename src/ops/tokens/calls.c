@@ -61,6 +61,14 @@ static int32_t check_log_probs(const SgbLogProbs *call, bool backward, SgbLogPro
     }
     SGB_TRY(sgb_reads(outline, vector("statistics", call->statistics, 4, 2 * rows)));
     SGB_TRY(sgb_reads(outline, vector("grad", call->grad, 4, rows)));
+    const bool dense = logits.row == call->vocabulary * logits.column &&
+                       (batch == 1 || logits.batch == call->rows * logits.row);
+    if (dense && call->dlogits == call->logits && rows) { // whose region is the first
+        outline->written[0] = outline->has_work = true;
+        for (int i = 1; i < outline->count; i++)
+            SGB_TRY(sgb_check_apart(&outline->regions[0], &outline->regions[i]));
+        return SGB_OK;
+    }
     return sgb_writes(outline, vector("dlogits", call->dlogits, (int)logits.column, rows * call->vocabulary));
 }
 
