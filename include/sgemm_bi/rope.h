@@ -1,10 +1,15 @@
-/* Rotary position embeddings (SGB_FAMILY_ROPE), in the form that rotates by halves. */
+/* Rotary position embeddings (SGB_FAMILY_ROPE). */
 #ifndef SGEMM_BI_ROPE_H
 #define SGEMM_BI_ROPE_H
 
 #include "attention.h"
 
 #define SGB_FAMILY_ROPE 0x4000U
+
+/* Bits of `style`. */
+#define SGB_ROPE_INTERLEAVED 0x1U /* elements 2i and 2i + 1 are a pair, in the place of i and i + h */
+#define SGB_ROPE_PAIR_TABLES 0x2U /* with that, pair i has cos[i] and sin[i], and the rest is unused */
+#define SGB_ROPE_UNROUNDED 0x4U   /* products stay in f32 */
 
 /* With h = rotary_dim / 2, for each i below h, and with each product rounded to `out_dtype`:
  *   out[i]     = x[i] cos[i] - x[i + h] sin[i]
@@ -18,7 +23,7 @@ typedef struct SgbRope {
     int64_t batch, heads, num_kv_heads, positions, head_dim;
     int64_t rotary_dim; /* even; by default head_dim */
     int32_t dtype, out_dtype, table_dtype;
-    int32_t reserved; /* must be 0 */
+    uint32_t style; /* SGB_ROPE_ bits */
 } SgbRope;
 
 SGB_API int32_t sgb_rope(const SgbEngine *engine, const SgbRope *rope, const SgbLaunch *launch);

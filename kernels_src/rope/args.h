@@ -8,8 +8,9 @@ typedef struct {
     SgbHeadsView x[2], out[2], cos, sin; // the first two have q's and k's
     int32_t batch, query_heads, head_dim, half;
     int32_t type, out_type, table_type, backward;
+    int32_t interleaved, pair_tables, product_type;
     SgbDivisor heads, positions; // the first counts those of q and k
-    SgbDivisor across;           // on a GPU: the runs of eight in a first half, and then in what is copied
+    SgbDivisor across;           // on a GPU: the runs of eight pairs, and then in what is copied
 } SgbRopeArgs;
 
 // Where a head and its tables start.

@@ -22,6 +22,34 @@ struct Tensor {
     }
 };
 
+// The thread's eight pairs are two runs, and `pair` is the first.
+SGB_INLINE void rotate_neighbours(const SgbRopeArgs &args, const Tensor &x, const Tensor &out,
+                                  const Tensor &cos, const Tensor &sin, int64_t pair) {
+    const bool shared = args.pair_tables;
+#pragma unroll 1
+    for (int64_t column = 2 * pair; column < 2 * pair + 16; column += 8) {
+        const int count = clamped(2LL * args.half - column, 8);
+        const int64_t entry = shared ? pair : column;
+        const int entries = shared ? clamped(args.half - pair, 8) : count;
+        const Eight<> runs[] = {x.load(column, count), cos.load(entry, entries), sin.load(entry, entries)};
+        Floats values, cosines, sines, results;
+        runs[0].widen(x.type, values);
+        runs[1].widen(cos.type, cosines);
+        runs[2].widen(sin.type, sines);
+        const auto of_pair = [&](const Floats &table, int i) {
+            return column % 16 ? table[4 + i / 2] : table[i / 2];
+        };
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            results[i] = sgb_rotated(args.product_type, i % 2, args.backward, values[i], values[i ^ 1],
+                                     shared ? of_pair(cosines, i) : cosines[i],
+                                     shared          ? of_pair(sines, i)
+                                     : args.backward ? sines[i ^ 1]
+                                                     : sines[i]);
+        out.store(column, count, results);
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(256) SGB_KERNEL(const __grid_constant__ SgbRopeArgs args) {
     const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x, number = sgb_divide(index, &args.across);
     const int64_t half = args.half, column = 8LL * (index - number * args.across.value);
@@ -42,6 +70,10 @@ extern "C" __global__ void __launch_bounds__(256) SGB_KERNEL(const __grid_consta
         out.store(first, count, results);
         return;
     }
+    if constexpr (SGB_INTERLEAVED) {
+        rotate_neighbours(args, x, out, cos, sin, column);
+        return;
+    }
     const int count = clamped(half - column, 8);
     const Eight<> runs[2][3] = {
         {x.load(column, count), cos.load(column, count), sin.load(column + args.backward * half, count)},
@@ -55,8 +87,8 @@ extern "C" __global__ void __launch_bounds__(256) SGB_KERNEL(const __grid_consta
         runs[side][2].widen(sin.type, sines);
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            results[i] = sgb_rotated(out.type, side, args.backward, values[side][i], values[1 - side][i],
-                                     cosines[i], sines[i]);
+            results[i] = sgb_rotated(SGB_TYPE < 0 ? args.product_type : SGB_TYPE, side, args.backward,
+                                     values[side][i], values[1 - side][i], cosines[i], sines[i]);
         out.store(column + side * half, count, results);
     }
 }

@@ -28,6 +28,10 @@ static void add(Case *c, Style style, const char *name, SgbHeads *tensor, int ty
                     (uint64_t)c->count);
 }
 
+static const uint32_t STYLES[] = {SGB_ROPE_INTERLEAVED, SGB_ROPE_INTERLEAVED | SGB_ROPE_PAIR_TABLES,
+                                  SGB_ROPE_UNROUNDED, SGB_ROPE_INTERLEAVED | SGB_ROPE_UNROUNDED,
+                                  SGB_ROPE_INTERLEAVED | SGB_ROPE_PAIR_TABLES | SGB_ROPE_UNROUNDED};
+
 // When it is timed, it is on M positions with N heads of K, and a quarter as many KV heads.
 static bool make(Case *c, Draw *draw) {
     const bool timed = draw->row->use == TIMED, backward = draw->index % 2, mixed = draw->index / 6 % 3 == 2;
@@ -38,6 +42,7 @@ static bool make(Case *c, Draw *draw) {
                          timed, !timed && random_one_in(random, 3)};
     r->out_dtype = mixed ? (int32_t)random_between(random, 0, 2) : r->dtype;
     r->table_dtype = mixed ? (int32_t)random_between(random, 0, 2) : r->dtype;
+    r->style = draw->row->option ? STYLES[draw->index / 18 % SGB_COUNT(STYLES)] : 0;
     r->batch = timed ? 1 : random_between(random, 1, 3);
     r->heads = timed ? draw->shape.n : random_between(random, 1, 4);
     r->num_kv_heads = timed ? r->heads / 4 : random_between(random, 0, 2);
@@ -62,6 +67,7 @@ static bool make(Case *c, Draw *draw) {
 }
 
 const Row rope_rows[] = {{"random shapes", COMPARED, make, 216, 37},
+                         {"other styles", COMPARED, make, 180, 31, .option = 1},
                          {"digest", DIGESTED, make, 54},
                          {"rope", TIMED, make, 1, .shapes = (const Shape[]){{8192, 128, 32}, {0}}},
                          {NULL}};

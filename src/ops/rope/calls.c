@@ -6,7 +6,7 @@
 #include "rope/args.h"
 #include "runtime/operation.h"
 
-enum { RUN = 8, THREADS = 128 };
+enum { RUN = 8, THREADS = 128, INTERLEAVED_SLOT = 3 };
 
 static int64_t count_runs(int64_t head_dim, int64_t half) {
     return sgb_ceil_div(half, RUN) + sgb_ceil_div(head_dim - 2 * half, RUN);
@@ -23,7 +23,11 @@ static int32_t check_numbers(SgbRope *r) {
     SGB_TRY(sgb_check_dtype("dtype", r->dtype));
     SGB_TRY(sgb_check_dtype("out_dtype", r->out_dtype));
     SGB_TRY(sgb_check_dtype("table_dtype", r->table_dtype));
-    SGB_TRY(sgb_check_reserved(r->reserved));
+    if (r->style > 7 || r->style % 4 == SGB_ROPE_PAIR_TABLES)
+        return sgb_fail(SGB_ERR_INVALID_ARG,
+                        "style is 0x%" PRIx32
+                        ", with an unknown bit, or tables of pairs that are not interleaved",
+                        r->style);
     r->rotary_dim = r->rotary_dim ? r->rotary_dim : r->head_dim;
     if (r->rotary_dim % 2 || r->rotary_dim > r->head_dim)
         return sgb_fail(SGB_ERR_INVALID_ARG,
@@ -57,7 +61,10 @@ static int32_t check(SgbRope r, bool backward, SgbRopeArgs *args, SgbOutline *ou
                           r.dtype,
                           r.out_dtype,
                           r.table_dtype,
-                          backward};
+                          backward,
+                          (r.style & SGB_ROPE_INTERLEAVED) != 0,
+                          (r.style & SGB_ROPE_PAIR_TABLES) != 0,
+                          r.style & SGB_ROPE_UNROUNDED ? SGB_F32 : r.out_dtype};
     for (size_t i = 0; i < SGB_COUNT(tensors); i++)
         SGB_TRY(sgb_place_heads(&tensors[i], outline));
     if (outline->has_work) {
@@ -80,30 +87,45 @@ static int64_t count_rows(const SgbRopeArgs *args) {
     return (int64_t)args->batch * args->positions.value * args->heads.value;
 }
 
-static inline void load(int type, uint64_t row, int64_t column, int count, float *values) {
-    sgb_load_run(type, row + (uint64_t)(column * sgb_type_size(type)), sgb_type_size(type), count, values);
+static inline void load(int type, uint64_t row, int64_t column, int64_t step, int count, float *values) {
+    const int size = sgb_type_size(type);
+    sgb_load_run(type, row + (uint64_t)(column * size), step * size, count, values);
+}
+
+// The first or the second elements of `count` pairs.
+static inline void rotate_run(const SgbRopeArgs *args, SgbRopeRow row, int64_t pair, int side, int count) {
+    const int64_t step = 1 + args->interleaved, apart = args->interleaved ? 1 : args->half;
+    const int64_t column = pair * step + side * apart, partner = pair * step + !side * apart;
+    const int64_t size = sgb_type_size(args->out_type), table_step = args->pair_tables ? 1 : step;
+    const int backward = args->backward;
+    SGB_CPU_ALIGNED float x[SGB_CPU_RUN], other[SGB_CPU_RUN], cosines[SGB_CPU_RUN], sines[SGB_CPU_RUN];
+    load(args->type, row.x, column, step, count, x);
+    load(args->type, row.x, partner, step, count, other);
+    load(args->table_type, row.cos, args->pair_tables ? pair : column, table_step, count, cosines);
+    load(args->table_type, row.sin,
+         args->pair_tables ? pair
+         : backward        ? partner
+                           : column,
+         table_step, count, sines);
+    SGB_UNROLL // with a constant, the loop can be vectorised
+        for (int type = SGB_TYPE_F32; type <= SGB_TYPE_F16;
+             type++) for (int i = 0; type == args->product_type && i < count; i++) x[i] =
+            sgb_rotated(type, side, backward, x[i], other[i], cosines[i], sines[i]);
+    sgb_store_run(args->out_type, row.out + (uint64_t)(column * size), step * size, count, x);
 }
 
 static void rotate_row(const void *problem, int64_t number) {
     const SgbRopeArgs *args = problem;
     const SgbRopeRow row = sgb_rope_row(args, (uint32_t)number);
-    const int64_t half = args->half, size = sgb_type_size(args->out_type);
-    SGB_CPU_ALIGNED float x[SGB_CPU_RUN], other[SGB_CPU_RUN], cosines[SGB_CPU_RUN], sines[SGB_CPU_RUN];
-    for (int64_t column = 0, count = 0; column < args->head_dim; column += count) {
-        const int side = (column >= half) + (column >= 2 * half), backward = args->backward;
-        count = sgb_min((side < 2 ? (side + 1) * half : args->head_dim) - column, SGB_CPU_RUN);
-        load(args->type, row.x, column, (int)count, x);
-        if (side < 2) {
-            const int64_t partner = side ? column - half : column + half;
-            load(args->type, row.x, partner, (int)count, other);
-            load(args->table_type, row.cos, column, (int)count, cosines);
-            load(args->table_type, row.sin, backward ? partner : column, (int)count, sines);
-            SGB_UNROLL // with a constant, the loop can be vectorised
-                for (int type = SGB_TYPE_F32; type <= SGB_TYPE_F16;
-                     type++) for (int i = 0; type == args->out_type && i < count; i++) x[i] =
-                    sgb_rotated(type, side, backward, x[i], other[i], cosines[i], sines[i]);
-        }
-        sgb_store_run(args->out_type, row.out + (uint64_t)(column * size), size, (int)count, x);
+    const int64_t size = sgb_type_size(args->out_type);
+    for (int64_t pair = 0; pair < args->half; pair += SGB_CPU_RUN)
+        for (int side = 0; side < 2; side++)
+            rotate_run(args, row, pair, side, (int)sgb_min(args->half - pair, SGB_CPU_RUN));
+    for (int64_t column = 2LL * args->half; column < args->head_dim; column += SGB_CPU_RUN) {
+        const int count = (int)sgb_min(args->head_dim - column, SGB_CPU_RUN);
+        SGB_CPU_ALIGNED float x[SGB_CPU_RUN];
+        load(args->type, row.x, column, 1, count, x);
+        sgb_store_run(args->out_type, row.out + (uint64_t)(column * size), size, count, x);
     }
 }
 
@@ -115,19 +137,20 @@ static int32_t on_cpu(const SgbCpu *cpu, const void *problem) {
     return SGB_OK;
 }
 
-// The slots are for mixed types, and then for each 16-bit type.
+// The slots are for mixed types, then for each 16-bit type, and last for interleaved pairs of any.
 static void emit(SgbSink *sink, const void *problem, const void *choice) {
     const SgbRopeArgs *args = problem;
     SgbStep step;
     (void)choice;
-    sgb_start_step(&step, args->type == args->out_type && args->type == args->table_type ? args->type : 0,
-                   args, sizeof *args);
+    const bool alike =
+        args->type == args->out_type && args->type == args->table_type && args->type == args->product_type;
+    sgb_start_step(&step, args->interleaved ? INTERLEAVED_SLOT : alike ? args->type : 0, args, sizeof *args);
     step.block[0] = THREADS;
     step.grid[0] = (uint32_t)sgb_ceil_div(count_rows(args) * args->across.value, THREADS);
     sgb_emit(sink, SGB_FAMILY_ROPE, &step);
 }
 
-static const char *const KERNELS[] = {"rope", "rope_bf16", "rope_f16"};
+static const char *const KERNELS[] = {"rope", "rope_bf16", "rope_f16", "rope_interleaved"};
 
 static int count_slots(void) {
     return SGB_COUNT(KERNELS);
@@ -136,12 +159,13 @@ static int count_slots(void) {
 static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     (void)device;
     sgb_start_spec(spec, SGB_FAMILY_ROPE, slot, KERNELS[slot], "rope/rope.cu");
-    sgb_define(spec, "TYPE", slot ? slot : -1);
+    sgb_define(spec, "TYPE", slot % INTERLEAVED_SLOT ? slot : -1);
+    sgb_define(spec, "INTERLEAVED", slot == INTERLEAVED_SLOT);
     return true;
 }
 
-SGB_DESCRIPTOR(SgbRope, reserved, 0, .q_out.base = 1, .q.base = 1, .k_out.base = 1, .k.base = 1,
-               .cos.base = 1, .sin.base = 1);
+SGB_DESCRIPTOR(SgbRope, style, 0, .q_out.base = 1, .q.base = 1, .k_out.base = 1, .k.base = 1, .cos.base = 1,
+               .sin.base = 1);
 SGB_OPERATION(rope, SgbRope, SgbRopeArgs, SGB_FAMILY_ROPE, check_forward, on_cpu, NULL, emit);
 SGB_OPERATION(rope_backward, SgbRope, SgbRopeArgs, SGB_FAMILY_ROPE, check_backward, on_cpu, NULL, emit);
 
