@@ -19,6 +19,7 @@
 #include "sgemm_bi/engine.h"
 #include "sgemm_bi/entropy.h"
 #include "sgemm_bi/fp8.h"
+#include "sgemm_bi/fused_rows.h"
 #include "sgemm_bi/gated.h"
 #include "sgemm_bi/gated_norm.h"
 #include "sgemm_bi/gather.h"

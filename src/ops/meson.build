@@ -1,7 +1,7 @@
 # The one list of ops, in the order of their SGB_FAMILY_ bits. The library, sgb, the tests and Python all follow it.
 ops = ['dense', 'quantized', 'binary', 'qr', 'rows', 'attention', 'grouped', 'elementwise', 'random', 'scatter', 'scan',
   'adam', 'convolution', 'gated', 'rope', 'tokens', 'accumulate', 'copy', 'wide', 'gather', 'solve', 'recurrent',
-  'decoding', 'entropy', 'checksum', 'delta', 'short_conv', 'gated_norm', 'fp8']
+  'decoding', 'entropy', 'checksum', 'delta', 'short_conv', 'gated_norm', 'fp8', 'fused_rows']
 
 op_sources = []
 op_rows = []

@@ -77,6 +77,29 @@ static int32_t check_forward(const void *given, void *problem, SgbOutline *outli
     return sgb_writes(outline, sgb_optional_vector("rstd", r.rstd, 4, r.rows));
 }
 
+SgbRowProblem sgb_row_gradients(SgbRowArgs args, uint64_t dweight, uint64_t dbias) {
+    args.bias = 0;
+    SgbRowProblem p = {{args}, args.out && args.rows};
+    if (dweight)
+        p.parts[p.count++] = (SgbRowArgs){dweight,
+                                          args.x,
+                                          args.grad,
+                                          0,
+                                          0,
+                                          args.mean,
+                                          args.rstd,
+                                          1,
+                                          args.rows,
+                                          args.length,
+                                          SGB_WEIGHT_GRADIENT,
+                                          args.type,
+                                          args.parameter_type};
+    if (dbias)
+        p.parts[p.count++] = (SgbRowArgs){dbias,       args.grad, .rows = 1, args.rows,
+                                          args.length, SGB_SUM,   args.type, args.parameter_type};
+    return p;
+}
+
 static int32_t check_backward(const void *given, void *problem, SgbOutline *outline) {
     SgbRows r = *(const SgbRows *)given;
     SgbRowProblem *p = problem;
@@ -96,16 +119,7 @@ static int32_t check_backward(const void *given, void *problem, SgbOutline *outl
     args.operation += SGB_SUM_BACK;
     args.x = spreads ? 0 : r.x;
     args.grad = r.grad;
-    args.bias = 0;
-    *p = (SgbRowProblem){{args}, r.out && r.rows};
-    const SgbRowArgs down = {
-        r.dweight,           r.x,     r.grad,           0, 0, r.mean, r.rstd, 1, r.rows, r.length,
-        SGB_WEIGHT_GRADIENT, r.dtype, r.parameter_dtype};
-    if (r.dweight)
-        p->parts[p->count++] = down;
-    if (r.dbias)
-        p->parts[p->count++] =
-            (SgbRowArgs){r.dbias, r.grad, .rows = 1, r.rows, r.length, SGB_SUM, r.dtype, r.parameter_dtype};
+    *p = sgb_row_gradients(args, r.dweight, r.dbias);
     return SGB_OK;
 }
 
