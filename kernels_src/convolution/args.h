@@ -24,6 +24,8 @@ typedef struct {
     SgbAxis axes[3];
     int32_t image_cells, map_cells, tap_cells;
     int32_t result, type;
+    int32_t on_tensor_cores, channels_last; // the second has bit 1 << SGB_TO_ for each array
+    int32_t piece;
 } SgbConvolutionArgs;
 
 // Takes the last digit off a number.

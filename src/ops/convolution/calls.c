@@ -1,6 +1,4 @@
-// The direct convolution's entry point, checks and launches.
-#include "sgemm_bi/convolution.h"
-
+// The convolution's entry point and its checks.
 #include "ops/convolution/convolution.h"
 
 enum { LARGEST = 1 << 29 }; // so that coordinates and cells fit an int
@@ -31,6 +29,39 @@ static int32_t count_cells(const char *name, const int64_t *sizes, int32_t *cell
     return check_size(name, count, 1);
 }
 
+static int32_t check_tier(const SgbConvolution *c, SgbConvolutionArgs *args) {
+    SGB_TRY(sgb_check_tier(c->tier, c->dtype));
+    const bool tensor = c->tier == SGB_TIER_TENSOR;
+    if (c->channels_last > 7U * tensor || (c->piece && !tensor))
+        return sgb_fail(SGB_ERR_INVALID_ARG,
+                        "channels_last is 0x%" PRIx32 " and piece %" PRId64
+                        ", but both are for tensor cores, and the first has three bits",
+                        c->channels_last, c->piece);
+    if (c->piece < 0 || (c->piece > args->map_cells && c->piece % args->map_cells))
+        return sgb_fail(SGB_ERR_INVALID_ARG,
+                        "piece is %" PRId64 ", neither a part of a map's %" PRId32
+                        " positions nor whole maps",
+                        c->piece, args->map_cells);
+    const int64_t largest = sgb_times(sgb_times(sgb_max(c->batch, 1), c->groups),
+                                      sgb_max(c->channels * args->image_cells, c->filters * args->map_cells));
+    int64_t edge_taps = 0, phased = sgb_max(c->batch, 1);
+    for (int i = 0; i < SGB_CONVOLUTION_RANK; i++) {
+        edge_taps += sgb_meets_edge(args, &args->axes[i]) ? c->taps[i] : 0;
+        phased = sgb_times(phased, sgb_round_up(c->image_sizes[i], c->stride[i]));
+    }
+    if (tensor && (sgb_max(largest, phased) > SGB_CONVOLUTION_MOST_ELEMENTS ||
+                   edge_taps > SGB_CONVOLUTION_MOST_EDGE_TAPS))
+        return sgb_fail(SGB_ERR_UNCOVERED,
+                        "an array has %" PRId64 " elements and %" PRId64
+                        " taps meet an edge, but tensor cores take 2^30 and 30",
+                        sgb_max(largest, phased), edge_taps);
+    const int64_t all = tensor ? sgb_max(c->batch, 1) * args->map_cells : 0;
+    args->on_tensor_cores = tensor;
+    args->channels_last = (int32_t)c->channels_last;
+    args->piece = (int32_t)(c->piece ? sgb_min(c->piece, all) : all);
+    return SGB_OK;
+}
+
 static int32_t check(const void *descriptor, void *problem, SgbOutline *outline) {
     const SgbConvolution *c = descriptor;
     SgbConvolutionArgs *args = problem;
@@ -58,55 +89,24 @@ static int32_t check(const void *descriptor, void *problem, SgbOutline *outline)
     SGB_TRY(count_cells("a filter's number of taps", c->taps, &args->tap_cells));
     const int64_t weights = sgb_times(c->groups * c->filters, c->channels * args->tap_cells);
     SGB_TRY(check_size("the weight's number of elements", weights, 1));
+    SGB_TRY(check_tier(c, args));
     const int size = sgb_type_size(c->dtype);
     const int64_t channels = c->groups * c->channels, filters = c->groups * c->filters;
     const int64_t image = channels * args->image_cells, map = filters * args->map_cells;
     const SgbRegion regions[] = {sgb_matrix_region("maps", c->maps, size, c->batch, map, map),
                                  sgb_matrix_region("images", c->images, size, c->batch, image, image),
                                  sgb_matrix_region("weight", c->weight, size, 1, weights, weights)};
-    outline->guarantee = sgb_fixed_order(SGB_TIER_SCALAR, SGB_F32);
+    outline->guarantee = sgb_fixed_order(c->tier, c->dtype);
     for (int i = 0; i < (int)SGB_COUNT(regions); i++)
         SGB_TRY((i == c->result ? sgb_writes : sgb_reads)(outline, regions[i]));
     return sgb_reads(
         outline, sgb_optional_vector("bias", c->bias, size, c->result == SGB_TO_MAPS ? filters : channels));
 }
 
-static void emit(SgbSink *sink, const void *problem, const void *choice) {
-    const SgbConvolutionArgs *args = problem;
-    const bool maps = args->result == SGB_TO_MAPS;
-    SgbStep step;
-    (void)choice;
-    sgb_start_step(&step, args->result, args, sizeof *args);
-    if (args->result == SGB_TO_WEIGHT) {
-        step.block[0] = SGB_CONVOLUTION_LANES;
-        step.grid[0] = (uint32_t)sgb_weight_cells(args);
-        step.shared_bytes = 4 * SGB_CONVOLUTION_LANES;
-    } else {
-        sgb_spread_over_cells(&step, args->batch,
-                              (int64_t)args->groups.value * (maps ? args->filters : args->channels).value,
-                              32 * sgb_ceil_div(maps ? args->map_cells : args->image_cells, 128));
-    }
-    sgb_emit(sink, SGB_FAMILY_CONVOLUTION, &step);
-}
-
-static const char *const NAMES[] = {"convolution_maps", "convolution_images", "convolution_weight"};
-
-static int count_slots(void) {
-    return SGB_COUNT(NAMES);
-}
-
-static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
-    (void)device;
-    sgb_start_spec(spec, SGB_FAMILY_CONVOLUTION, slot, NAMES[slot], "convolution/direct.cu");
-    sgb_define(spec, "RESULT", slot);
-    return true;
-}
-
 SGB_DESCRIPTOR(SgbConvolution, force, offsetof(SgbConvolution, force), .images = 1, .maps = 1, .weight = 1,
                .bias = 1);
 SGB_OPERATION(convolution, SgbConvolution, SgbConvolutionArgs, SGB_FAMILY_CONVOLUTION, check,
-              sgb_cpu_convolution, NULL, emit);
+              sgb_cpu_convolution, sgb_choose_convolution, sgb_emit_convolution);
 
-static const SgbKernelTable kernels = {count_slots, describe, sgb_no_variant};
-const SgbOp sgb_convolution_op = {"convolution", SGB_FAMILY_CONVOLUTION, &kernels,
+const SgbOp sgb_convolution_op = {"convolution", SGB_FAMILY_CONVOLUTION, &sgb_convolution_kernels,
                                   (const SgbOperation *const[]){&convolution_operation, NULL}};

@@ -141,6 +141,8 @@ SGB_FUSED_TASK(write_weight)
 
 int32_t sgb_cpu_convolution(const SgbCpu *cpu, const void *problem) {
     const SgbConvolutionArgs *args = problem;
+    if (args->on_tensor_cores)
+        return sgb_cpu_convolution_gemms(cpu, args);
     const bool maps = args->result == SGB_TO_MAPS;
     const int64_t width = (maps ? args->axes[2].map : args->axes[2].image).value,
                   filters = args->filters.value, channels = args->channels.value;

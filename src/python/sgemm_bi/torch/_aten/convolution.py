@@ -119,13 +119,13 @@ def _backward(
 ) -> tuple[Tensor | None, ...]:
     conv = _describe(settings, x, weight, stride, padding, dilation, groups)
     dx = _empty(x.shape, x, weight) if wanted[0] else None
-    dweight = _empty(weight.shape, x, weight).zero_() if wanted[1] else None
+    dweight = _empty(weight.shape, x, weight) if wanted[1] else None
     if dx is not None and x.numel():
         (conv.forward if transposed else conv.transposed)(grad, None, dx)
     if dweight is not None and x.numel():
-        dweight.copy_(
-            conv.weight_gradient(grad, x) if transposed else conv.weight_gradient(x, grad)
-        )
+        conv.weight_gradient(*((grad, x) if transposed else (x, grad)), dweight)
+    elif dweight is not None:
+        dweight.zero_()
     return dx, dweight, grad.sum([0, *range(2, grad.ndim)], dtype=grad.dtype) if wanted[2] else None
 
 

@@ -1,4 +1,4 @@
-"""Convolutions, as GEMMs on a bounded number of windows at a time, or directly."""
+"""Convolutions: as implicit GEMMs, as GEMMs on copies of some windows at a time, or directly."""
 
 from __future__ import annotations
 
@@ -14,14 +14,25 @@ from torch.nn import functional
 
 from sgemm_bi import _c
 from sgemm_bi.torch._core.checks import DTYPES
-from sgemm_bi.torch._core.launch import address, dense, launch
-from sgemm_bi.torch._ops.dense import product_into
+from sgemm_bi.torch._core.launch import address, aligned, dense, launch
+from sgemm_bi.torch._ops.dense import product_into, round_into
 
 Sizes = Sequence[int]
 
 # Elements of the windows that are held at a time. The weight's gradient adds up such pieces, so
 # this is part of its order.
 _WORKSPACE = 1 << 26
+
+IMPLICIT_ON = ("cuda",)  # a CPU would copy the windows anyway
+
+
+def _has_channels_last(tensor: Tensor) -> bool:
+    return not tensor.is_contiguous() and tensor.movedim(1, -1).is_contiguous()
+
+
+def _round(out: Tensor, totals: Tensor) -> Tensor:
+    rows = totals.reshape(len(out), -1)
+    return out.copy_(round_into(out.new_empty(rows.shape), rows).view(out.shape))
 
 
 @dataclass(frozen=True)
@@ -55,11 +66,14 @@ class Convolution:
         """A view [groups, filters, n, positions...]."""
         return torch.unflatten(maps.transpose(0, 1), 0, (self.groups, -1))
 
+    def _rows_in_piece(self, maps: Tensor) -> int:
+        width = max(math.prod(self.weight.shape[1:]) * self.groups, len(self.weight))
+        return max(_WORKSPACE // (math.prod(maps.shape[3:]) * width), 1)
+
     def _pieces(self, maps: Tensor) -> list[tuple[Any, ...]]:
         """Indices of whole images, or else of some rows of one."""
         n, _, height, *rest = maps.shape
-        row = math.prod(rest) * max(self.weight[0].numel() * self.groups, len(self.weight))
-        rows, whole = max(_WORKSPACE // row, 1), [slice(None)] * len(rest)
+        rows, whole = self._rows_in_piece(maps), [slice(None)] * len(rest)
         images = max(rows // height, 1)
         return [
             (..., slice(i, i + images), slice(j, j + rows), *whole)
@@ -70,20 +84,25 @@ class Convolution:
     def _filters(self) -> Tensor:
         return self.weight.reshape(self.groups, len(self.weight) // self.groups, -1)
 
-    def _direct(
+    def _launch(
         self, result: int, images: Tensor, maps: Tensor, weight: Tensor, bias: Tensor | None = None
     ) -> Tensor:
-        """For one channel in each group, which would leave a GEMM nearly empty."""
-        out, fill = (maps, images, weight)[result], 5 - images.ndim
+        """The direct kernel if it is depthwise, and otherwise the implicit GEMM."""
+        given, fill, is_gemm = (maps, images, weight), 5 - images.ndim, not self._is_depthwise()
+        out, last = given[result], [is_gemm and _has_channels_last(each) for each in given]
         arrays = [
-            dense(each)
-            if each is not out
-            else each
-            if each.is_contiguous()
+            aligned(each)
+            if last[i] or each.is_contiguous()
             else each.new_empty(each.shape)
-            for each in (maps, images, weight)
+            if i == result
+            else each.contiguous()
+            for i, each in enumerate(given)
         ]
-        bias = None if bias is None else dense(bias)
+        bias, rows, height = (
+            None if bias is None else dense(bias),
+            self._rows_in_piece(maps),
+            maps.shape[2],
+        )
         call = _c.convolution(
             maps=arrays[0].data_ptr(),
             images=arrays[1].data_ptr(),
@@ -91,7 +110,7 @@ class Convolution:
             bias=address(bias),
             batch=len(images),
             groups=self.groups,
-            channels=1,
+            channels=weight.shape[1],
             filters=len(weight) // self.groups,
             image_sizes=(*[1] * fill, *images.shape[2:]),
             map_sizes=(*[1] * fill, *maps.shape[2:]),
@@ -101,17 +120,67 @@ class Convolution:
             dilation=(*[1] * fill, *self.dilation),
             result=result,
             dtype=DTYPES[out.dtype],
+            tier=_c.TIER_TENSOR if is_gemm else _c.TIER_SCALAR,
+            channels_last=sum(each << i for i, each in enumerate(last)),
+            piece=is_gemm
+            * math.prod(maps.shape[3:])
+            * (rows if rows < height else rows - rows % height),
         )
         launch(out, call)
-        return out.copy_(arrays[result])
+        return out if arrays[result] is out else out.copy_(arrays[result])
 
     def _is_depthwise(self) -> bool:
+        """One channel in each group would leave a GEMM nearly empty."""
         return self.groups > 1 and self.weight.shape[1] == 1 and self.weight.ndim <= 5
+
+    def _has_kernel(self, result: int, images: Tensor, maps: Tensor) -> bool:
+        """Otherwise GEMMs run on copies of the windows, with the same bits."""
+        if self._is_depthwise():
+            return True
+        if not (
+            images.device.type in IMPLICIT_ON
+            and self.tensor_cores
+            and images.itemsize == 2
+            and images.ndim <= 5
+        ):
+            return False
+        taps = self.weight.shape[2:]
+        dims = list(
+            zip(
+                images.shape[2:],
+                maps.shape[2:],
+                self.spans(),
+                self.stride,
+                self.padding,
+                strict=True,
+            )
+        )
+        if (
+            result == _c.CONVOLUTION_IMAGES
+        ):  # where each pixel has one tap, few channels leave most of a tile empty
+            edge_taps = (
+                sum(taps)
+                if self.weight.shape[1] >= 16 or any(span > step for _, _, span, step, _ in dims)
+                else math.inf
+            )
+        else:
+            edge_taps = sum(
+                k
+                for k, (size, count, span, step, side) in zip(taps, dims, strict=True)
+                if side or (count - 1) * step + span > size
+            )
+        phased = len(images) * math.prod(size + step for size, _, _, step, _ in dims)
+        largest = max(images.numel(), maps.numel(), phased, 2 * self.weight.numel())
+        return (
+            edge_taps <= _c.CONVOLUTION_MOST_EDGE_TAPS
+            and largest <= _c.CONVOLUTION_MOST_ELEMENTS
+            and images.numel() > 0
+        )
 
     def forward(self, images: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
         """Each element is one chain over its group's channels and taps."""
-        if self._is_depthwise():
-            return self._direct(_c.CONVOLUTION_MAPS, images, out, self.weight, bias)
+        if self._has_kernel(_c.CONVOLUTION_MAPS, images, out):
+            return self._launch(_c.CONVOLUTION_MAPS, images, out, self.weight, bias)
         windows, maps, filters = (
             self._windows(self._padded(images), out),
             self._by_group(out),
@@ -127,8 +196,8 @@ class Convolution:
 
     def transposed(self, maps: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
         """Each tap's term is one chain over the group's filters, and the taps are added in turn."""
-        if self._is_depthwise():
-            return self._direct(_c.CONVOLUTION_IMAGES, out, maps, self.weight, bias)
+        if self._has_kernel(_c.CONVOLUTION_IMAGES, out, maps):
+            return self._launch(_c.CONVOLUTION_IMAGES, out, maps, self.weight, bias)
         sizes = zip(out.shape[2:], self.padding, strict=True)
         padded = out.new_zeros(
             *out.shape[:2], *(size + 2 * side for size, side in sizes), dtype=torch.float32
@@ -154,14 +223,14 @@ class Convolution:
                 target[tap].add_(terms[tap])
         for dim, side in enumerate(self.padding, 2):
             padded = padded.narrow(dim, side, out.shape[dim])
-        return out.copy_(padded if bias is None else padded + bias.view(-1, *[1] * (out.ndim - 2)))
+        return _round(
+            out, padded if bias is None else padded + bias.view(-1, *[1] * (out.ndim - 2))
+        )
 
-    def weight_gradient(self, images: Tensor, maps: Tensor) -> Tensor:
+    def weight_gradient(self, images: Tensor, maps: Tensor, out: Tensor) -> Tensor:
         """A linear layer's weight gradient, whose rows are the windows."""
-        if self._is_depthwise():
-            return self._direct(
-                _c.CONVOLUTION_WEIGHT, images, maps, maps.new_empty(self.weight.shape)
-            )
+        if self._has_kernel(_c.CONVOLUTION_WEIGHT, images, maps):
+            return self._launch(_c.CONVOLUTION_WEIGHT, images, maps, out)
         windows, grouped = self._windows(self._padded(images), maps), self._by_group(maps)
         total = torch.zeros(self._filters().shape, dtype=torch.float32, device=maps.device)
         for piece in self._pieces(maps):
@@ -174,4 +243,4 @@ class Convolution:
                 tensor_cores=self.tensor_cores,
                 segment=_c.GRADIENT_SEGMENT,
             )
-        return total.view(self.weight.shape)
+        return _round(out, total)
