@@ -38,6 +38,11 @@ def attention_of(model: Any) -> str:
     return str(model.config._attn_implementation)
 
 
+def experts_of(module: Any) -> str:
+    """How a module of experts runs them."""
+    return str(getattr(getattr(module, "config", None), "_experts_implementation", None))
+
+
 def set_attention(model: Any, name: str) -> None:
     """Of this model alone, and whether or not its layers call an attention function."""
     model.config._attn_implementation_internal = name

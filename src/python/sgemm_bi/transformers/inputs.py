@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch._core.reports import PADDING
-from sgemm_bi.transformers import _private, alibi, outside_cache, packing
+from sgemm_bi.transformers import _private, alibi, logits, loss, outside_cache, packing
 from sgemm_bi.transformers.adapters import adapt_peft
 from sgemm_bi.transformers.fp8 import activations
 from sgemm_bi.transformers.hybrids import kinds as hybrids
@@ -52,8 +52,19 @@ class _Relay(Forward):
         super().__init__(model)
         drops_positions = "position_ids" not in parameters_of(model)
         self.relayed = (*packing.LENGTH_ARGUMENTS, "seq_idx", *["position_ids"] * drops_positions)
+        self.habits = logits.Habits()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (
+            kwargs.get("labels") is None
+            or torch.compiler.is_compiling()
+            or not loss.is_fused(self.module)
+        ):
+            return self._relay(args, kwargs)
+        with logits.deferred(self.module, self.habits):
+            return self._relay(args, kwargs)
+
+    def _relay(self, args: Any, kwargs: Any) -> Any:
         offered = {name: kwargs[name] for name in self.relayed if kwargs.get(name) is not None}
         if not offered or "read_index" in kwargs:
             return self.__wrapped__(*args, **kwargs)

@@ -16,7 +16,7 @@ from sgemm_bi.transformers.limits import report_limit
 from sgemm_bi.transformers.patching import uncompiled
 from sgemm_bi.transformers.patterns import Pattern
 
-_DESCRIBING = {
+DESCRIBING = {
     *("shape", "size", "dim", "ndim", "numel", "len", "dtype", "device", "layout", "is_cuda"),
     *("is_cpu", "is_meta", "is_floating_point", "is_complex", "is_nested", "is_sparse"),
     *("requires_grad", "grad_fn", "is_leaf"),
@@ -34,7 +34,7 @@ _DEFAULTS = {
 }
 
 
-def _name_of(function: Any) -> str:
+def name_of(function: Any) -> str:
     name: str = getattr(function, "__name__", "")
     return (
         function.__self__.__name__
@@ -72,11 +72,11 @@ class _Scores(Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, name = kwargs or {}, _name_of(function)
+        kwargs, name = kwargs or {}, name_of(function)
         own = next(each for each in private.tree_leaves((args, kwargs)) if isinstance(each, cls))
         keys, first = own.keys, bool(args) and args[0] is own
         with private.no_subclass_functions():
-            if keys.weighed or name in _DESCRIBING:
+            if keys.weighed or name in DESCRIBING:
                 return function(*args, **kwargs)
             if first and name in ("matmul", "bmm") and args[1].shape[0] == own.shape[0]:
                 keys.weighed = True
@@ -119,12 +119,12 @@ class LazyMask(Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, name = kwargs or {}, _name_of(function)
+        kwargs, name = kwargs or {}, name_of(function)
         with private.no_subclass_functions():
             if name in ("contiguous", "detach"):
                 return args[0]
             moves = name == "to" and isinstance(args[0], cls)
-            if name in _DESCRIBING or (moves and function(*args, **kwargs) is args[0]):
+            if name in DESCRIBING or (moves and function(*args, **kwargs) is args[0]):
                 return function(*args, **kwargs)
             if (
                 name in ("add", "add_")

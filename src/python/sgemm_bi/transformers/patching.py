@@ -124,8 +124,8 @@ def globals_of(kind: type[nn.Module]) -> dict[str, Any]:
     return getattr(inspect.unwrap(kind.forward), "__globals__", {})
 
 
-def with_global(function: Any, name: str, value: Any) -> Any:
-    """A copy of a function, and of its decorators, in which a global name has another value."""
+def with_globals(function: Any, /, **values: Any) -> Any:
+    """A copy of a function, and of its decorators, in which some global names have other values."""
     inner, names, cells = (
         getattr(function, "__wrapped__", None),
         function.__globals__,
@@ -133,9 +133,9 @@ def with_global(function: Any, name: str, value: Any) -> Any:
     )
     if inner is None:
         # Without its module's name, Dynamo reads these and not the module's.
-        names = {key: each for key, each in names.items() if key != "__name__"} | {name: value}
+        names = {key: each for key, each in names.items() if key != "__name__"} | values
     else:
-        changed = CellType(with_global(inner, name, value))
+        changed = CellType(with_globals(inner, **values))
         cells = tuple(changed if each.cell_contents is inner else each for each in cells or ())
     copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__

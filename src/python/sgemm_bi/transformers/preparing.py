@@ -50,4 +50,4 @@ def prepare(root: nn.Module, fp8: bool) -> None:
     for module in modules:
         layers.adapt(module)
         limits.watch_rope(module)
-        fusion.fuse(module)
+    fusion.fuse(modules)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -53,6 +53,20 @@ def gradients_by(formula: Function, inputs: tuple[Any, ...], grad: Tensor) -> tu
     result, pull_back = torch.func.vjp(formula, *inputs)[:2]
     gradients: tuple[Any, ...] = pull_back(grad.to(result.dtype))
     return gradients
+
+
+def gradients_of_many(
+    formula: Function, inputs: Sequence[Tensor | None], grads: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """Likewise, where the formula has several results. Inputs and gradients may be None."""
+
+    def present(given: dict[int, Tensor]) -> list[Tensor]:
+        results = formula(*(given.get(i) for i in range(len(inputs))))
+        return [each for each, grad in zip(results, grads, strict=True) if grad is not None]
+
+    given = {i: each for i, each in enumerate(inputs) if each is not None}
+    (found,) = torch.func.vjp(present, given)[1]([each for each in grads if each is not None])
+    return [found.get(i) for i in range(len(inputs))]
 
 
 def quick_op(

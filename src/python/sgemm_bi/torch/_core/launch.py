@@ -77,6 +77,12 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     return aligned(tensor.contiguous())
 
 
+def on_16_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Likewise, for kernels that move only whole vectors."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
 def single(number: float) -> float:
     """What can be packed as a float32, where a larger number is infinite."""
     return number if abs(number) < LARGEST_SINGLE else number * math.inf

@@ -8,7 +8,7 @@ import functools
 import importlib
 import multiprocessing
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from types import CodeType
 from typing import Any
@@ -200,6 +200,27 @@ def replaced(owner: object, **members: object) -> Iterator[None]:
                 setattr(owner, name, each)
 
 
+def hooks_saved_tensors() -> bool:
+    """As checkpointing and offloading do."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def cast_by_autocast(weight: Tensor) -> Tensor:
+    """The copy that autocast keeps of a weight that needs a gradient, which all its uses share."""
+    node: Any = nn.functional.linear(
+        weight.new_empty(0, weight.shape[1], requires_grad=True), weight
+    ).grad_fn
+    cast: Tensor = node._saved_mat2.t()
+    return cast
+
+
+def with_children(module: nn.Module, children: dict[str, Any]) -> Any:
+    """A shallow copy, in which anything callable may stand for some of its children."""
+    twin = object.__new__(type(module))
+    twin.__dict__.update(module.__dict__, **children, _modules=module._modules | children)
+    return twin
+
+
 def current_autograd_node() -> Any:
     return torch._C._current_autograd_node()
 
@@ -229,6 +250,11 @@ def child_of(module: nn.Module, name: str) -> Any:
     """Likewise."""
     own = module._modules
     return own[name] if name in own else getattr(module, name)
+
+
+def children_of(module: nn.Module) -> Iterable[str]:
+    """Their names."""
+    return module._modules
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -17,7 +17,7 @@ from sgemm_bi.torch._core.checks import (
     check_floating,
     check_type,
 )
-from sgemm_bi.torch._core.compiling_ahead import UNALLOCATED, likely_calls
+from sgemm_bi.torch._core.compiling_ahead import UNALLOCATED, Later, likely_calls
 from sgemm_bi.torch._core.custom_ops import quick_op
 from sgemm_bi.torch._core.launch import address, aligned, launch, tier
 
@@ -80,12 +80,18 @@ def _batch_stride(tensor: Tensor | None) -> int:
 
 
 def _later_calls(a: Tensor, b: Tensor, tensor_cores: bool) -> list[_c.Call]:
-    """What PyTorch's autograd will run for a b, and what a model with that layer probably will.
+    if not torch.is_grad_enabled() or a.dim() != 2:
+        return []
+    return training_calls(a, b, tensor_cores, (a.requires_grad, b.requires_grad))
+
+
+def training_calls(
+    a: Tensor, b: Tensor, tensor_cores: bool, wanted: tuple[bool, bool]
+) -> list[_c.Call]:
+    """Those of a b's wanted gradients, and what a model with that layer will probably run.
 
     Autograd gives each gradient its operand's layout.
     """
-    if not torch.is_grad_enabled() or a.dim() != 2:
-        return []
     (m, k), n, dtype, (out, first, second) = a.shape, b.shape[1], DTYPES[a.dtype], UNALLOCATED[:3]
     gemm = partial(
         _c.product,
@@ -100,7 +106,7 @@ def _later_calls(a: Tensor, b: Tensor, tensor_cores: bool) -> list[_c.Call]:
         calls = gemm(m=m, n=k, k=n, flags=_c.TRANSPOSE_B), gemm(m=k, n=n, k=m, flags=_c.TRANSPOSE_A)
     else:
         calls = gemm(m=m, n=k, k=n), gemm(m=n, n=k, k=m, flags=_c.TRANSPOSE_A)
-    certain = [call for call, operand in zip(calls, (a, b), strict=True) if operand.requires_grad]
+    certain = [call for call, each in zip(calls, wanted, strict=True) if each]
     return [*likely_calls(m, k, dtype, tier(dtype, tensor_cores)), *certain] if certain else []
 
 
@@ -113,6 +119,7 @@ def product_into(
     beta: float = 1.0,
     tensor_cores: bool = False,
     segment: int = 0,
+    later: Later | None = None,
 ) -> Tensor:
     """out = beta addend + alpha a b, for checked matrices or batches and a contiguous `out`."""
     if out.numel() == 0:
@@ -123,7 +130,7 @@ def product_into(
         return round_into(
             out, product_into(total, a, b, addend, alpha, beta, tensor_cores, segment)
         )
-    later = partial(_later_calls, a, b, tensor_cores)  # copies do not require gradients
+    later = later or partial(_later_calls, a, b, tensor_cores)  # before any copy is made
     a, lda, transposes_a = operand(a, m, k)
     b, ldb, transposes_b = operand(b, k, n)
     if transposes_a and transposes_b:
@@ -196,6 +203,25 @@ def quick_product(a: Tensor, b: Tensor, tensor_cores: bool) -> Tensor | None:
     )
     launch(out, call, partial(_later_calls, a, b, tensor_cores))
     return out
+
+
+def continue_into(out: Tensor, grad: Tensor, x: Tensor, chains: Tensor, tensor_cores: bool) -> None:
+    """Takes the f32 chains of grad^T x on through more rows. All four are contiguous matrices."""
+    dtype = DTYPES[x.dtype]
+    call = _c.product(
+        out=out.data_ptr(),
+        a=grad.data_ptr(),
+        b=x.data_ptr(),
+        c=chains.data_ptr(),
+        m=grad.shape[1],
+        n=x.shape[1],
+        k=len(x),
+        dtype=dtype,
+        out_dtype=DTYPES[out.dtype],
+        tier=tier(dtype, tensor_cores),
+        flags=_c.TRANSPOSE_A | _c.CONTINUED,
+    )
+    launch(out, call)
 
 
 def round_into(out: Tensor, total: Tensor) -> Tensor:

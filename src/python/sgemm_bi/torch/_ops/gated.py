@@ -8,9 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from sgemm_bi import _c
+from sgemm_bi.torch._core import private
+from sgemm_bi.torch._core.cached_calls import cached
 from sgemm_bi.torch._core.checks import DTYPES
-from sgemm_bi.torch._core.custom_ops import gradients_by, quick_op
+from sgemm_bi.torch._core.custom_ops import gradients_by, gradients_of_many, quick_op
 from sgemm_bi.torch._core.launch import address, dense, launch
+from sgemm_bi.torch._ops.layers import Linear
 
 
 def _empty_gated(x: Tensor, up: Tensor | None, activation: int, halves: bool) -> Tensor:
@@ -45,15 +48,35 @@ def _empty_gate_gradients(
     return x.new_empty(x.shape), x.new_empty(0 if up is None else x.shape)
 
 
-def _gate_gradients(
-    grad: Tensor, x: Tensor, up: Tensor | None, activation: int, halves: bool
+def _gradients_beside(
+    activated: Tensor | None,
+    grad: Tensor,
+    x: Tensor,
+    up: Tensor | None,
+    activation: int,
+    halves: bool,
 ) -> tuple[Tensor, Tensor]:
     grad, x, up = dense(grad), dense(x), None if up is None else dense(up)
     dx, dup = _empty_gate_gradients(grad, x, up, activation, halves)
     fields = _gate_fields(x, up, activation, halves)
     second = dx.data_ptr() + fields["length"] * x.itemsize if halves else dup.data_ptr()
-    launch(dx, _c.gated_backward(grad=grad.data_ptr(), dgate=dx.data_ptr(), dup=second, **fields))
+    fields |= {"grad": grad.data_ptr(), "dgate": dx.data_ptr(), "dup": second}
+    launch(dx, _c.gated_backward(activated=address(activated), **fields))
     return dx, dup
+
+
+def _gate_gradients(
+    grad: Tensor, x: Tensor, up: Tensor | None, activation: int, halves: bool
+) -> tuple[Tensor, Tensor]:
+    return _gradients_beside(None, grad, x, up, activation, halves)
+
+
+@cached
+def _result_and_gradients(
+    grad: Tensor, x: Tensor, up: Tensor | None, activation: int, halves: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    activated = _empty_gated(x, up, activation, halves)
+    return activated, *_gradients_beside(activated, grad, x, up, activation, halves)
 
 
 def save_for_gate(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -83,3 +106,38 @@ def gate_backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]
 gated = quick_op("gated", _gated, _empty_gated, save_for_gate, gate_backward)
 
 _gate_gradients_op = quick_op("gated_backward", _gate_gradients, _empty_gate_gradients)
+
+
+class _GateAndLayer(torch.autograd.Function):
+    """The gate's result is not saved: its backward kernel writes that again, for the layer's dW."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        layer: Linear,
+        options: tuple[int, bool],
+        x: Tensor,
+        up: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+    ) -> Tensor:
+        ctx.layer, ctx.options = layer, options
+        ctx.save_for_backward(x, up, weight, bias)
+        return layer.forward(gated(x, up, *options), weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, up, weight, _), layer = (saved := ctx.saved_tensors), ctx.layer
+        if torch.is_grad_enabled():
+
+            def formula(x: Tensor, up: Tensor | None, *parameters: Any) -> list[Tensor]:
+                return [layer.as_operators(gated(x, up, *ctx.options), *parameters)]
+
+            return None, None, *gradients_of_many(formula, saved, [grad])
+        y, dx, dup = _result_and_gradients(layer.input_gradient(grad, weight), x, up, *ctx.options)
+        dbias = layer.bias_gradient(grad) if ctx.needs_input_grad[5] else None
+        return None, None, dx, None if up is None else dup, layer.weight_gradient(grad, y), dbias
+
+
+# (layer, (activation, halves), x, up, weight, bias), for plain tensors and a trained weight.
+gate_and_layer = private.plain_apply(_GateAndLayer)

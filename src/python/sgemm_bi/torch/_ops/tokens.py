@@ -60,20 +60,42 @@ def _empty_gradient(
     return logits.new_empty(logits.shape)
 
 
+def gradient_into(
+    out: Tensor,
+    grad: Tensor,
+    logits: Tensor,
+    tokens: Tensor,
+    statistics: Tensor,
+    temperature: float,
+) -> Tensor:
+    """`out` is contiguous, and may be the logits themselves."""
+    arrays = {"grad": dense(grad), "statistics": dense(statistics), "dlogits": out}
+    _launch(_c.log_probs_backward, logits, tokens, temperature, **arrays)
+    return out
+
+
 def _gradient(
     grad: Tensor, logits: Tensor, tokens: Tensor, statistics: Tensor, temperature: float
 ) -> Tensor:
-    out = logits.new_empty(logits.shape)
-    _launch(
-        _c.log_probs_backward,
-        logits,
-        tokens,
-        temperature,
-        grad=dense(grad),
-        statistics=dense(statistics),
-        dlogits=out,
+    return gradient_into(
+        logits.new_empty(logits.shape), grad, logits, tokens, statistics, temperature
     )
-    return out
+
+
+def differentiable_gradient(
+    grad: Tensor, logits: Tensor, tokens: Tensor, temperature: float
+) -> Any:
+    def as_operators(logits: Tensor) -> Tensor:
+        scores = (logits.float() / temperature).log_softmax(-1)
+        return torch.where(tokens < 0, 0, scores.gather(-1, tokens.clamp(min=0)[..., None])[..., 0])
+
+    return gradients_by(as_operators, (logits,), grad)[0]
+
+
+def entropy_gradient(grad: Tensor, logits: Tensor, entropy: Tensor, temperature: float) -> Tensor:
+    scores = (logits.float() / temperature).log_softmax(-1).clamp(min=-128)
+    slopes = scores.exp() * (scores + entropy[:, None])
+    return (slopes * (-grad / temperature)[:, None]).to(logits.dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -85,14 +107,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
     if torch.is_grad_enabled():
         logits, tokens, _ = ctx.saved_tensors
-
-        def as_operators(logits: Tensor) -> Tensor:
-            scores = (logits.float() / ctx.temperature).log_softmax(-1)
-            return torch.where(
-                tokens < 0, 0, scores.gather(-1, tokens.clamp(min=0)[..., None])[..., 0]
-            )
-
-        return gradients_by(as_operators, (logits,), grad)[0], None, None
+        return differentiable_gradient(grad, logits, tokens, ctx.temperature), None, None
     return _gradient_op(grad, *ctx.saved_tensors, ctx.temperature), None, None
 
 

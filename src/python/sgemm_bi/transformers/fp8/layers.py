@@ -19,7 +19,7 @@ from sgemm_bi.transformers import _private
 from sgemm_bi.transformers.fp8 import activations, holding
 from sgemm_bi.transformers.fp8.matrices import OF_EXPERTS, SCALES, Matrix, are_experts, matrices_of
 from sgemm_bi.transformers.inputs import Forward
-from sgemm_bi.transformers.patching import replace, replacement_of, with_global
+from sgemm_bi.transformers.patching import replace, replacement_of, with_globals
 
 
 def require_tensor_cores() -> None:
@@ -66,8 +66,8 @@ def _grouped_linear(
     return y if bias is None else y + bias.to(y.dtype)
 
 
-_sorting_forward: Callable[..., Any] = with_global(
-    moe.grouped_mm_experts_forward, _private.GROUPED_LINEAR, _grouped_linear
+_sorting_forward: Callable[..., Any] = with_globals(
+    moe.grouped_mm_experts_forward, **{_private.GROUPED_LINEAR: _grouped_linear}
 )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,6 +42,21 @@ def agree(theirs: Callable[..., Any], ours: Callable[..., Any], *args: Tensor) -
             isinstance(a, Tensor) and a.dtype == b.dtype and torch.equal(a, b)
             for a, b in zip(first, second, strict=True)
         )
+
+
+def agree_with_gradients(
+    theirs: Callable[..., Any], ours: Callable[..., Any], *args: Tensor
+) -> bool:
+    """For a kernel that must not change a gradient's bits either."""
+
+    def both_passes(function: Callable[..., Any], *given: Tensor) -> tuple[Tensor, ...]:
+        with torch.inference_mode(False), torch.enable_grad():
+            leaves = [each.clone().requires_grad_() for each in given]
+            results = private.tree_leaves(function(*leaves))
+            grads = [trial_values(*each.shape, dtype=each.dtype, seed=9).sin() for each in results]
+            return *results, *torch.autograd.grad(results, leaves, grads)
+
+    return agree(partial(both_passes, theirs), partial(both_passes, ours), *args)
 
 
 def suit_kernels(first: Tensor, *rest: Tensor) -> bool:

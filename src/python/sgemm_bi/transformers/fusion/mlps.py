@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from sgemm_bi import _c
 from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.checks import DTYPES
-from sgemm_bi.torch._ops.gated import gated
+from sgemm_bi.torch._ops.gated import gate_and_layer, gated
 from sgemm_bi.transformers import _private
 from sgemm_bi.transformers.fp8.activations import Source
 from sgemm_bi.transformers.fusion.matching import agree, settings_of, suit_kernels, trial_values
 from sgemm_bi.transformers.fusion.snapshots import Snapshot
+from sgemm_bi.transformers.linears import are_like, is_trained_eagerly, linear_of
 from sgemm_bi.transformers.patching import is_as_it_came, parameters_of, replace, stand_in
 
 _ACTIVATIONS = (
@@ -110,7 +111,7 @@ def _gate_experts(module: nn.Module, gate: _Gate, x: Tensor) -> Any:
     return gate.of_halves(module, x)
 
 
-def _mlp_forward(
+def mlp_forward(
     module: nn.Module, gate: _Gate, layers: tuple[str, ...], *args: Any, **kwargs: Any
 ) -> Any:
     if not gate.holds(module):
@@ -118,10 +119,15 @@ def _mlp_forward(
     (x,) = (*args, *kwargs.values())
     down, first, *up = [private.child_of(module, each) for each in layers]
     gates = first(x)
+    ups = up[0](x) if up else None
+    can_activate = _can_activate(gate.kind, gates, ups)
+    if can_activate and is_trained_eagerly(gates) and are_like(gates, ups):
+        width, rest = divmod(gates.shape[-1], 1 if up else 2)
+        if not rest and (linear := linear_of(down, gates, width)) and linear[1].requires_grad:
+            return gate_and_layer(linear[0], (gate.kind, not up), gates, ups, *linear[1:])
     if not up:
         return down(gate.of_halves(module, gates))
-    ups = up[0](x)
-    if _can_activate(gate.kind, gates, ups):
+    if can_activate:
         return down(gate.source.gate(gates, ups, gate.kind, False))
     return down(getattr(module, gate.activation)(gates) * ups)
 
@@ -181,7 +187,7 @@ def fuse_mlp(module: nn.Module) -> None:
                     replace(
                         module,
                         "forward",
-                        _mlp_forward,
+                        mlp_forward,
                         _Gate(module, "forward", name, kind),
                         (down, gate, *(up or ())[:1]),
                     )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from sgemm_bi import _c
 from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.checks import DTYPES
+from sgemm_bi.torch._ops import fused_norms
 from sgemm_bi.transformers.fp8.activations import Source
 from sgemm_bi.transformers.fusion.matching import (
     Types,
@@ -21,7 +22,8 @@ from sgemm_bi.transformers.fusion.matching import (
     trial_values,
 )
 from sgemm_bi.transformers.fusion.snapshots import Snapshot
-from sgemm_bi.transformers.patching import replace, stand_in
+from sgemm_bi.transformers.linears import are_like, is_untouched
+from sgemm_bi.transformers.patching import replace, replacement_of, stand_in
 
 
 class _Norm(NamedTuple):
@@ -56,6 +58,31 @@ def _norm_forward(
     ):
         return form.run(module, weight, source, x)
     return type(module).forward(module, x)
+
+
+def is_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.LayerNorm) or replacement_of(module) is _norm_forward
+
+
+def norm_of(module: Any, x: Tensor) -> tuple[fused_norms.Norm, Tensor, Tensor | None] | None:
+    """The norm, its weight and its bias, if a fused function may run it on x, which is trained."""
+    own = module.__dict__.get("forward")
+    if getattr(own, "function", None) is _norm_forward and not private.has_hooks(module):
+        matched, _, form, types = own.options
+        if form.adds_one or (x.dtype, x.dtype) not in types or not matched.holds(module):
+            return None
+        rounding = DTYPES[x.dtype] if form.rounds_first else _c.F32
+        norm, bias = fused_norms.Norm(False, rounding, getattr(module, form.epsilon)), None
+    elif is_untouched(module, nn.LayerNorm) and not torch.is_autocast_enabled(x.device.type):
+        norm, bias = (
+            fused_norms.Norm(True, _c.F32, module.eps),
+            private.parameter_of(module, "bias"),
+        )
+    else:
+        return None
+    weight = private.parameter_of(module, "weight")
+    fits = weight is not None and weight.shape == x.shape[-1:] and fused_norms.fits(len(weight))
+    return (norm, weight, bias) if fits and are_like(x, weight, bias) else None
 
 
 _norms: dict[tuple[Any, ...], tuple[_Norm, frozenset[Types]]] = {}

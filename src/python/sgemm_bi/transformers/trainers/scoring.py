@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from transformers import PreTrainedModel
 
 from sgemm_bi.torch._core import private
 from sgemm_bi.torch._core.checks import BadInputError
-from sgemm_bi.torch._ops.tokens import describe_rows, score_tokens
+from sgemm_bi.torch._ops.tokens import describe_rows, entropy_gradient, score_tokens
 from sgemm_bi.transformers import inputs
+from sgemm_bi.transformers.logits import Habits, deferred
 from sgemm_bi.transformers.loss import causal_lm_loss
 from sgemm_bi.transformers.patching import parameters_of
+from sgemm_bi.transformers.scores import Request, is_unread, score
 
 _IGNORED = -100
 
@@ -78,9 +81,25 @@ class _Entropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         logits, entropy = ctx.saved_tensors
-        scores = (logits.float() / ctx.temperature).log_softmax(-1).clamp(min=-128)
-        slopes = scores.exp() * (scores + entropy[:, None])
-        return (slopes * (-grad / ctx.temperature)[:, None]).to(logits.dtype), None, None
+        return entropy_gradient(grad, logits, entropy, ctx.temperature), None, None
+
+
+def _described(
+    logits: Tensor, wanted: Tensor | None, tokens: Tensor, temperature: float
+) -> Sequence[Tensor]:
+    """For the wanted rows, or for all: scores, entropies, facts and the likeliest tokens."""
+    private.require(((tokens >= 0) & (tokens < logits.shape[-1])).all(), "a label is no token")
+    if is_unread(logits):
+        if wanted is None:
+            return score(logits, Request(tokens, temperature, True))
+        every = torch.full_like(wanted := wanted.flatten(), -1, dtype=tokens.dtype).masked_scatter(
+            wanted, tokens
+        )
+        return [each[wanted] for each in score(logits, Request(every, temperature, True))]
+    logits = logits.flatten(0, 1) if wanted is None else logits[wanted]
+    scores, statistics = score_tokens(logits, tokens, temperature)
+    facts, likeliest = describe_rows(logits.detach(), statistics, temperature)
+    return scores, _Entropy.apply(logits, facts[:, 0], temperature), facts, likeliest  # type: ignore[no-untyped-call]
 
 
 class Scorer(inputs.Forward):
@@ -89,18 +108,21 @@ class Scorer(inputs.Forward):
     def __init__(self, model: PreTrainedModel, temperature: float) -> None:
         super().__init__(model)
         self.temperature, self.packs = temperature or 1.0, can_pack(model)
-        self.selects = "logits_to_keep" in parameters_of(model)
+        self.selects, self.habits = "logits_to_keep" in parameters_of(model), Habits()
 
     def __call__(self, *args: Any, fused_lm_head: bool = False, **kwargs: Any) -> Any:
         if not fused_lm_head:
             return self.__wrapped__(*args, **kwargs)
         given = dict(zip(parameters_of(self.module), args, strict=False)) if args else {}
-        return self._score(
-            {name: each for name, each in (given | kwargs).items() if each is not None}
-        )
+        with deferred(self.module, self.habits):
+            return self._score(
+                {name: each for name, each in (given | kwargs).items() if each is not None}
+            )
 
-    def _logits(self, given: dict[str, Any], targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Those that predict a target, and their places in the flattened batch."""
+    def _logits(
+        self, given: dict[str, Any], targets: Tensor
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """Logits, which predict a target unless all do, and where those lie in the flat batch."""
         wanted = targets != _IGNORED
         places = torch.arange(targets.numel(), device=targets.device).view_as(targets)
         others = {name for name, each in given.items() if not isinstance(each, bool | str)}
@@ -110,9 +132,9 @@ class Scorer(inputs.Forward):
         if self.selects and len(wanted) == 1:
             kept = wanted[0].nonzero()[:, 0]
             logits = self.__wrapped__(**given, logits_to_keep=kept).logits
-            return logits.flatten(0, 1), places[0, kept].to(logits.device)
+            return logits, None, places[0, kept].to(logits.device)
         logits = self.__wrapped__(**given).logits
-        return logits[wanted.to(logits.device)], places[wanted].to(logits.device)
+        return logits, wanted.to(logits.device), places[wanted].to(logits.device)
 
     def _score(self, given: dict[str, Any]) -> Any:
         from trl.trainer.utils import FusedCausalLMOutput
@@ -125,13 +147,10 @@ class Scorer(inputs.Forward):
         targets = (
             nn.functional.pad(labels[:, 1:], (0, 1), value=_IGNORED) if shifted is None else shifted
         )
-        logits, places = self._logits(given | {"use_cache": False}, targets)
+        logits, wanted, places = self._logits(given | {"use_cache": False}, targets)
         targets = targets.to(logits.device)
         tokens, width = targets.flatten()[places], targets.shape[1] - (shifted is None)
-        private.require(((tokens >= 0) & (tokens < logits.shape[1])).all(), "a label is no token")
-        scores, statistics = score_tokens(logits, tokens, self.temperature)
-        facts, likeliest = describe_rows(logits.detach(), statistics, self.temperature)
-        entropy = _Entropy.apply(logits, facts[:, 0], self.temperature)  # type: ignore[no-untyped-call]
+        scores, entropy, facts, likeliest = _described(logits, wanted, tokens, self.temperature)
 
         def spread(values: Tensor) -> Tensor:
             whole = values.new_zeros(targets.numel()).index_copy(0, places, values)

@@ -1,0 +1,123 @@
+"""Finds a layer's residual branches, and what each does first with its norm's result."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from sgemm_bi.transformers.fusion.rope import ROTATE
+from sgemm_bi.transformers.fusion.symbols import CHILD, GLOBAL, INPUT, Symbol, trace_of
+
+NORMED, CONSTANT = "normed", "constant"
+_OPAQUE = ROTATE, "ALL_ATTENTION_FUNCTIONS"
+
+Source = tuple[str, Any]  # of an argument: NORMED, an INPUT and its place, or a CONSTANT
+
+
+class Branch(NamedTuple):
+    """x + after(body(norm(x))), in the names of a layer's children."""
+
+    norm: str
+    body: str
+    args: tuple[Source, ...]
+    kwargs: dict[str, Source]
+    after: tuple[str | int, ...]  # children to call, and items to take
+
+
+class Opening(NamedTuple):
+    """Of a branch's body, in the names of its children."""
+
+    readers: tuple[str, ...] = ()  # all that read the norm's result, in order
+    head_norms: tuple[str, ...] = ()  # whose results are only transposed and rotated
+
+
+def _source_of(value: Any, normed: Symbol) -> Source | None:
+    if isinstance(value, Symbol):
+        return (
+            (NORMED, None)
+            if value is normed
+            else (INPUT, value.operands[0])
+            if value.operation == INPUT
+            else None
+        )
+    return (CONSTANT, value) if isinstance(value, bool | str | None) else None
+
+
+def _branch_of(x: Any, y: Any) -> Branch | None:
+    """If y is a branch from x, which nothing else reads but their sum."""
+    if not (isinstance(x, Symbol) and isinstance(y, Symbol) and len(x.readers) == 2):
+        return None
+    normed = x.readers[0]
+    if not (normed.is_only_call() and len(normed.readers) == 1):
+        return None
+    body, after = normed.readers[0], list[str | int]()
+    while y is not body:
+        if y.is_only_call() and isinstance(y.operands[1], Symbol):
+            step, y = y.called(CHILD), y.operands[1]
+        elif y.operation == "[]" and isinstance(y.operands[1], int):
+            y, step = y.operands
+        else:
+            return None
+        after.insert(0, step or 0)
+    args: Any = tuple(_source_of(each, normed) for each in body.operands[1:])
+    kwargs: Any = {name: _source_of(each, normed) for name, each in body.named.items()}
+    norm, name = normed.called(CHILD), body.called(CHILD)
+    if not (norm and name) or None in (*args, *kwargs.values()):
+        return None
+    return Branch(norm, name, args, kwargs, tuple(after))
+
+
+def branches_of(
+    layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Branch, ...]:
+    """Those from its first argument to its result. There are none if it does anything else."""
+    trace, x = trace_of(layer, args, kwargs) or ([], None)
+    branches: list[Branch] = []
+    while isinstance(x, Symbol) and x.operation == "+":
+        a, b = x.operands
+        x, branch = (a, found) if (found := _branch_of(a, b)) else (b, _branch_of(b, a))
+        if branch is None:
+            return ()
+        branches.insert(0, branch)
+    steps = sum(each.operation not in (INPUT, CHILD, "[]") for each in trace)
+    known = sum(3 + sum(isinstance(each, str) for each in branch.after) for branch in branches)
+    starts = isinstance(x, Symbol) and (x.operation, x.operands) == (INPUT, (0,))
+    return tuple(branches) if starts and steps == known else ()
+
+
+def _head_norm_before(heads: Any) -> str | None:
+    """If they are `norm(x).transpose(1, 2)`, and no step has another reader."""
+    if not (isinstance(heads, Symbol) and heads.operation == "()" and heads.operands[1:] == (1, 2)):
+        return None
+    method = heads.operands[0]
+    if method.operation != "." or method.operands[1] != "transpose":
+        return None
+    normed: Symbol = method.operands[0]
+    return (
+        normed.called(CHILD)
+        if normed.is_only_call() and len(heads.readers) == len(normed.readers) == 1
+        else None
+    )
+
+
+def opening_of(
+    body: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], place: int | str
+) -> Opening:
+    """`place` is that of the norm's result among the arguments."""
+    trace, result = trace_of(body, args, kwargs, _OPAQUE) or ([], None)
+    if not trace:
+        return Opening()
+    Symbol(trace, "return", result)
+    (normed,) = (each for each in trace if (each.operation, each.operands) == (INPUT, (place,)))
+    is_plain = all(each.is_only_call() for each in normed.readers)
+    rotations = [
+        each
+        for each in trace
+        if each.called(GLOBAL) == ROTATE and len(each.operands) == 5 and not each.named
+    ]
+    norms = [_head_norm_before(each) for rotation in rotations for each in rotation.operands[1:3]]
+    return Opening(
+        tuple(each.called(CHILD) or "" for each in normed.readers) if is_plain else (),
+        tuple(filter(None, norms)) if all(norms) else (),
+    )

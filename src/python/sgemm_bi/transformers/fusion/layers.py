@@ -1,0 +1,157 @@
+"""Trains a layer of residual branches with the sums and first linear layers fused into its norms.
+
+The layer's own code runs wherever that would not give its bits, or a hook could tell.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from sgemm_bi.torch._core import private
+from sgemm_bi.torch._ops.fused_norms import MOST_LAYERS, norm_and_layers
+from sgemm_bi.transformers.fp8 import activations
+from sgemm_bi.transformers.fusion import mlps, rope
+from sgemm_bi.transformers.fusion.branches import (
+    NORMED,
+    Branch,
+    Opening,
+    Source,
+    branches_of,
+    opening_of,
+)
+from sgemm_bi.transformers.fusion.norms import is_norm, norm_of
+from sgemm_bi.transformers.fusion.snapshots import Snapshot
+from sgemm_bi.transformers.fusion.symbols import INPUT, kinds_of
+from sgemm_bi.transformers.linears import are_like, is_trained_eagerly, linear_of
+from sgemm_bi.transformers.patching import is_as_it_came, replace, replacement_of
+
+Found = TypeVar("Found")
+
+
+class _Findings:
+    """What tracing has shown of a layer and its children, for as long as they stay as they were."""
+
+    def __init__(self) -> None:
+        self.known: dict[str, tuple[Snapshot, dict[Any, Any]]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Findings, ()
+
+    def about(
+        self, name: str, module: nn.Module, kinds: tuple[Any, ...], find: Callable[[], Found]
+    ) -> Found:
+        if name not in self.known or not self.known[name][0].holds(module):
+            self.known[name] = Snapshot(module), {}
+        found, key = self.known[name][1], (module.training, kinds, *private.children_of(module))
+        if key not in found:
+            found[key] = find()
+        result: Found = found[key]
+        return result
+
+
+def _arguments(
+    branch: Branch, normed: Tensor, given: dict[Any, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def value(source: Source) -> Any:
+        kind, which = source
+        return normed if kind == NORMED else given[which] if kind == INPUT else which
+
+    return tuple(map(value, branch.args)), {
+        name: value(each) for name, each in branch.kwargs.items()
+    }
+
+
+def _opening(
+    findings: _Findings, branch: Branch, body: nn.Module, x: Tensor, given: dict[Any, Any]
+) -> Opening:
+    ours = replacement_of(body)
+    if (
+        not is_as_it_came(body)
+        or private.is_compiled(body)
+        or ours not in (None, rope.attention_forward, mlps.mlp_forward)
+    ):
+        return Opening()
+    args, kwargs = _arguments(branch, x, given)
+    sources = (*enumerate(branch.args), *branch.kwargs.items())
+    place = next(place for place, (kind, _) in sources if kind == NORMED)
+    found = findings.about(
+        branch.body, body, kinds_of(args, kwargs), partial(opening_of, body, args, kwargs, place)
+    )
+    return found if found.head_norms and rope.takes_unnormalised(body) else Opening(found.readers)
+
+
+def _given_back(result: Tensor, unused: Tensor) -> Tensor:
+    return result
+
+
+def _run_with(body: nn.Module, children: dict[str, Any], args: Any, kwargs: Any) -> Any:
+    if not children:
+        return body(*args, **kwargs)
+    twin, ours = private.with_children(body, children), body.__dict__.get("forward")
+    if ours is None:
+        return type(body).forward(twin, *args, **kwargs)
+    return ours.function(twin, *ours.options, *args, **kwargs)
+
+
+def _run_branch(
+    layer: nn.Module,
+    findings: _Findings,
+    branch: Branch,
+    x: Tensor,
+    addend: Any,
+    given: dict[Any, Any],
+) -> tuple[Tensor, Any]:
+    """From x + addend. Gives that sum, and the branch's result."""
+    if addend is not None and not (
+        isinstance(addend, Tensor) and addend.shape == x.shape and are_like(x, addend)
+    ):
+        x, addend = x + addend, None
+    body, norm = private.child_of(layer, branch.body), private.child_of(layer, branch.norm)
+    if not (is_trained_eagerly(x) and (fused := norm_of(norm, x))):
+        x = x if addend is None else x + addend
+        return x, _run_with(body, {}, *_arguments(branch, norm(x), given))
+    readers, head_norms = _opening(findings, branch, body, x, given)
+    linears: Any = [linear_of(private.child_of(body, each), x, x.shape[-1]) for each in readers]
+    if len(linears) > MOST_LAYERS or not all(linears):
+        readers, linears = (), []
+    parameters = [each for linear in linears for each in linear[1:]]
+    total, normed, *results = norm_and_layers(
+        fused[0], [each[0] for each in linears], x, addend, *fused[1:], *parameters
+    )
+    children: dict[str, Any] = {
+        name: partial(_given_back, each) for name, each in zip(readers, results, strict=True)
+    }
+    for name in head_norms:
+        children[name] = partial(rope.Unnormalised, private.child_of(body, name))
+    return x if total is None else total, _run_with(
+        body, children, *_arguments(branch, normed, given)
+    )
+
+
+def _layer_forward(layer: nn.Module, findings: _Findings, *args: Any, **kwargs: Any) -> Any:
+    """The last sum stays apart in both passes: its other readers' gradients are added first."""
+    fuses = args and is_trained_eagerly(args[0]) and activations.current.get(None) is None
+    branches = fuses and findings.about(
+        "", layer, kinds_of(args, kwargs), partial(branches_of, layer, args, kwargs)
+    )
+    if not branches:
+        return type(layer).forward(layer, *args, **kwargs)
+    x, y, given = args[0], None, dict(enumerate(args)) | kwargs
+    for branch in branches:
+        x, y = _run_branch(layer, findings, branch, x, y, given)
+        for step in branch.after:
+            y = y[step] if isinstance(step, int) else private.child_of(layer, step)(y)
+    return x + y
+
+
+def fuse_layer(module: nn.Module) -> None:
+    """Its norms must have been fused."""
+    children = list(module.children())
+    has_body = any(True for each in children for _ in each.children())
+    if has_body and sum(map(is_norm, children)) >= 2 and not isinstance(module, PreTrainedModel):
+        replace(module, "forward", _layer_forward, _Findings())

@@ -1,0 +1,191 @@
+"""A prepared model's fused layers have the bits of its separate operators, in both passes."""
+
+import contextlib
+import copy
+import pickle
+
+import pytest
+import torch
+from architectures import sequences_of, tiny
+from sgemm_bi import prepare_model
+from support import assert_all_same, assert_same
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+pytestmark = pytest.mark.usefixtures("mode")
+
+
+class Separately(TorchDispatchMode):
+    """No fused function runs where each operator is watched."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        return operator(*args, **kwargs or {})
+
+
+def nodes_of(result):
+    found, waiting = set(), [result.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found.add(node)
+            waiting += [each for each, _ in node.next_functions]
+    return {each.name().removesuffix("Backward").lstrip("_") for each in found}
+
+
+def model_and_tokens(name, device, **settings):
+    model = prepare_model(tiny(name, device=device, **settings)).train()
+    return model, torch.stack(sequences_of(21, 21, device=device))
+
+
+def compare(model, loss_of):
+    """Gives the kinds of node in the fused graph."""
+    results = []
+    for context in Separately, contextlib.nullcontext:
+        torch.manual_seed(1)
+        with context():
+            loss = loss_of()
+        nodes = nodes_of(loss)
+        loss.backward()
+        results.append([loss, *(each.grad for each in model.parameters() if each.grad is not None)])
+        model.zero_grad()
+    assert_all_same(*results)
+    return nodes
+
+
+FUSED = {
+    "qwen3": {"NormAndLayers", "NormAndRope", "GateAndLayer"},
+    "qwen2": {"NormAndLayers", "GateAndLayer"},
+    "phi3": {"NormAndLayers", "GateAndLayer"},
+    "gemma2": {"GateAndLayer"},
+    "glm4": {"NormAndLayers", "styled_rope"},
+    "gpt2": {"NormAndLayers"},
+    "qwen3_moe": {"NormAndLayers", "NormAndRope", "Mix"},
+    "mixtral": {"NormAndLayers", "Mix"},
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_fusing_changes_no_gradient(device, name):
+    model, tokens = model_and_tokens(name, device)
+    assert compare(model, lambda: model(tokens, labels=tokens).loss) >= FUSED[name]
+
+
+def test_f16_autocast_and_frozen_weights(device):
+    model, tokens = model_and_tokens("qwen3", device, dtype=torch.float16, attention_bias=True)
+    for name, each in model.named_parameters():
+        each.requires_grad_(
+            not any(part in name for part in ("embed", "k_proj.w", "post", "q_norm"))
+        )
+
+    def loss():
+        with torch.autocast(device, torch.float16):
+            return model(tokens, labels=tokens).loss
+
+    assert compare(model, loss) >= FUSED["qwen3"]
+
+
+def test_hidden_states_may_have_other_readers(device):
+    model, tokens = model_and_tokens("qwen3", device)
+
+    def loss():
+        outputs = model(tokens, labels=tokens, output_hidden_states=True)
+        return outputs.loss + sum(each.float().square().mean() for each in outputs.hidden_states)
+
+    assert "NormAndLayers" in compare(model, loss)
+
+
+@pytest.mark.parametrize(
+    "part",
+    ["self_attn.k_proj", "self_attn.q_norm", "post_attention_layernorm", "mlp", "mlp.down_proj"],
+)
+def test_a_hook_is_obeyed(part):
+    model, tokens = model_and_tokens("qwen3", "cpu")
+    before = model(tokens).logits
+    model.model.layers[0].get_submodule(part).register_forward_hook(lambda *given: given[2] + 1)
+    compare(model, lambda: model(tokens, labels=tokens).loss)
+    assert not torch.equal(model(tokens).logits, before)
+
+
+def test_changed_code_is_obeyed(monkeypatch):
+    model, tokens = model_and_tokens("qwen3", "cpu")
+    layer = model.model.layers[0]
+    attend, kind = type(layer.self_attn).forward, type(layer)
+
+    def reads_its_input_too(self, hidden_states, *args, **kwargs):
+        y, weights = attend(self, hidden_states, *args, **kwargs)
+        return y + hidden_states, weights
+
+    def halves_a_branch(self, x, **unused):
+        return x + self.mlp(self.post_attention_layernorm(x)) * 0.5
+
+    def doubles(self, x):
+        return nn.functional.linear(x, self.weight * 2)
+
+    seen = [model(tokens).logits]
+    for owner, forward in (
+        (type(layer.self_attn), reads_its_input_too),
+        (nn.Linear, doubles),
+        (kind, halves_a_branch),
+    ):
+        monkeypatch.setattr(owner, "forward", forward)
+        compare(model, lambda: model(tokens, labels=tokens).loss)
+        seen.append(model(tokens).logits)
+        assert not torch.equal(*seen[-2:])
+
+
+def test_a_layer_saves_no_result_of_a_norm_or_a_gate():
+    model, tokens = model_and_tokens("qwen3", "cpu")
+    saved = []
+
+    def bytes_saved(context):
+        saved.clear()
+        with (
+            context(),
+            torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x),
+        ):
+            model(tokens)
+        return sum(
+            {
+                each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in saved
+            }.values()
+        )
+
+    assert (
+        bytes_saved(Separately) - bytes_saved(contextlib.nullcontext)
+        == 2 * tokens.numel() * (64 + 64 + 96) * 2
+    )
+
+
+def test_copies_are_fused_too():
+    model, tokens = model_and_tokens("qwen3_moe", "cpu")
+    expected = model(tokens).logits
+    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert_same(logits := twin(tokens).logits, expected)
+        assert nodes_of(logits) >= FUSED["qwen3_moe"]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt2", "qwen3_moe"])
+def test_a_backward_pass_that_makes_a_graph(name):
+    model, tokens = model_and_tokens(name, "cpu")
+    results = []
+    for context in Separately, contextlib.nullcontext:
+        torch.manual_seed(1)
+        with context():
+            loss = model(tokens, labels=tokens).loss
+        results.append(torch.autograd.grad(loss, list(model.parameters()), create_graph=True))
+    assert all(each.requires_grad for each in results[1][-4:])
+    assert_all_same(*results)
+
+
+@pytest.mark.parametrize("name", ["cohere", "glm4", "ernie4_5"])
+def test_interleaved_rope_has_the_bits_of_the_models_own(device, name, monkeypatch):
+    plain, tokens = tiny(name, device=device), torch.stack(sequences_of(21, 21, device=device))
+    fused = prepare_model(copy.deepcopy(plain))
+    monkeypatch.setattr("sgemm_bi.transformers.fusion.rotates", lambda module: False)
+    losses = [each(tokens, labels=tokens).loss for each in (fused, prepare_model(plain))]
+    assert ["styled_rope" in nodes_of(each) for each in losses] == [True, False]
+    assert_all_same(
+        *(
+            [loss, *torch.autograd.grad(loss, list(each.parameters()))]
+            for loss, each in zip(losses, (fused, plain), strict=True)
+        )
+    )
