@@ -22,9 +22,11 @@ from . import (
     hybrids,
     layers,
     lm,
+    memory,
     models,
     operators,
     ordinary,
+    resnet,
     serving,
     trainers,
 )
@@ -34,6 +36,8 @@ SUITES: dict[str, Suite] = {
     name: suite
     for module in (
         models,
+        memory,
+        resnet,
         attention,
         operators,
         ordinary,
