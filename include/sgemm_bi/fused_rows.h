@@ -16,7 +16,7 @@ typedef struct SgbFusedNorm {
     uint64_t addend, sum;  /* optional, together, and for the forward pass alone */
     uint64_t weight, bias; /* [length]. Only a layer norm has a bias, which is optional. */
     uint64_t mean, rstd;   /* f32 [rows]. Only a layer norm has a mean. */
-    uint64_t cos, sin;     /* optional, for an RMS norm: [positions, length], which rotate by halves */
+    uint64_t cos, sin; /* optional [positions, length], for an RMS norm that adds nothing in either pass */
     /* For the backward pass alone. */
     uint64_t grads[SGB_MOST_NORM_GRADS]; /* terms of out's gradient, which are added in turn; the last ones
                                             may be 0 */
@@ -49,7 +49,7 @@ typedef struct SgbMix {
     uint64_t results; /* [tokens top_k, length] */
     uint64_t
         places; /* int64 [tokens, top_k]: each row of `results` once. One outside them counts as zeros. */
-    uint64_t weights;                  /* [tokens, top_k] */
+    uint64_t weights; /* [tokens, top_k]. Without them, a forward pass adds the rows in turn. */
     uint64_t grad, dresults, dweights; /* for the backward pass alone, which has no `out` */
     int64_t tokens;
     int64_t top_k;         /* from 1 to 16 */

@@ -129,8 +129,8 @@ struct Consumer : Block<OF_KEYS> {
     // The kept rows stay in shared memory. Held in registers, CUDA 13.0's assembler let p and ds overwrite
     // them.
     SGB_METHOD void start_multiplying(float (&sums)[COUNT / 2], int tensor) const {
-        const uint32_t rows = shared_start() + tensor * KEPT_TILE + threadIdx.x / 128 * 64 * 128;
-        const uint64_t a = matrix_descriptor<128>(opaque(rows), 16),
+        const uint32_t rows = shared_start() + tensor * KEPT_TILE + warp_index() / 4 * 64 * 128;
+        const uint64_t a = matrix_descriptor<128>(rows, 16),
                        b = matrix_descriptor<128>(stage() + tensor * TILE, 16);
 #pragma unroll
         for (int step = 0; step < SGB_HEAD_DIM / 16; step++)
@@ -163,7 +163,7 @@ struct Consumer : Block<OF_KEYS> {
 
     // Zeros the terms of queries and keys that do not meet, or that lie past their sequence's end.
     SGB_METHOD void hide(float (&terms)[COUNT / 2], int row) const {
-        const int warp_top = (int)threadIdx.x / 32 * 16;
+        const int warp_top = (int)(SGB_OPTIONS ? thread_index() : threadIdx.x) / 32 * 16;
         rarely(row < this->low + warp_top + 15 || (this->stores() && top + warp_top + 16 > s.keys) ||
                    row + COUNT > sgb_min(this->high + warp_top, this->streamed_rows()),
                [&](int zero) {
@@ -198,11 +198,11 @@ struct Consumer : Block<OF_KEYS> {
     // keys, lanes whose keys are neighbours draw for different queries, and swap.
     SGB_METHOD void draw(int head, int row, uint32_t (&masks)[2]) const {
         const Dropout dropout(args);
-        const int odd = lane_row() % 2;
-#pragma unroll 4
+        const int own = (int)pinned(lane_row()), odd = own % 2; // so that nothing is hoisted
+#pragma unroll(SGB_HEAD_DIM > 64 ? 2 : 4)
         for (int i = 0; i < COUNT / 8; i++) {
-            const int key = OF_KEYS ? top + lane_row() : row + i / 2 * 16 + lane_column();
-            const int query = OF_KEYS ? row + 8 * i + lane_column() + odd : top + lane_row() + i % 2 * 8;
+            const int key = OF_KEYS ? top + own : row + i / 2 * 16 + lane_column();
+            const int query = OF_KEYS ? row + 8 * i + lane_column() + odd : top + own + i % 2 * 8;
             const SgbWords drawn = dropout.draw(s, {head, query}, key);
 #pragma unroll
             for (int j = 0; j < 4; j++)
@@ -251,7 +251,8 @@ struct Consumer : Block<OF_KEYS> {
     // A lane's eight queries of an atom go side by side, which only permutes the rows of dq.
     SGB_METHOD void store_ds(int head, int row) const {
         const int number = s.number * args.heads + head - all.first_unit * this->heads;
-        const uint32_t own = lane_row() / 64 * STORED_HALF + swizzled<64>(lane_row() % 64, 8 * lane_column());
+        const uint32_t thread = thread_index(), key = thread / 32 * 16 + thread % 32 / 4;
+        const uint32_t own = key / 64 * STORED_HALF + swizzled<64>((int)key % 64, (int)thread % 4 * 16);
 #pragma unroll
         for (int atom = 0; atom < COUNT / 32; atom++) {
             const uint32_t query = row + 32 * atom, *words = ds + 8 * atom;

@@ -71,8 +71,34 @@ struct Delta {
         }
     }
 
-    SGB_METHOD float sum() const {
-        Eight sums = fold<64>(0);
+    // For whole chunks of up to 128 columns, which it loads at once.
+    struct Narrow {
+        Chunk outs[2] = {}, douts[2] = {};
+    };
+
+    SGB_METHOD Narrow load_narrow() const {
+        Narrow narrow;
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            const int column = 64 * i + (int)lane_index() % 8 * 8;
+            load_if(column < args.v_head_dim, narrow.outs[i], out + 2 * column);
+            load_if(column < args.v_head_dim, narrow.douts[i], dout + 2 * column);
+        }
+        return narrow;
+    }
+
+    template <int FORMAT>
+    SGB_INLINE Eight fold_narrow(const Narrow &narrow) {
+        using Run = Packed<FORMAT, 8>;
+        Eight sums;
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            sums.at[i] = Run{narrow.outs[0]}[i] * Run{narrow.douts[0]}[i] +
+                         Run{narrow.outs[1]}[i] * Run{narrow.douts[1]}[i];
+        return sums;
+    }
+
+    SGB_INLINE float sum(Eight sums) {
 #pragma unroll
         for (int i = 0; i < 3 * 8; i++)
             sums.at[i % 8] += __shfl_xor_sync(~0U, sums.at[i % 8], 4 >> i / 8);
@@ -85,13 +111,28 @@ struct Delta {
 SGB_INLINE void prepare_backward(const SgbAttentionArgs &args, const SgbSequence &s, SgbRow first) {
     const int lane = (int)lane_index(), count = sgb_min<int>(s.queries - first.query, SGB_PREPARED_QUERIES);
     float delta = 0.0F;
-#pragma unroll 1
-    for (int i = 0; i < count; i += 4) {
+    const auto terms_of = [&](int i) {
         const SgbRow row = {first.head, first.query + sgb_min(i + lane / 8, count - 1)};
-        const Delta terms = {args, sgb_row_address(&args.out, &s, row), sgb_row_address(&args.dout, &s, row)};
-        const float sum = __shfl_sync(~0U, terms.sum(), lane % 4 * 8);
+        return Delta{args, sgb_row_address(&args.out, &s, row), sgb_row_address(&args.dout, &s, row)};
+    };
+    const auto take = [&](int i, const Delta::Eight &sums) {
+        const float sum = __shfl_sync(~0U, Delta::sum(sums), lane % 4 * 8);
         delta = lane >= i ? sum : delta;
+    };
+    const SgbHeadsView &out = args.out, &dout = args.dout;
+    const int64_t strides =
+        out.batch | out.head | out.row | dout.batch | dout.head | dout.row | 2 * args.v_head_dim;
+    const bool narrow =
+        args.type == SGB_TYPE_BF16 && args.v_head_dim <= 128 && (out.base | dout.base | strides) % 16 == 0;
+#pragma unroll 1
+    for (int i = 0; narrow && i < count; i += 8) {
+        const Delta::Narrow both[] = {terms_of(i).load_narrow(), terms_of(i + 4).load_narrow()};
+        take(i, Delta::fold_narrow<SGB_TYPE_BF16>(both[0]));
+        take(i + 4, Delta::fold_narrow<SGB_TYPE_BF16>(both[1]));
     }
+#pragma unroll 1
+    for (int i = 0; !narrow && i < count; i += 4)
+        take(i, terms_of(i).fold<64>(0));
     if (const SgbRow row = {first.head, first.query + lane}; lane < count)
         (&global_at<SgbQueryFacts>(args.facts))[sgb_row_number(&args, &s, row)] =
             sgb_query_facts(&args, &s, row, delta);
@@ -101,7 +142,7 @@ SGB_INLINE void prepare_backward(const SgbAttentionArgs &args, const SgbSequence
                 0.0F;
 }
 
-extern "C" __global__ void __launch_bounds__(128, 8)
+extern "C" __global__ void __launch_bounds__(128, 6)
     SGB_KERNEL(const __grid_constant__ SgbAttentionArgs args) {
     const int64_t index = (int64_t)blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
     pdl_wait();

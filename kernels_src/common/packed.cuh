@@ -38,6 +38,28 @@ SGB_INLINE uint32_t round_pair(float low, float high) {
     return pair;
 }
 
+// Of pairs of 16-bit elements. Each rounds once, which gives what rounding the f32 result would.
+template <int TYPE>
+SGB_INLINE uint32_t fused_pairs(uint32_t a, uint32_t b, uint32_t c) {
+    if constexpr (TYPE == SGB_TYPE_BF16)
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    else
+        asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
+constexpr uint32_t PAIR_SIGNS = 0x80008000U;
+
+template <int TYPE>
+SGB_INLINE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+    return fused_pairs<TYPE>(a, b, PAIR_SIGNS);
+}
+
+template <int TYPE>
+SGB_INLINE uint32_t add_pairs(uint32_t a, uint32_t b) {
+    return fused_pairs<TYPE>(a, TYPE == SGB_TYPE_BF16 ? 0x3F803F80U : 0x3C003C00U, b);
+}
+
 // N consecutive elements as they lie in memory.
 template <int TYPE, int N>
 struct Packed {

@@ -11,11 +11,16 @@ typedef struct {
     SgbRowArgs row; // whose `out` is the norm's result in either pass
     uint64_t addend, sum, cos, sin;
     uint64_t grads[SGB_NORM_TERMS], residual_grad, dx;
-    uint64_t
-        dparameters[2]; // of the weight and the bias. A kernel leaves f32 [blocks, length] of each there.
+    uint64_t dparameters[2]; // of the weight and the bias. A kernel leaves its partial sums there.
     SgbDivisor heads, positions;
     int32_t depth; // a team takes 1 << depth rows
 } SgbFusedNormArgs;
+
+typedef struct {
+    uint64_t dparameters[2], partials[2]; // the second are f32 [count, length]
+    int32_t count, length, type;
+    int32_t depth; // a thread folds 4 << depth of them
+} SgbFinishArgs;
 
 // Where a row's tables start, in bytes.
 SGB_INLINE uint64_t sgb_table_offset(const SgbFusedNormArgs *args, int64_t row) {

@@ -3,8 +3,34 @@
 #include "fused_rows/args.h"
 #include "rows/teams.cuh"
 
+SGB_INLINE Eight<4> load_result(const SgbMixingArgs &args, int64_t offset, int column) {
+    Eight<4> run;
+    run.load<WHOLE_RUN>(SGB_TYPE, args.results + offset + 2 * column, 2,
+                        offset < 0 ? 0 : args.length - column);
+    return run;
+}
+
 SGB_INLINE float product(const SgbMixingArgs &args, float a, float b) {
     return args.weight_type == SGB_TYPE ? sgb_rounded_to(SGB_TYPE, a * b) : a * b;
+}
+
+// Lane i has the offset of the token's row i.
+SGB_INLINE void add_in_turn(const SgbMixingArgs &args, int64_t own, int column, Floats &sums) {
+#pragma unroll 1
+    for (int first = 0; first < args.top_k; first += 8) {
+        Eight<4> runs[8];
+#pragma unroll
+        for (int j = 0; j < 8; j++)
+            runs[j] = load_result(args, __shfl_sync(~0U, own, first + j), column);
+#pragma unroll
+        for (const Eight<4> &run : runs) {
+            Floats terms;
+            run.widen(SGB_TYPE, terms);
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                sums[i] += terms[i];
+        }
+    }
 }
 
 SGB_INLINE void forward(const SgbMixingArgs &args) {
@@ -13,17 +39,16 @@ SGB_INLINE void forward(const SgbMixingArgs &args) {
     const bool chooses = (int)lane_index() < args.top_k;
     const int64_t own = chooses ? sgb_mixed_offset(&args, choice) : -1;
     const float own_weight = sgb_row_value(args.weight_type, chooses ? args.weights : 0, choice, 0.0F);
-    Floats halves[2];
+    Floats halves[2] = {};
+    if (!args.weights)
+        add_in_turn(args, own, column, halves[0]);
 #pragma unroll
-    for (int parity = 0; parity < 2; parity++) { // the two branches of the tree
+    for (int parity = 0; parity < 2 && args.weights; parity++) { // the two branches of the tree
         Eight<4> runs[SGB_MOST_MIXED / 2];
         Floats terms[SGB_MOST_MIXED / 2];
 #pragma unroll
-        for (int j = 0; j < SGB_MOST_MIXED / 2; j++) {
-            const int64_t offset = __shfl_sync(~0U, own, 2 * j + parity);
-            runs[j].load<WHOLE_RUN>(SGB_TYPE, args.results + offset + 2 * column, 2,
-                                    offset < 0 ? 0 : args.length - column);
-        }
+        for (int j = 0; j < SGB_MOST_MIXED / 2; j++)
+            runs[j] = load_result(args, __shfl_sync(~0U, own, 2 * j + parity), column);
 #pragma unroll
         for (int j = 0; j < SGB_MOST_MIXED / 2; j++) {
             const float weight = __shfl_sync(~0U, own_weight, 2 * j + parity);
@@ -60,8 +85,7 @@ SGB_INLINE void backward(const SgbMixingArgs &args) {
         [&](int run) {
             Both both;
             both.grad.load<WHOLE_RUN>(SGB_TYPE, grads + 2 * Runs::column_of(run), 2, row.count_of(run));
-            both.result.load<WHOLE_RUN>(SGB_TYPE, args.results + offset + 2 * Runs::column_of(run), 2,
-                                        offset < 0 ? 0 : row.count_of(run));
+            both.result = load_result(args, offset, Runs::column_of(run));
             return both;
         },
         [&](int run, const Both &both, Pair pair) {

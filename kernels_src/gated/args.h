@@ -8,6 +8,8 @@
 // The public SGB_ACTIVATION_ values.
 enum { SGB_SILU, SGB_GELU, SGB_GELU_TANH, SGB_GELU_NEW, SGB_ACTIVATIONS };
 
+enum { SGB_GATED_RUNS = 2 }; // of eight elements, for each thread
+
 // A `grad` makes it the backward pass, whose `out` is the gate's gradient.
 typedef struct {
     uint64_t out, gate, up, grad, dup;

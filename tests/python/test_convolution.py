@@ -94,3 +94,10 @@ def test_too_many_taps_at_an_edge_run_on_copies(monkeypatch, device):
         randn(2, 16, 50),
         randn(8, 16, 31),
     )
+
+
+@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_one_tap_is_a_dense_gemm(monkeypatch, device, layout, dtype):
+    x, weight = layout(randn(3, 24, 4, 10, dtype=dtype)), randn(40, 24, 1, 1, dtype=dtype)
+    assert compare(monkeypatch, device, functional.conv2d, x, weight) <= 2

@@ -22,7 +22,7 @@ static void add(Case *c, const Part *parts, size_t count, int type, int64_t leng
 // With the row's option, teams take several rows each.
 static bool make_norm(Case *c, Draw *draw) {
     uint64_t fixed = (uint64_t)draw->index, *random = draw->row->use == DIGESTED ? &fixed : &draw->random;
-    const bool backward = draw->index % 2 || draw->row->option, rotates = draw->index / 4 % 3 == 1,
+    const bool backward = draw->index % 2, rotates = draw->index / 4 % 3 == 1,
                layer = draw->index / 4 % 3 == 2;
     const bool brief = draw->small || draw->row->use == DIGESTED;
     SgbFusedNorm *n = case_start(c, backward ? "fused_norm_backward" : "fused_norm",
@@ -31,13 +31,14 @@ static bool make_norm(Case *c, Draw *draw) {
                                                  .epsilon = 1e-5F});
     n->normalized_dtype = !layer && random_one_in(random, 2) ? n->dtype : SGB_F32;
     n->length = rotates ? 16 << random_between(random, 0, 5) : 8 * sgb_min(1 + random_size(random, 10), 1024);
-    n->rows = draw->row->option && !brief ? random_between(random, 2 << 20, 6 << 20) / n->length
-                                          : 1 + random_size(random, brief ? 4 : 7);
+    n->rows = draw->row->option && !brief
+                  ? random_between(random, 2 << 20, backward ? 6 << 20 : 12 << 20) / n->length
+                  : 1 + random_size(random, brief ? 4 : 7);
     n->heads = random_between(random, 1, 5);
     n->positions = random_between(random, 1, 9);
     const Values values = draw->row->option ? VALUES_ORDINARY : random_values(random);
-    const int64_t rows = n->rows, terms = random_between(random, 1, SGB_MOST_NORM_GRADS),
-                  some = random_between(random, 0, 31);
+    const int64_t rows = n->rows, terms = random_between(random, 1, rotates ? 1 : SGB_MOST_NORM_GRADS),
+                  some = random_between(random, 0, 31) & ~(int)rotates;
     const int64_t added = !backward && some & 1 ? rows : 0, tables = rotates ? n->positions : 0;
     const Part both[] = {{"x", &n->x, rows},
                          {"weight", &n->weight, 1},
@@ -79,7 +80,8 @@ static bool make_mix(Case *c, Draw *draw) {
                            {"out", &m->out, backward ? 0 : m->tokens, true},
                            {"grad", &m->grad, backward ? m->tokens : 0},
                            {"dresults", &m->dresults, backward ? rows : 0, true}},
-               weights[] = {{"weights", &m->weights, 1}, {"dweights", &m->dweights, backward, true}};
+               weights[] = {{"weights", &m->weights, backward || draw->index % 3},
+                            {"dweights", &m->dweights, backward, true}};
     case_describe(c, "%d x %d x %d %s, values %d", (int)m->tokens, (int)m->top_k, (int)m->length,
                   type_name(m->dtype), values);
     add(c, arrays, SGB_COUNT(arrays), m->dtype, m->length, values);
@@ -91,6 +93,6 @@ static bool make_mix(Case *c, Draw *draw) {
 }
 
 const Row fused_rows_rows[] = {
-    {"norms", COMPARED, make_norm, 240, 49}, {"norms of many rows", COMPARED, make_norm, 24, 5, .option = 1},
+    {"norms", COMPARED, make_norm, 240, 49}, {"norms of many rows", COMPARED, make_norm, 36, 5, .option = 1},
     {"mixing", COMPARED, make_mix, 80, 17},  {"digest", DIGESTED, make_norm, 48},
     {"digest", DIGESTED, make_mix, 16},      {NULL}};

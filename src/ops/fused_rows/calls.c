@@ -46,8 +46,8 @@ static const char *misfit(const SgbFusedNorm *n, bool backward) {
         return backward ? "grads has a gap" : "sum needs an addend";
     if (!(n->cos || n->sin))
         return NULL;
-    if (!rms || (backward && n->out))
-        return "cos and sin go only with an RMS norm, and in the backward pass with no out";
+    if (!rms || (backward ? n->out || n->grads[1] || n->residual_grad : n->addend != 0))
+        return "cos and sin go only with an RMS norm that adds nothing, and in the backward pass with no out";
     if (n->length < 16 || n->length & (n->length - 1))
         return "with cos and sin, length must be a power of two from 16";
     return sgb_min(n->heads, n->positions) < 1 || sgb_max(n->heads, n->positions) > SGB_MAX_UNITS
@@ -134,7 +134,8 @@ static int32_t check_mix(const SgbMix *m, bool backward, SgbMixingArgs *args, Sg
                             m->weights_dtype};
     SGB_TRY(list_arrays(outline, arrays, SGB_COUNT(arrays), m->length));
     SGB_TRY(sgb_reads(outline, sgb_matrix_region("places", m->places, 8, 1, rows, rows)));
-    SGB_TRY(sgb_reads(outline, sgb_matrix_region("weights", m->weights, size, 1, rows, rows)));
+    SGB_TRY(sgb_reads(outline,
+                      sgb_matrix_region("weights", m->weights, size, backward || m->weights, rows, rows)));
     return sgb_writes(outline, sgb_matrix_region("dweights", m->dweights, size, backward, rows, rows));
 }
 
@@ -163,5 +164,4 @@ SGB_OPERATION(mix_backward, SgbMix, SgbMixingArgs, SGB_FAMILY_FUSED_ROWS, check_
 const SgbOp sgb_fused_rows_op = {"fused_rows", SGB_FAMILY_FUSED_ROWS, &sgb_fused_rows_kernels,
                                  (const SgbOperation *const[]){&fused_norm_operation,
                                                                &fused_norm_backward_operation, &mix_operation,
-                                                               &mix_backward_operation, NULL},
-                                 .needs = SGB_FAMILY_ROWS};
+                                                               &mix_backward_operation, NULL}};

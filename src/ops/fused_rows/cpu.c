@@ -109,14 +109,17 @@ static void mix_token(const void *problem, int64_t token) {
         const int count = (int)sgb_min(args->length - column, SGB_CPU_RUN);
         for (int64_t j = 0; j < args->top_k; j++) {
             const float weight =
-                sgb_row_value(args->weight_type, args->weights, token * args->top_k + j, 0.0F);
+                sgb_row_value(args->weight_type, args->weights, token * args->top_k + j, 1.0F);
             float *run = terms + j * SGB_CPU_RUN;
             load_result(args, sgb_mixed_offset(args, token * args->top_k + j), column, count, run);
             for (int i = 0; i < count; i++)
                 run[i] = sgb_rounded_to(args->weight_type, run[i] * weight);
         }
+        for (int64_t j = 1; !args->weights && j < args->top_k; j++)
+            for (int i = 0; i < count; i++)
+                terms[i] += terms[j * SGB_CPU_RUN + i];
         for (int i = 0; i < count; i++)
-            terms[i] = fold(terms + i, args->top_k, SGB_CPU_RUN);
+            terms[i] = fold(terms + i, args->weights ? args->top_k : 1, SGB_CPU_RUN);
         sgb_store_run(args->type, args->out + (uint64_t)(2 * (token * args->length + column)), 2, count,
                       terms);
     }

@@ -1,2 +1,2 @@
 op_sources += files('calls.c', 'cpu.c', 'plan.c')
-op_kernels = ['args.h', 'mix.cu', 'norm.cu']
+op_kernels = ['args.h', 'finish.cu', 'mix.cu', 'norm.cu']

@@ -4,16 +4,15 @@
 #include "ops/fused_rows/fused_rows.h"
 
 // A job has a slot for each pass, for bf16 and then for f16.
-enum { RMS, ROTATED_RMS, LAYER, MIX, JOBS };
+enum { RMS, ROTATED_RMS, LAYER, MIX, JOBS, SLOT_FINISH = 4 * JOBS };
 enum { RUN = 8, THREADS = 256, LARGEST_TEAM = 512, MIXING_THREADS = 128 };
-enum { ENOUGH_BLOCKS = 512 };          // whose partial sums one more launch folds
-enum { MOST_LEVEL_BYTES = 104 << 10 }; // which lets two blocks share a multiprocessor
+enum { FINISHED_RUNS = 2, FINISHING_THREADS = 64 }; // in a block, and for each of those
+enum { MOST_LEVEL_BYTES = 104 << 10 };              // which lets two blocks share a multiprocessor
 
 typedef struct {
     int depth;
     int64_t blocks;
     uint64_t partials[2];
-    SgbRowChoice folds;
 } Choice;
 SGB_CHOICE(Choice);
 
@@ -22,7 +21,7 @@ static int slot_of(int job, bool backward, int type) {
 }
 
 static int count_slots(void) {
-    return 4 * JOBS;
+    return SLOT_FINISH + 1;
 }
 
 static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
@@ -30,12 +29,19 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
                                             "mix"};
     const int job = slot / 4, backward = slot / 2 % 2;
     (void)device;
+    if (slot == SLOT_FINISH) {
+        sgb_start_spec(spec, SGB_FAMILY_FUSED_ROWS, slot, "fused_norm_finish", "fused_rows/finish.cu");
+        sgb_define(spec, "THREADS", spec->info.threads = FINISHED_RUNS * FINISHING_THREADS);
+        sgb_define(spec, "LAYOUT", 1); // as in common/eights.cuh
+        sgb_define(spec, "TYPE", SGB_TYPE_F32);
+        return true;
+    }
     sgb_start_spec(spec, SGB_FAMILY_FUSED_ROWS, slot, "",
                    job == MIX ? "fused_rows/mix.cu" : "fused_rows/norm.cu");
     snprintf(spec->info.name, sizeof spec->info.name, "%s%s_%s", NAMES[job], backward ? "_backward" : "",
              slot % 2 ? "f16" : "bf16");
     sgb_define(spec, "THREADS", spec->info.threads = job == MIX ? THREADS : LARGEST_TEAM);
-    sgb_define(spec, "LAYOUT", 1); // as in common/eights.cuh
+    sgb_define(spec, "LAYOUT", 1);
     sgb_define(spec, "TYPE", slot % 2 ? SGB_TYPE_F16 : SGB_TYPE_BF16);
     sgb_define(spec, "BACKWARD", backward);
     sgb_define(spec, "ROTATES", job == ROTATED_RMS);
@@ -57,49 +63,61 @@ static int64_t count_teams(const SgbFusedNormArgs *args) {
     return sgb_ceil_div(THREADS, count_team(args));
 }
 
+static bool sums_rows(const SgbFusedNormArgs *args) {
+    return args->dparameters[0] || args->dparameters[1];
+}
+
 static int64_t shared_bytes(const SgbFusedNormArgs *args, int depth) {
-    return (2 + 2 * depth * (1 + is_layer_norm(args))) * count_team(args) * count_teams(args) * RUN * 4;
+    return (2 + sums_rows(args) * 2 * depth * (1 + is_layer_norm(args))) * count_team(args) *
+           count_teams(args) * RUN * 4;
 }
 
-// The sums of the blocks' partial ones.
-static SgbRowProblem folds_of(const SgbFusedNormArgs *args, const Choice *choice, uint64_t workspace) {
-    SgbRowProblem folds = {0};
-    for (int i = 0; i < 2; i++)
-        if (args->dparameters[i])
-            folds.parts[folds.count++] = (SgbRowArgs){args->dparameters[i],
-                                                      workspace + choice->partials[i],
-                                                      .rows = 1,
-                                                      choice->blocks,
-                                                      args->row.length,
-                                                      SGB_SUM,
-                                                      SGB_F32,
-                                                      args->row.type};
-    return folds;
+static int64_t count_partials(const SgbFusedNormArgs *args, const Choice *choice) {
+    return choice->blocks * sgb_ceil_div(32, count_team(args));
 }
 
+// Where rows are summed, blocks are a power of two, and few enough to run at once.
 int32_t sgb_choose_fused_norm(SgbPlanner *planner, const void *problem, void *choice) {
     const SgbFusedNormArgs *args = problem;
     const int64_t room =
         sgb_min(planner->device->shared_bytes, MOST_LEVEL_BYTES << (count_team(args) > THREADS));
+    const int64_t all = sgb_ceil_div(args->row.rows, count_teams(args)), padded = sgb_power_of_two_from(all);
+    const int64_t enough = planner->device->multiprocessors * (!sums_rows(args) ? 16LL
+                                                               : all == padded  ? 2
+                                                                                : 4);
     Choice *chosen = choice;
-    *chosen = (Choice){.blocks = sgb_ceil_div(args->row.rows, count_teams(args))};
-    if (!args->dparameters[0] && !args->dparameters[1])
-        return SGB_OK;
-    chosen->blocks = sgb_power_of_two_from(chosen->blocks);
-    for (; chosen->blocks > ENOUGH_BLOCKS && shared_bytes(args, chosen->depth + 1) <= room;
-         chosen->blocks /= 2)
-        chosen->depth++;
+    *chosen = (Choice){.blocks = sums_rows(args) ? padded : all};
+    for (; chosen->blocks > enough && shared_bytes(args, chosen->depth + 1) <= room; chosen->depth++)
+        chosen->blocks = sgb_ceil_div(chosen->blocks, 2);
     for (int i = 0; i < 2; i++)
-        chosen->partials[i] =
-            sgb_reserve(planner, args->dparameters[i] ? 4 * chosen->blocks * args->row.length : 0);
-    const SgbRowProblem folds = folds_of(args, chosen, 0);
-    return sgb_choose_rows(planner, &folds, &chosen->folds);
+        chosen->partials[i] = sgb_reserve(
+            planner, args->dparameters[i] ? 4 * count_partials(args, chosen) * args->row.length : 0);
+    return SGB_OK;
+}
+
+static void emit_finish(SgbSink *sink, const SgbFusedNormArgs *args, const Choice *choice) {
+    const int64_t count = count_partials(args, choice);
+    const SgbFinishArgs finish = {
+        {args->dparameters[0], args->dparameters[1]},
+        {sink->workspace + choice->partials[0], sink->workspace + choice->partials[1]},
+        (int32_t)count,
+        (int32_t)args->row.length,
+        args->row.type,
+        __builtin_ctzll((uint64_t)sgb_max(count / 4 / FINISHING_THREADS, 1))};
+    SgbStep step;
+    sgb_start_step(&step, SLOT_FINISH, &finish, sizeof finish);
+    step.support = true;
+    step.grid[0] = (uint32_t)sgb_ceil_div(args->row.length, (int64_t)RUN * FINISHED_RUNS);
+    step.grid[1] = 1 + (args->dparameters[1] != 0);
+    step.block[0] = FINISHED_RUNS;
+    step.block[1] = FINISHING_THREADS;
+    step.shared_bytes = (uint32_t)sgb_max(finish.depth, 1) * FINISHED_RUNS * FINISHING_THREADS * RUN * 4;
+    sgb_emit(sink, SGB_FAMILY_FUSED_ROWS, &step);
 }
 
 void sgb_emit_fused_norm(SgbSink *sink, const void *problem, const void *choice) {
     SgbFusedNormArgs args = *(const SgbFusedNormArgs *)problem;
     const Choice *chosen = choice;
-    const SgbRowProblem folds = folds_of(&args, chosen, sink->workspace);
     const int job = args.cos ? ROTATED_RMS : is_layer_norm(&args) ? LAYER : RMS;
     SgbStep step;
     args.depth = chosen->depth;
@@ -112,7 +130,8 @@ void sgb_emit_fused_norm(SgbSink *sink, const void *problem, const void *choice)
     step.block[1] = (uint32_t)count_teams(&args);
     step.shared_bytes = (uint32_t)shared_bytes(&args, args.depth);
     sgb_emit(sink, SGB_FAMILY_FUSED_ROWS, &step);
-    sgb_emit_rows(sink, &folds, &chosen->folds);
+    if (sums_rows(&args))
+        emit_finish(sink, problem, chosen);
 }
 
 void sgb_emit_mixing(SgbSink *sink, const void *problem, const void *choice) {

@@ -109,7 +109,7 @@ static void emit(SgbSink *sink, const void *problem, const void *choice) {
     args.across = sgb_divisor(sgb_ceil_div(args.length, RUN));
     sgb_start_step(&step, 2 * args.activation + (args.grad != 0), &args, sizeof args);
     step.block[0] = THREADS;
-    step.grid[0] = (uint32_t)sgb_ceil_div(args.rows * args.across.value, THREADS);
+    step.grid[0] = (uint32_t)sgb_ceil_div(args.rows * args.across.value, (int64_t)SGB_GATED_RUNS * THREADS);
     sgb_emit(sink, SGB_FAMILY_GATED, &step);
 }
 

@@ -33,7 +33,13 @@ enum {
     DEEPEST_FOLD = 29
 };
 
-SGB_CHOICE(SgbRowChoice);
+// With offsets in the workspace, which the parts use in turn. So do successive folds the two partials.
+typedef struct {
+    bool by_teams;    // the first part
+    bool in_one_fold; // each pass has a single launch, which is slower and needs no partials
+    uint64_t states, partials[2];
+} Choice;
+SGB_CHOICE(Choice);
 
 // The launch bound leaves a thread the 64, 80 or 128 registers that it needs to hold four runs.
 static int most_threads(int operation, int form) {
@@ -147,7 +153,7 @@ static bool prefers_teams(const SgbDevice *device, const SgbRowArgs *args) {
            (depth <= (args->operation > SGB_MEAN ? 3 : 1) || 4 * args->rows >= device->multiprocessors);
 }
 
-static int32_t reserve_for_folds(SgbPlanner *planner, const SgbRowProblem *p, SgbRowChoice *chosen) {
+static int32_t reserve_for_folds(SgbPlanner *planner, const SgbRowProblem *p, Choice *chosen) {
     int64_t bytes[2] = {0};
     for (const SgbRowArgs *args = p->parts + chosen->by_teams; args < p->parts + p->count; args++) {
         Share share = share_fold(args, args->length, chosen->in_one_fold);
@@ -170,8 +176,8 @@ int32_t sgb_choose_rows(SgbPlanner *planner, const void *problem, void *choice) 
     const SgbRowProblem *p = problem;
     const uint64_t forced = planner->force.variants;
     const int64_t before = planner->reserved;
-    SgbRowChoice *chosen = choice;
-    *chosen = (SgbRowChoice){forced ? forced == 1U << BY_TEAMS : prefers_teams(planner->device, p->parts)};
+    Choice *chosen = choice;
+    *chosen = (Choice){forced ? forced == 1U << BY_TEAMS : prefers_teams(planner->device, p->parts)};
     if (chosen->by_teams && !suits_teams(p->parts))
         return sgb_uncovered(&planner->force, "this operation, which is not a sum along each row");
     if (sgb_row_spreads(p->parts->operation))
@@ -180,7 +186,7 @@ int32_t sgb_choose_rows(SgbPlanner *planner, const void *problem, void *choice) 
     if (planner->reserved <= planner->workspace_bytes)
         return SGB_OK;
     planner->reserved = before;
-    *chosen = (SgbRowChoice){forced ? chosen->by_teams : suits_teams(p->parts), true};
+    *chosen = (Choice){forced ? chosen->by_teams : suits_teams(p->parts), true};
     return reserve_for_folds(planner, p, chosen);
 }
 
@@ -214,7 +220,7 @@ static void emit_teams(SgbSink *sink, SgbRowLaunch launch) {
     sgb_emit(sink, SGB_FAMILY_ROWS, &step);
 }
 
-static void emit_pass(SgbSink *sink, SgbRowLaunch launch, const SgbRowChoice *choice) {
+static void emit_pass(SgbSink *sink, SgbRowLaunch launch, const Choice *choice) {
     const SgbRowArgs *args = &launch.row;
     int job = args->operation <= SGB_MEAN              ? FOLD_SUMS
               : args->operation == SGB_WEIGHT_GRADIENT ? FOLD_WEIGHTS
@@ -239,7 +245,7 @@ static void emit_pass(SgbSink *sink, SgbRowLaunch launch, const SgbRowChoice *ch
 
 void sgb_emit_rows(SgbSink *sink, const void *problem, const void *choice) {
     const SgbRowProblem *p = problem;
-    const SgbRowChoice *chosen = choice;
+    const Choice *chosen = choice;
     for (const SgbRowArgs *args = p->parts; args < p->parts + p->count; args++) {
         SgbRowLaunch launch = {*args, p->squared, .states = sink->workspace + chosen->states};
         SgbStep step;

@@ -13,13 +13,6 @@ typedef struct {
     bool squared;
 } SgbRowProblem;
 
-// With offsets in the workspace, which the parts use in turn. So do successive folds the two partials.
-typedef struct {
-    bool by_teams;    // the first part
-    bool in_one_fold; // each pass has a single launch, which is slower and needs no partials
-    uint64_t states, partials[2];
-} SgbRowChoice;
-
 // A backward pass, with a norm's parameter gradients. Any of the three results may be absent.
 SgbRowProblem sgb_row_gradients(SgbRowArgs args, uint64_t dweight, uint64_t dbias);
 

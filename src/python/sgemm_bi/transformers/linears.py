@@ -17,6 +17,7 @@ from sgemm_bi.torch._ops.layers import Linear
 from sgemm_bi.torch.mode import current_settings
 
 _HALVES = torch.bfloat16, torch.float16
+_LAYERS = [[Linear(cores, by_outputs) for by_outputs in (False, True)] for cores in (False, True)]
 
 
 @functools.cache
@@ -56,12 +57,17 @@ def is_trained_eagerly(x: Any) -> bool:
 
 
 def are_like(x: Tensor, *others: Tensor | None) -> bool:
-    """Plain, and of its type and device."""
-    dtype, device = x.dtype, x.device
+    """Of its type and device, and as plain as it is."""
+    dtype, gpu = x.dtype, x.get_device()
     for each in others:  # a generator would take twice as long
-        if each is not None and (each.dtype != dtype or each.device != device):
+        if each is not None and (
+            each.dtype is not dtype
+            or each.get_device() != gpu
+            or each.is_meta
+            or not (type(each) is nn.Parameter or private.are_plain(each))
+        ):
             return False
-    return private.are_plain(*others)
+    return True
 
 
 def linear_of(module: Any, x: Tensor, width: int) -> tuple[Linear, Tensor, Tensor | None] | None:
@@ -69,12 +75,8 @@ def linear_of(module: Any, x: Tensor, width: int) -> tuple[Linear, Tensor, Tenso
     if not (is_untouched(module, nn.Linear, Conv1D) and (settings := current_settings())):
         return None
     weight, bias = private.parameter_of(module, "weight"), private.parameter_of(module, "bias")
-    by_outputs = type(module) is nn.Linear
-    fits = weight.ndim == 2 and weight.shape[by_outputs] == width and weight.numel()
-    if not (
-        fits
-        and are_like(x, weight, bias)
-        and (bias is None or bias.shape == (weight.shape[not by_outputs],))
-    ):
+    by_outputs, shape = type(module) is nn.Linear, weight.shape
+    fits = len(shape) == 2 and shape[by_outputs] == width and (outputs := shape[not by_outputs])
+    if not (fits and are_like(x, weight, bias) and (bias is None or bias.shape == (outputs,))):
         return None
-    return Linear(settings.tensor_cores, by_outputs), weight, bias
+    return _LAYERS[settings.tensor_cores][by_outputs], weight, bias

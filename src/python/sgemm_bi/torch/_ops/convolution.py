@@ -177,8 +177,40 @@ class Convolution:
             and images.numel() > 0
         )
 
+    def _multiply_pointwise(self, out: Tensor, x: Tensor, bias: Tensor | None, back: bool) -> bool:
+        """Whether one tap made it a dense GEMM on the tensors as they lie, which has then run."""
+        if not (
+            out.device.type in IMPLICIT_ON
+            and self.groups == 1
+            and max(self.weight.shape[2:]) == 1
+            and max(self.stride) == 1
+            and not any(self.padding)
+            and x.shape[2:] == out.shape[2:]
+        ):
+            return False
+        matrix = self.weight.flatten(1).t() if back else self.weight.flatten(1)
+        if _has_channels_last(x) and _has_channels_last(out):
+            y, rows = (each.movedim(1, -1).flatten(0, -2) for each in (out, x))
+            product_into(y, rows, matrix.t(), bias, tensor_cores=self.tensor_cores)
+            return True
+        if (
+            not (x.is_contiguous() and out.is_contiguous())
+            or math.prod(x.shape[2:]) % 8
+            or bias is not None
+        ):
+            return False
+        product_into(
+            out.flatten(2),
+            matrix.expand(len(x), -1, -1),
+            x.flatten(2),
+            tensor_cores=self.tensor_cores,
+        )
+        return True
+
     def forward(self, images: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
         """Each element is one chain over its group's channels and taps."""
+        if self._multiply_pointwise(out, images, bias, False):
+            return out
         if self._has_kernel(_c.CONVOLUTION_MAPS, images, out):
             return self._launch(_c.CONVOLUTION_MAPS, images, out, self.weight, bias)
         windows, maps, filters = (
@@ -196,6 +228,8 @@ class Convolution:
 
     def transposed(self, maps: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
         """Each tap's term is one chain over the group's filters, and the taps are added in turn."""
+        if self._multiply_pointwise(out, maps, bias, True):
+            return out
         if self._has_kernel(_c.CONVOLUTION_IMAGES, out, maps):
             return self._launch(_c.CONVOLUTION_IMAGES, out, maps, self.weight, bias)
         sizes = zip(out.shape[2:], self.padding, strict=True)

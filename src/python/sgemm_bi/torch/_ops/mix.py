@@ -1,4 +1,4 @@
-"""The weighted sum of each token's experts, for eager training. Callers check the tensors."""
+"""Sends tokens to their experts and mixes the results, in eager training. Callers check tensors."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class _Mix(torch.autograd.Function):
         results, places, weights = ctx.saved_tensors
 
         def as_operators(results: Tensor, weights: Tensor) -> Tensor:
-            return (results[places.view_as(weights)] * weights[..., None]).sum(1)
+            return (results[places] * weights[..., None]).sum(1)
 
         dresults, dweights = (
             gradients_by(as_operators, (results, weights), grad)
@@ -74,6 +74,46 @@ class _Mix(torch.autograd.Function):
         )
         return dresults, None, dweights
 
+
+@cached
+def _add_in_turn(rows: Tensor, places: Tensor) -> Tensor:
+    rows, out, dtype = (
+        on_16_bytes(rows),
+        rows.new_empty(len(places), rows.shape[1]),
+        DTYPES[rows.dtype],
+    )
+    sizes = {"tokens": len(places), "top_k": places.shape[1], "length": rows.shape[1]}
+    launch(
+        out,
+        _c.mix(
+            out=out.data_ptr(),
+            results=rows.data_ptr(),
+            places=places.data_ptr(),
+            dtype=dtype,
+            **sizes,
+        ),
+    )
+    return out
+
+
+class _Spread(torch.autograd.Function):
+    """Indexing, whose gradient adds a token's rows in their order as the mode's scatter does."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(tokens, places)
+        return x.index_select(0, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        tokens, places = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return grad.new_zeros(len(places), grad.shape[1]).index_add(0, tokens, grad), None, None
+        return _add_in_turn(grad, places.sort(stable=True).values), None, None
+
+
+# (x, tokens, places[tokens, top_k]) gives x[tokens], in which token t has the rows places[t].
+spread = private.plain_apply(_Spread)
 
 # (results, places, weights[tokens, top_k]), where `places` names each row of the results once.
 mix = private.plain_apply(_Mix)

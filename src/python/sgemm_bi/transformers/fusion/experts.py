@@ -29,12 +29,16 @@ def _run(module: Any, x: Tensor, indices: Tensor, weights: Tensor) -> Any:
     """Rows for no expert sort last, where the grouped GEMM gives zeros."""
     experts, order = indices.flatten().sort(stable=True)
     numbers = torch.arange(len(order), device=x.device)
+    places = torch.empty_like(order).scatter_(0, order, numbers).view(indices.shape)
     ends = torch.searchsorted(
         experts, torch.arange(module.num_experts, device=x.device), right=True, out_int32=True
     )
     grouped = getattr(moe, _private.GROUPED_LINEAR)
     gates = grouped(
-        x[order // indices.shape[1]], module.gate_up_proj, ends, is_transposed=module.is_transposed
+        mix.spread(x, order // indices.shape[1], places),
+        module.gate_up_proj,
+        ends,
+        is_transposed=module.is_transposed,
     )
     results = grouped(
         getattr(module, _private.EXPERT_GATE)(gates),
@@ -42,7 +46,7 @@ def _run(module: Any, x: Tensor, indices: Tensor, weights: Tensor) -> Any:
         ends,
         is_transposed=module.is_transposed,
     )
-    return mix.mix(results, torch.empty_like(order).scatter_(0, order, numbers), weights)
+    return mix.mix(results, places, weights)
 
 
 def _matches(module: Any, types: Types) -> bool:
