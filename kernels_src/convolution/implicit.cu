@@ -222,8 +222,8 @@ struct Tile {
 
     SGB_METHOD void load_step(int step) const {
         if (step < steps) {
+            load<A_K_MAJOR, ROWS>(0, A_ARRAY, step); // first, since single elements are waited for
             load<B_K_MAJOR, COLUMNS>(1, B_ARRAY, step);
-            load<A_K_MAJOR, ROWS>(0, A_ARRAY, step);
         }
         commit_copies();
         if (step % BATCHED == BATCHED - 1)

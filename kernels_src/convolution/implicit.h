@@ -44,10 +44,10 @@ typedef struct {
     SgbArray arrays[3]; // by SGB_TO_
     SgbGemmAxis axes[3];
     SgbDivisor taps, column_tiles, row_tiles;
-    SgbDivisor filter_steps;         // of one tap
-    int32_t positions;               // of the batch
-    int32_t taps_outermost;          // in the weight's rows
-    int32_t first_segment, segments; // of this launch
+    SgbDivisor filter_steps;                  // of one tap
+    int32_t positions;                        // of the batch
+    int32_t taps_outermost;                   // in the weight's rows
+    int32_t first_segment, segments, is_last; // of this launch
     uint64_t partials, totals; // f32 [segments, groups, filters, rows], and their sum over earlier launches
 } SgbImplicitArgs;
 

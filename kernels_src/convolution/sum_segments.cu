@@ -15,8 +15,10 @@ extern "C" __global__ void __launch_bounds__(256) SGB_KERNEL(const __grid_consta
 #pragma unroll 8
     for (int segment = 0; segment < args.segments; segment++)
         total += global_at<const float>(args.partials + 4 * (segment * count + index));
-    if (args.first_segment + args.segments < sgb_count_weight_segments(&convolution))
+    if (!args.is_last)
         global_at<float>(args.totals + 4ULL * index) = total;
+    else if (args.taps_outermost == (weight.channel == 1) || args.taps.value == 1) // in the partials' order
+        sgb_store(convolution.type, weight.base + 2ULL * index, total);
     else
         sgb_store(convolution.type,
                   weight.base +

@@ -53,7 +53,9 @@ static void every_kernel_compiles_within_its_limits(void **state) {
         check_kernels("sm_90a", SGB_ALL_FAMILIES, 0);
         check_kernels("sm_90a", SGB_FAMILY_DENSE | SGB_FAMILY_ATTENTION, SGB_ENGINE_SPECIALIZED);
         // Hopper's kernels for the other ops include those of other GPUs.
-        check_kernels("sm_86", SGB_FAMILY_DENSE | SGB_FAMILY_QUANTIZED | SGB_FAMILY_BINARY | SGB_FAMILY_FP8,
+        check_kernels("sm_86",
+                      SGB_FAMILY_DENSE | SGB_FAMILY_QUANTIZED | SGB_FAMILY_BINARY | SGB_FAMILY_FP8 |
+                          SGB_FAMILY_CONVOLUTION,
                       SGB_ENGINE_EVERY_VARIANT);
         return;
     }

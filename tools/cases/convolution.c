@@ -65,7 +65,7 @@ static bool make_gemm(Case *c, Draw *draw) {
                                         1 - 2 * v->padding[i] + random_between(random, unpadded ? 0 : -1, 2),
                                     1);
     }
-    v->batch = large ? 3 : v->batch;
+    v->batch = large ? 6 : v->batch;
     v->groups = large ? 3 : v->groups;
     v->channels = large ? 64 : whole * random_between(random, 1, (brief ? 24 : 160) / whole);
     v->filters = large ? 136 : whole * random_between(random, 1, (brief ? 80 : 160) / whole);

@@ -149,7 +149,7 @@ int32_t sgb_choose_convolution(SgbPlanner *planner, const void *problem, void *c
         chosen->partials = sgb_reserve(planner, chosen->segments * bytes);
     }
     if (args->result != SGB_TO_IMAGES && count_columns(args) > 64 &&
-        4 * count_tiles(args, 128) * chosen->segments >= 3LL * planner->device->multiprocessors)
+        count_tiles(args, 128) * chosen->segments >= planner->device->multiprocessors)
         chosen->columns = 128;
     for (int array = 0; array < 3; array++) {
         const Sizes sizes = sizes_of(args, array);
@@ -244,6 +244,7 @@ void sgb_emit_convolution(SgbSink *sink, const void *problem, const void *choice
     do {
         SgbStep step;
         gemm.segments = (int32_t)sgb_min(chosen->segments, segments - gemm.first_segment);
+        gemm.is_last = gemm.first_segment + gemm.segments == segments;
         sgb_start_step(&step,
                        FIRST_GEMM + 4 * args->result + 2 * (chosen->columns == 128) +
                            (args->type == SGB_TYPE_F16),
@@ -260,5 +261,5 @@ void sgb_emit_convolution(SgbSink *sink, const void *problem, const void *choice
         if (weight)
             sgb_emit(sink, SGB_FAMILY_CONVOLUTION, &step);
         gemm.first_segment += gemm.segments;
-    } while (gemm.first_segment < segments && sink->status == SGB_OK);
+    } while (!gemm.is_last && sink->status == SGB_OK);
 }
