@@ -71,6 +71,8 @@ const SgbVariant sgb_variants[] = {
      {5.21F, 4.83F, 77, 2636, 1.22F, 1.24F, 0.97F}},
     {"gemm_wgmma_192x96",      SGB_WGMMA, 192,  96,  64, 12, 1,  5, 1, 0,       TN,      SGB_PAIRS, 1,
      {12.31F, 10.02F, 61, 517, 1.30F, 1.20F, 1.02F}},
+    {"gemm_wgmma_192x128",     SGB_WGMMA, 192, 128,  64, 12, 1,  5, 1, 0,       TN,      SGB_PAIRS, 1,
+     {15.36F, 14.53F, 48, 740, 1.37F, 1.32F, 1.01F}}, // between those of 192x96 and 192x192, and not fitted
     {"gemm_wgmma_128x128",     SGB_WGMMA, 128, 128,  64,  8, 1,  6, 1, 0,       ALL,     SGB_PING_PONG | SGB_ANY_STORE, 2,
      {10.93F, 9.31F, 18, 3286, 1.09F, 1.26F, 1.00F}},
     {"gemm_wgmma_128x160",     SGB_WGMMA, 128, 160,  64,  8, 1,  5, 1, 0,       NN | NT, PING_PONG, 2,
