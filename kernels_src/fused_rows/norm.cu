@@ -1,5 +1,8 @@
-// Either pass of a fused norm. A team takes several rows in turn, and loads each while it works on the one
-// before. A thread has one run in each half of the padded row, so that RoPE's pairs lie within it.
+// Either pass of a fused norm. A team takes several rows in turn. A thread has one run in each half of the
+// padded row, so that RoPE's pairs lie within it.
+//
+// A kernel for any length loads each row while it works on the one before. One that is compiled for
+// SGB_LENGTH needs so few registers that most hide the loads better with more blocks.
 //
 // A team's rows are a subtree of the parameters' sums, and come in the order in which they meet. The levels
 // of that tree follow the two that fold_team() has in shared memory. Teams that share a warp take
@@ -11,6 +14,10 @@ constexpr int OPERATION = SGB_OPERATION, FORWARD = OPERATION % SGB_SUM_BACK, BAC
 constexpr int PARAMETERS = FORWARD == SGB_LAYER ? 2 : 1;
 constexpr int EARLY_TERMS =
     SGB_ROTATES || FORWARD == SGB_LAYER ? 1 : SGB_NORM_TERMS; // that registers can await
+constexpr bool LOADS_AHEAD = !SGB_LENGTH || (SGB_ROTATES && BACKWARD);
+constexpr int BLOCKS = SGB_LENGTH                             ? (BACKWARD ? 3 : 5) - SGB_ROTATES
+                       : OPERATION == SGB_RMS && !SGB_ROTATES ? 2
+                                                              : 1;
 
 template <class Body>
 SGB_INLINE void for_each(int count, Body body) {
@@ -198,8 +205,14 @@ SGB_INLINE void carry(uint32_t step, int depth, float (&sums)[16 * PARAMETERS]) 
         });
 }
 
-extern "C" __global__ void __launch_bounds__(SGB_THREADS, BACKWARD || SGB_ROTATES ? 1 : 2)
+extern "C" __global__ void __launch_bounds__(SGB_THREADS, BLOCKS)
     SGB_KERNEL(const __grid_constant__ SgbFusedNormArgs args) {
+#if SGB_LENGTH
+    __builtin_assume(args.row.length == SGB_LENGTH);
+    __builtin_assume(blockDim.x == SGB_LENGTH / 16);
+    __builtin_assume(blockDim.y == 16 * SGB_THREADS / SGB_LENGTH);
+    __builtin_assume(threadIdx.x < SGB_LENGTH / 16);
+#endif
     const int sharing = ceil_div(32, (int)blockDim.x), classes = (int)gridDim.x * sharing,
               length = (int)args.row.length;
     const int own_class = (int)(blockIdx.x * sharing + threadIdx.y % sharing),
@@ -207,14 +220,17 @@ extern "C" __global__ void __launch_bounds__(SGB_THREADS, BACKWARD || SGB_ROTATE
     const int lap = (int)(gridDim.x * blockDim.y), first = own_class + classes * place;
     const bool sums_rows = BACKWARD && (args.dparameters[0] || args.dparameters[1]);
     float sums[16 * PARAMETERS];
+    const auto row_at = [&](uint32_t step) {
+        return step >> args.depth ? (int)args.row.rows
+                                  : first + lap * (int)(__brev(step) >> 1 >> (31 - args.depth));
+    };
     pdl_wait();
-    Arriving next(args, first);
+    Arriving next(args, LOADS_AHEAD ? first : (int)args.row.rows);
 #pragma unroll 1
     for (uint32_t step = 0; step >> args.depth == 0; step++) {
-        Row row(next);
-        next = Arriving(args, (step + 1) >> args.depth
-                                  ? (int)args.row.rows
-                                  : first + lap * (int)(__brev(step + 1) >> 1 >> (31 - args.depth)));
+        Row row(LOADS_AHEAD ? next : Arriving(args, row_at(step)));
+        if (LOADS_AHEAD)
+            next = Arriving(args, row_at(step + 1));
         if constexpr (BACKWARD)
             row.backward(sums);
         else

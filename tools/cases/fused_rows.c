@@ -19,11 +19,13 @@ static void add(Case *c, const Part *parts, size_t count, int type, int64_t leng
     }
 }
 
-// With the row's option, teams take several rows each.
+enum { MANY_ROWS = 1, COMMON_LENGTH = 2 }; // a row's options. With the first, teams take several rows each.
+
 static bool make_norm(Case *c, Draw *draw) {
     uint64_t fixed = (uint64_t)draw->index, *random = draw->row->use == DIGESTED ? &fixed : &draw->random;
-    const bool backward = draw->index % 2, rotates = draw->index / 4 % 3 == 1,
-               layer = draw->index / 4 % 3 == 2;
+    const bool backward = draw->index % 2, common = draw->row->option & COMMON_LENGTH;
+    const bool rotates = common ? draw->index / 2 % 4 == 3 : draw->index / 4 % 3 == 1,
+               layer = !common && draw->index / 4 % 3 == 2;
     const bool brief = draw->small || draw->row->use == DIGESTED;
     SgbFusedNorm *n = case_start(c, backward ? "fused_norm_backward" : "fused_norm",
                                  &(SgbFusedNorm){.operation = layer ? SGB_ROW_LAYER_NORM : SGB_ROW_RMS_NORM,
@@ -31,12 +33,17 @@ static bool make_norm(Case *c, Draw *draw) {
                                                  .epsilon = 1e-5F});
     n->normalized_dtype = !layer && random_one_in(random, 2) ? n->dtype : SGB_F32;
     n->length = rotates ? 16 << random_between(random, 0, 5) : 8 * sgb_min(1 + random_size(random, 10), 1024);
-    n->rows = draw->row->option && !brief
+    if (common) {
+        n->dtype = SGB_BF16;
+        n->normalized_dtype = n->normalized_dtype == SGB_F32 ? SGB_F32 : SGB_BF16;
+        n->length = rotates ? 128 : 1024 << draw->index / 2 % 4 % 3;
+    }
+    n->rows = draw->row->option & MANY_ROWS && !brief
                   ? random_between(random, 2 << 20, backward ? 6 << 20 : 12 << 20) / n->length
                   : 1 + random_size(random, brief ? 4 : 7);
     n->heads = random_between(random, 1, 5);
     n->positions = random_between(random, 1, 9);
-    const Values values = draw->row->option ? VALUES_ORDINARY : random_values(random);
+    const Values values = draw->row->option & MANY_ROWS ? VALUES_ORDINARY : random_values(random);
     const int64_t rows = n->rows, terms = random_between(random, 1, rotates ? 1 : SGB_MOST_NORM_GRADS),
                   some = random_between(random, 0, 31) & ~(int)rotates;
     const int64_t added = !backward && some & 1 ? rows : 0, tables = rotates ? n->positions : 0;
@@ -93,6 +100,11 @@ static bool make_mix(Case *c, Draw *draw) {
 }
 
 const Row fused_rows_rows[] = {
-    {"norms", COMPARED, make_norm, 240, 49}, {"norms of many rows", COMPARED, make_norm, 36, 5, .option = 1},
-    {"mixing", COMPARED, make_mix, 80, 17},  {"digest", DIGESTED, make_norm, 48},
-    {"digest", DIGESTED, make_mix, 16},      {NULL}};
+    {"norms", COMPARED, make_norm, 240, 49},
+    {"norms of many rows", COMPARED, make_norm, 36, 5, .option = MANY_ROWS},
+    {"common lengths", COMPARED, make_norm, 64, 8, .option = COMMON_LENGTH},
+    {"many rows of those", COMPARED, make_norm, 16, 3, .option = COMMON_LENGTH | MANY_ROWS},
+    {"mixing", COMPARED, make_mix, 80, 17},
+    {"digest", DIGESTED, make_norm, 48},
+    {"digest", DIGESTED, make_mix, 16},
+    {NULL}};

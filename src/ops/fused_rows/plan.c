@@ -4,10 +4,15 @@
 #include "ops/fused_rows/fused_rows.h"
 
 // A job has a slot for each pass, for bf16 and then for f16.
-enum { RMS, ROTATED_RMS, LAYER, MIX, JOBS, SLOT_FINISH = 4 * JOBS };
+enum { RMS, ROTATED_RMS, LAYER, MIX, JOBS, SLOT_FINISH = 4 * JOBS, FIRST_COMMON };
 enum { RUN = 8, THREADS = 256, LARGEST_TEAM = 512, MIXING_THREADS = 128 };
 enum { FINISHED_RUNS = 2, FINISHING_THREADS = 64 }; // in a block, and for each of those
 enum { MOST_LEVEL_BYTES = 104 << 10 };              // which lets two blocks share a multiprocessor
+
+// The commonest norms in bf16 have kernels of their own, whose slots come last.
+static const struct {
+    int job, length;
+} COMMON[] = {{ROTATED_RMS, 128}, {RMS, 1024}, {RMS, 2048}, {RMS, 4096}};
 
 typedef struct {
     int depth;
@@ -21,13 +26,15 @@ static int slot_of(int job, bool backward, int type) {
 }
 
 static int count_slots(void) {
-    return SLOT_FINISH + 1;
+    return FIRST_COMMON + 2 * (int)SGB_COUNT(COMMON);
 }
 
 static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     static const char *const NAMES[JOBS] = {"fused_rms_norm", "fused_rms_norm_rope", "fused_layer_norm",
                                             "mix"};
-    const int job = slot / 4, backward = slot / 2 % 2;
+    const int common = slot - FIRST_COMMON, length = common < 0 ? 0 : COMMON[common / 2].length;
+    const int job = length ? COMMON[common / 2].job : slot / 4, backward = (length ? common : slot / 2) % 2;
+    const bool f16 = !length && slot % 2;
     (void)device;
     if (slot == SLOT_FINISH) {
         sgb_start_spec(spec, SGB_FAMILY_FUSED_ROWS, slot, "fused_norm_finish", "fused_rows/finish.cu");
@@ -38,11 +45,12 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     }
     sgb_start_spec(spec, SGB_FAMILY_FUSED_ROWS, slot, "",
                    job == MIX ? "fused_rows/mix.cu" : "fused_rows/norm.cu");
-    snprintf(spec->info.name, sizeof spec->info.name, "%s%s_%s", NAMES[job], backward ? "_backward" : "",
-             slot % 2 ? "f16" : "bf16");
-    sgb_define(spec, "THREADS", spec->info.threads = job == MIX ? THREADS : LARGEST_TEAM);
+    snprintf(spec->info.name, sizeof spec->info.name, "%s%s%.*s%.0d_%s", NAMES[job],
+             backward ? "_backward" : "", length > 0, "_", length, f16 ? "f16" : "bf16");
+    sgb_define(spec, "THREADS", spec->info.threads = job == MIX || length ? THREADS : LARGEST_TEAM);
+    sgb_define(spec, "LENGTH", length);
     sgb_define(spec, "LAYOUT", 1);
-    sgb_define(spec, "TYPE", slot % 2 ? SGB_TYPE_F16 : SGB_TYPE_BF16);
+    sgb_define(spec, "TYPE", f16 ? SGB_TYPE_F16 : SGB_TYPE_BF16);
     sgb_define(spec, "BACKWARD", backward);
     sgb_define(spec, "ROTATES", job == ROTATED_RMS);
     sgb_define(spec, "OPERATION", (job == LAYER ? SGB_LAYER : SGB_RMS) + backward * SGB_SUM_BACK);
@@ -53,6 +61,15 @@ const SgbKernelTable sgb_fused_rows_kernels = {count_slots, describe, sgb_no_var
 
 static bool is_layer_norm(const SgbFusedNormArgs *args) {
     return args->row.operation % SGB_SUM_BACK == SGB_LAYER;
+}
+
+static int slot_of_norm(const SgbFusedNormArgs *args) {
+    const int job = args->cos ? ROTATED_RMS : is_layer_norm(args) ? LAYER : RMS;
+    const bool backward = args->row.operation >= SGB_SUM_BACK;
+    for (int i = 0; i < (int)SGB_COUNT(COMMON) && args->row.type == SGB_TYPE_BF16; i++)
+        if (COMMON[i].job == job && COMMON[i].length == args->row.length)
+            return FIRST_COMMON + 2 * i + backward;
+    return slot_of(job, backward, args->row.type);
 }
 
 static int64_t count_team(const SgbFusedNormArgs *args) {
@@ -85,10 +102,14 @@ int32_t sgb_choose_fused_norm(SgbPlanner *planner, const void *problem, void *ch
     const int64_t enough = planner->device->multiprocessors * (!sums_rows(args) ? 16LL
                                                                : all == padded  ? 2
                                                                                 : 4);
+    const bool shallow = slot_of_norm(args) >= FIRST_COMMON && !args->cos; // leaves room for three blocks
     Choice *chosen = choice;
     *chosen = (Choice){.blocks = sums_rows(args) ? padded : all};
-    for (; chosen->blocks > enough && shared_bytes(args, chosen->depth + 1) <= room; chosen->depth++)
+    for (; chosen->blocks > enough && shared_bytes(args, chosen->depth + 1) <= room; chosen->depth++) {
+        if (shallow && chosen->depth >= 3 && chosen->blocks <= 4 * enough)
+            break;
         chosen->blocks = sgb_ceil_div(chosen->blocks, 2);
+    }
     for (int i = 0; i < 2; i++)
         chosen->partials[i] = sgb_reserve(
             planner, args->dparameters[i] ? 4 * count_partials(args, chosen) * args->row.length : 0);
@@ -118,13 +139,11 @@ static void emit_finish(SgbSink *sink, const SgbFusedNormArgs *args, const Choic
 void sgb_emit_fused_norm(SgbSink *sink, const void *problem, const void *choice) {
     SgbFusedNormArgs args = *(const SgbFusedNormArgs *)problem;
     const Choice *chosen = choice;
-    const int job = args.cos ? ROTATED_RMS : is_layer_norm(&args) ? LAYER : RMS;
     SgbStep step;
     args.depth = chosen->depth;
     for (int i = 0; i < 2; i++)
         args.dparameters[i] = args.dparameters[i] ? sink->workspace + chosen->partials[i] : 0;
-    sgb_start_step(&step, slot_of(job, args.row.operation >= SGB_SUM_BACK, args.row.type), &args,
-                   sizeof args);
+    sgb_start_step(&step, slot_of_norm(&args), &args, sizeof args);
     step.grid[0] = (uint32_t)chosen->blocks;
     step.block[0] = (uint32_t)count_team(&args);
     step.block[1] = (uint32_t)count_teams(&args);
