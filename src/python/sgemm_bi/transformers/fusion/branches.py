@@ -12,7 +12,8 @@ from sgemm_bi.transformers.fusion.symbols import CHILD, GLOBAL, INPUT, Symbol, t
 NORMED, CONSTANT = "normed", "constant"
 _OPAQUE = ROTATE, "ALL_ATTENTION_FUNCTIONS"
 
-Source = tuple[str, Any]  # of an argument: NORMED, an INPUT and its place, or a CONSTANT
+# An argument's place or name, and then NORMED, an INPUT and its place, or a CONSTANT and its value.
+Source = tuple[int | str, str, Any]
 
 
 class Branch(NamedTuple):
@@ -20,8 +21,7 @@ class Branch(NamedTuple):
 
     norm: str
     body: str
-    args: tuple[Source, ...]
-    kwargs: dict[str, Source]
+    sources: tuple[Source, ...]  # of the body's arguments
     after: tuple[str | int, ...]  # children to call, and items to take
 
 
@@ -32,16 +32,12 @@ class Opening(NamedTuple):
     head_norms: tuple[str, ...] = ()  # whose results are only transposed and rotated
 
 
-def _source_of(value: Any, normed: Symbol) -> Source | None:
+def _source_of(place: int | str, value: Any, normed: Symbol) -> Source | None:
+    if value is normed:
+        return place, NORMED, None
     if isinstance(value, Symbol):
-        return (
-            (NORMED, None)
-            if value is normed
-            else (INPUT, value.operands[0])
-            if value.operation == INPUT
-            else None
-        )
-    return (CONSTANT, value) if isinstance(value, bool | str | None) else None
+        return (place, INPUT, value.operands[0]) if value.operation == INPUT else None
+    return (place, CONSTANT, value) if isinstance(value, bool | str | None) else None
 
 
 def _branch_of(x: Any, y: Any) -> Branch | None:
@@ -60,12 +56,10 @@ def _branch_of(x: Any, y: Any) -> Branch | None:
         else:
             return None
         after.insert(0, step or 0)
-    args: Any = tuple(_source_of(each, normed) for each in body.operands[1:])
-    kwargs: Any = {name: _source_of(each, normed) for name, each in body.named.items()}
+    given = (*enumerate(body.operands[1:]), *body.named.items())
+    sources: Any = tuple(_source_of(*each, normed) for each in given)
     norm, name = normed.called(CHILD), body.called(CHILD)
-    if not (norm and name) or None in (*args, *kwargs.values()):
-        return None
-    return Branch(norm, name, args, kwargs, tuple(after))
+    return Branch(norm, name, sources, tuple(after)) if norm and name and all(sources) else None
 
 
 def branches_of(

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -20,7 +20,6 @@ from sgemm_bi.transformers.fusion.branches import (
     NORMED,
     Branch,
     Opening,
-    Source,
     branches_of,
     opening_of,
 )
@@ -31,6 +30,9 @@ from sgemm_bi.transformers.linears import are_like, is_trained_eagerly, linear_o
 from sgemm_bi.transformers.patching import is_as_it_came, replace, replacement_of
 
 Found = TypeVar("Found")
+
+# What may stand for the `forward` of a body that gets other children.
+_TWINNABLE = None, rope.attention_forward, mlps.mlp_forward
 
 
 class _Findings:
@@ -54,35 +56,41 @@ class _Findings:
         return result
 
 
-def _arguments(
-    branch: Branch, normed: Tensor, given: dict[Any, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    def value(source: Source) -> Any:
-        kind, which = source
-        return normed if kind == NORMED else given[which] if kind == INPUT else which
+class _Given(NamedTuple):
+    """A layer's arguments."""
 
-    return tuple(map(value, branch.args)), {
-        name: value(each) for name, each in branch.kwargs.items()
-    }
+    values: dict[Any, Any]  # by their places and names
+    kinds: tuple[Any, ...]
+
+
+def _arguments(
+    branch: Branch, normed: Tensor, given: _Given
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    args, kwargs = [], {}
+    for place, kind, which in branch.sources:
+        value = given.values[which] if kind == INPUT else normed if kind == NORMED else which
+        if isinstance(place, int):
+            args.append(value)
+        else:
+            kwargs[place] = value
+    return tuple(args), kwargs
 
 
 def _opening(
-    findings: _Findings, branch: Branch, body: nn.Module, x: Tensor, given: dict[Any, Any]
+    findings: _Findings, branch: Branch, body: nn.Module, x: Tensor, given: _Given
 ) -> Opening:
     ours = replacement_of(body)
-    if (
-        not is_as_it_came(body)
-        or private.is_compiled(body)
-        or ours not in (None, rope.attention_forward, mlps.mlp_forward)
-    ):
+    if not is_as_it_came(body) or private.is_compiled(body) or ours not in _TWINNABLE:
         return Opening()
-    args, kwargs = _arguments(branch, x, given)
-    sources = (*enumerate(branch.args), *branch.kwargs.items())
-    place = next(place for place, (kind, _) in sources if kind == NORMED)
-    found = findings.about(
-        branch.body, body, kinds_of(args, kwargs), partial(opening_of, body, args, kwargs, place)
+
+    def find() -> Opening:
+        place = next(place for place, kind, _ in branch.sources if kind == NORMED)
+        return opening_of(body, *_arguments(branch, x, given), place)
+
+    found = findings.about(branch.body, body, (branch, given.kinds), find)
+    return (
+        found if not found.head_norms or rope.takes_unnormalised(body) else Opening(found.readers)
     )
-    return found if found.head_norms and rope.takes_unnormalised(body) else Opening(found.readers)
 
 
 def _given_back(result: Tensor, unused: Tensor) -> Tensor:
@@ -104,7 +112,7 @@ def _run_branch(
     branch: Branch,
     x: Tensor,
     addend: Any,
-    given: dict[Any, Any],
+    given: _Given,
 ) -> tuple[Tensor, Any]:
     """From x + addend. Gives that sum, and the branch's result."""
     if addend is not None and not (
@@ -135,13 +143,12 @@ def _run_branch(
 
 def _layer_forward(layer: nn.Module, findings: _Findings, *args: Any, **kwargs: Any) -> Any:
     """The last sum stays apart in both passes: its other readers' gradients are added first."""
-    fuses = args and is_trained_eagerly(args[0]) and activations.current.get(None) is None
-    branches = fuses and findings.about(
-        "", layer, kinds_of(args, kwargs), partial(branches_of, layer, args, kwargs)
-    )
+    if not (args and is_trained_eagerly(args[0]) and activations.current.get(None) is None):
+        return type(layer).forward(layer, *args, **kwargs)
+    x, y, given = args[0], None, _Given(dict(enumerate(args), **kwargs), kinds_of(args, kwargs))
+    branches = findings.about("", layer, given.kinds, partial(branches_of, layer, args, kwargs))
     if not branches:
         return type(layer).forward(layer, *args, **kwargs)
-    x, y, given = args[0], None, dict(enumerate(args)) | kwargs
     for branch in branches:
         x, y = _run_branch(layer, findings, branch, x, y, given)
         for step in branch.after:
