@@ -59,7 +59,12 @@ def plain_step(model, tokens):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"tie_word_embeddings": True}, {"dtype": torch.float16}, {"dtype": torch.float32}],
+    [
+        {"tie_word_embeddings": True},
+        {"dtype": torch.float16},
+        {"dtype": torch.float32},
+        {"vocab_size": 123},
+    ],
     ids=str,
 )
 def test_each_logit_is_computed_once(both_ways, device, settings):
@@ -118,7 +123,7 @@ def test_logits_are_those_from_before_the_optimisers_step(both_ways, device):
         torch.optim.SGD(model.parameters(), lr=1).step()
         logits = outputs.logits
         assert (logits.shape, logits.dtype, logits.requires_grad) == (
-            (2, 101, VOCABULARY),
+            (2, 101, 123),
             torch.bfloat16,
             True,
         )
@@ -131,7 +136,7 @@ def test_logits_are_those_from_before_the_optimisers_step(both_ways, device):
             *model.parameters(),
         ]
 
-    both_ways(work, device)
+    both_ways(work, device, vocab_size=123)
 
 
 @pytest.mark.parametrize("read", [lambda x: x, lambda x: x.float()], ids=["as they are", "widened"])
@@ -181,7 +186,7 @@ def test_a_trainers_scores(both_ways, device, packs):
         loss = (scored.log_probs * tokens[:, 1:]).sum() + scored.entropy.mean()
         return [*scored.values(), *gradients(model, loss)]
 
-    rows = both_ways(work, device)
+    rows = both_ways(work, device, vocab_size=123)
     assert (max(rows) == 64) == both_ways.in_pieces
 
 

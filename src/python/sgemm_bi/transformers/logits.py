@@ -57,7 +57,7 @@ class Source:
     def __init__(self, head: Head, habits: Habits) -> None:
         self.head: Head | None = head  # with its history during the model's call, and then without
         self.values: Tensor | None = None
-        self.is_outlived = False
+        self.vocabulary, self.is_outlived = len(head.weight), False
         self.habits, self.use, trains = habits, Use(), needs_gradient(*head[:2])
         self.by_pieces = head.gains_by_pieces() and not habits.uses[trains].is_read
         habits.uses[trains] = self.use
@@ -68,6 +68,9 @@ class Source:
             with torch.no_grad():
                 self.values = self.head.logits()
         return self.values
+
+    def unpadded(self) -> Tensor:
+        return self.computed()[:, : self.vocabulary].contiguous()
 
     def outlive_call(self) -> None:
         """An optimiser may change the weight before the logits are read."""
@@ -98,7 +101,7 @@ class LazyLogits(Tensor):
             self.source.use.is_read = True
             with torch.inference_mode(False), private.no_subclass_functions():
                 values = (
-                    self.source.computed().view(self.shape)
+                    self.source.unpadded().view(self.shape)
                     if self.narrow is None
                     else self.narrow.read().float()
                 )

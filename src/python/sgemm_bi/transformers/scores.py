@@ -41,15 +41,20 @@ def is_unread(logits: Tensor) -> bool:
     )
 
 
-def _score(request: Request, logits: Tensor, rows: slice) -> list[Tensor]:
+def _score(request: Request, head: Head, logits: Tensor, rows: slice) -> list[Tensor]:
     """The scores and statistics, and then any facts and likeliest tokens."""
     scores, statistics = score_tokens(logits, request.tokens[rows], request.temperature)
-    described = describe_rows(logits, statistics, request.temperature) if request.describes else ()
+    described = (
+        describe_rows(head.unpadded(logits), statistics, request.temperature)
+        if request.describes
+        else ()
+    )
     return [scores, statistics, *described]
 
 
 def _logits_gradient(
     request: Request,
+    head: Head,
     logits: Tensor,
     rows: slice,
     in_place: bool,
@@ -68,7 +73,7 @@ def _logits_gradient(
     elif dscores is not None:
         out = logits if in_place else torch.empty_like(logits)
         terms.append(gradient_into(out, dscores[rows], logits, tokens, statistics, temperature))
-    return sum(terms[1:], terms[0])
+    return head.unpadded(sum(terms[1:], terms[0]))
 
 
 class _Scores(torch.autograd.Function):
@@ -86,7 +91,9 @@ class _Scores(torch.autograd.Function):
             pieces = [_Scores.score_piece(ctx, request, head, rows) for rows in head.pieces()]
             scores, statistics, *described = map(torch.cat, zip(*pieces, strict=True))
         else:
-            scores, statistics, *described = _score(request, logits := source.computed(), _ALL)
+            scores, statistics, *described = _score(
+                request, head, logits := source.computed(), _ALL
+            )
         entropy = [described[0][:, 0].clone()] if described else []
         ctx.request, ctx.source, ctx.use, ctx.shape = (
             request,
@@ -106,11 +113,13 @@ class _Scores(torch.autograd.Function):
 
     @staticmethod
     def score_piece(ctx: Any, request: Request, head: Head, rows: slice) -> list[Tensor]:
-        results = _score(request, logits := head.logits(rows), rows)
+        results = _score(request, head, logits := head.logits(rows), rows)
         if request.guess is not None:
             grads = request.guess.expand(len(request.tokens)), None
             ctx.guessed.add(
-                head, rows, _logits_gradient(request, logits, rows, True, results[1], None, grads)
+                head,
+                rows,
+                _logits_gradient(request, head, logits, rows, True, results[1], None, grads),
             )
         return results
 
@@ -140,7 +149,14 @@ class _Scores(torch.autograd.Function):
                         head,
                         rows,
                         _logits_gradient(
-                            request, head.logits(rows), rows, True, statistics[rows], entropy, grads
+                            request,
+                            head,
+                            head.logits(rows),
+                            rows,
+                            True,
+                            statistics[rows],
+                            entropy,
+                            grads,
                         ),
                     )
             return None, found.dhidden, found.dweight, None, None
@@ -151,7 +167,9 @@ class _Scores(torch.autograd.Function):
             logits, in_place = head.logits(), True
         else:
             in_place = ctx.is_overwritten = ctx.source() is None and not ctx.use.is_read
-        dlogits = _logits_gradient(request, logits, _ALL, in_place, statistics, entropy, grads)
+        dlogits = _logits_gradient(
+            request, head, logits, _ALL, in_place, statistics, entropy, grads
+        )
         return dlogits.view(ctx.shape), None, None, None, None
 
 

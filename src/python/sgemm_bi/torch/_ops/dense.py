@@ -206,8 +206,8 @@ def quick_product(a: Tensor, b: Tensor, tensor_cores: bool) -> Tensor | None:
 
 
 def continue_into(out: Tensor, grad: Tensor, x: Tensor, chains: Tensor, tensor_cores: bool) -> None:
-    """Takes the f32 chains of grad^T x on through more rows. All four are contiguous matrices."""
-    dtype = DTYPES[x.dtype]
+    """Takes the f32 chains of grad^T x on through more rows. Those and x are contiguous."""
+    dtype, (grad, pitch) = DTYPES[x.dtype], as_rows(grad)
     call = _c.product(
         out=out.data_ptr(),
         a=grad.data_ptr(),
@@ -216,6 +216,7 @@ def continue_into(out: Tensor, grad: Tensor, x: Tensor, chains: Tensor, tensor_c
         m=grad.shape[1],
         n=x.shape[1],
         k=len(x),
+        lda=pitch,
         dtype=dtype,
         out_dtype=DTYPES[out.dtype],
         tier=tier(dtype, tensor_cores),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from sgemm_bi.torch._ops.dense import continue_into, product_into
 from sgemm_bi.torch._ops.layers import Linear
@@ -34,7 +35,19 @@ class Head(NamedTuple):
         return [slice(i, i + rows) for i in range(0, len(self.hidden), rows)]
 
     def logits(self, rows: slice = slice(None)) -> Tensor:
-        return Linear(self.tensor_cores).forward(self.hidden[rows], self.weight, None, False)
+        """Rows are filled up to 16 bytes with minus infinity, which changes no score's bits.
+
+        The GEMMs and the scores' kernels then move whole vectors.
+        """
+        size, spare = len(self.weight), -len(self.weight) % 8
+        weight = functional.pad(self.weight, (0, 0, 0, spare)) if spare else self.weight
+        logits = Linear(self.tensor_cores).forward(self.hidden[rows], weight, None, False)
+        if spare:
+            logits[:, size:] = -torch.inf
+        return logits
+
+    def unpadded(self, logits: Tensor) -> Tensor:
+        return logits[:, : len(self.weight)]
 
 
 class Gradients:
