@@ -1,8 +1,8 @@
 // Either pass of a fused norm. A team takes several rows in turn. A thread has one run in each half of the
 // padded row, so that RoPE's pairs lie within it.
 //
-// A kernel for any length loads each row while it works on the one before. One that is compiled for
-// SGB_LENGTH needs so few registers that most hide the loads better with more blocks.
+// It loads each row while it works on the one before. But a forward kernel that is compiled for SGB_LENGTH
+// needs so few registers that more blocks hide the loads better.
 //
 // A team's rows are a subtree of the parameters' sums, and come in the order in which they meet. The levels
 // of that tree follow the two that fold_team() has in shared memory. Teams that share a warp take
@@ -14,8 +14,8 @@ constexpr int OPERATION = SGB_OPERATION, FORWARD = OPERATION % SGB_SUM_BACK, BAC
 constexpr int PARAMETERS = FORWARD == SGB_LAYER ? 2 : 1;
 constexpr int EARLY_TERMS =
     SGB_ROTATES || FORWARD == SGB_LAYER ? 1 : SGB_NORM_TERMS; // that registers can await
-constexpr bool LOADS_AHEAD = !SGB_LENGTH || (SGB_ROTATES && BACKWARD);
-constexpr int BLOCKS = SGB_LENGTH                             ? (BACKWARD ? 3 : 5) - SGB_ROTATES
+constexpr bool LOADS_AHEAD = !SGB_LENGTH || BACKWARD;
+constexpr int BLOCKS = SGB_LENGTH                             ? (BACKWARD ? 2 : 5 - SGB_ROTATES)
                        : OPERATION == SGB_RMS && !SGB_ROTATES ? 2
                                                               : 1;
 

@@ -102,14 +102,10 @@ int32_t sgb_choose_fused_norm(SgbPlanner *planner, const void *problem, void *ch
     const int64_t enough = planner->device->multiprocessors * (!sums_rows(args) ? 16LL
                                                                : all == padded  ? 2
                                                                                 : 4);
-    const bool shallow = slot_of_norm(args) >= FIRST_COMMON && !args->cos; // leaves room for three blocks
     Choice *chosen = choice;
     *chosen = (Choice){.blocks = sums_rows(args) ? padded : all};
-    for (; chosen->blocks > enough && shared_bytes(args, chosen->depth + 1) <= room; chosen->depth++) {
-        if (shallow && chosen->depth >= 3 && chosen->blocks <= 4 * enough)
-            break;
+    for (; chosen->blocks > enough && shared_bytes(args, chosen->depth + 1) <= room; chosen->depth++)
         chosen->blocks = sgb_ceil_div(chosen->blocks, 2);
-    }
     for (int i = 0; i < 2; i++)
         chosen->partials[i] = sgb_reserve(
             planner, args->dparameters[i] ? 4 * count_partials(args, chosen) * args->row.length : 0);
