@@ -18,8 +18,7 @@ typedef struct SgbFusedNorm {
     uint64_t mean, rstd;   /* f32 [rows]. Only a layer norm has a mean. */
     uint64_t cos, sin; /* optional [positions, length], for an RMS norm that adds nothing in either pass */
     /* For the backward pass alone. */
-    uint64_t grads[SGB_MOST_NORM_GRADS]; /* terms of out's gradient, which are added in turn; the last ones
-                                            may be 0 */
+    uint64_t grads[SGB_MOST_NORM_GRADS]; /* of out, which are added in turn; the last ones may be 0 */
     uint64_t residual_grad;              /* optional: added to dx last */
     uint64_t dx;
     uint64_t dweight, dbias; /* optional, and overwritten */
@@ -47,8 +46,7 @@ typedef struct SgbMix {
     uint64_t size;
     uint64_t out;     /* [tokens, length] */
     uint64_t results; /* [tokens top_k, length] */
-    uint64_t
-        places; /* int64 [tokens, top_k]: each row of `results` once. One outside them counts as zeros. */
+    uint64_t places;  /* int64 [tokens, top_k]: each row of `results` once. Any other counts as zeros. */
     uint64_t weights; /* [tokens, top_k]. Without them, a forward pass adds the rows in turn. */
     uint64_t grad, dresults, dweights; /* for the backward pass alone, which has no `out` */
     int64_t tokens;

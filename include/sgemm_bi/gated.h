@@ -21,9 +21,8 @@ typedef struct SgbGated {
     int64_t rows, length;
     int64_t ld; /* of gate, up, dgate and dup; by default `length`, which out and grad always have */
     int32_t activation, dtype;
-    const char *force; /* a CPU's instruction set, as in SgbEngineOptions, for this call alone */
-    uint64_t
-        activated; /* optional: where the backward pass writes `out` again, so that it need not be saved */
+    const char *force;  /* a CPU's instruction set, as in SgbEngineOptions, for this call alone */
+    uint64_t activated; /* optional: the backward pass writes `out` again here, so it need not be saved */
 } SgbGated;
 
 SGB_API int32_t sgb_gated(const SgbEngine *engine, const SgbGated *gated, const SgbLaunch *launch);

@@ -148,7 +148,7 @@ static const char *check_step(Examiner *e, uint32_t family, const SgbStep *step)
         return broken;
     if (step->slot == SGB_SLOT_TINY)
         broken = check_tiny(e->gemm, step, &e->matrices);
-    else if (spec.info.role == SGB_KERNEL_SUPPORT)
+    else if (step->slot < SGB_SUPPORT_SLOTS)
         broken = check_support(e->gemm, step, &e->left);
     else
         broken = check_gemm(e->gemm, step, &spec, &e->matrices);

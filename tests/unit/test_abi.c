@@ -181,7 +181,8 @@ TEST(convolution_keeps_its_layout) {
     AT(size, 0, 8); AT(images, 8, 8); AT(maps, 16, 8); AT(weight, 24, 8); AT(bias, 32, 8); AT(batch, 40, 8);
     AT(groups, 48, 8); AT(channels, 56, 8); AT(filters, 64, 8); AT(image_sizes, 72, 24);
     AT(map_sizes, 96, 24); AT(taps, 120, 24); AT(stride, 144, 24); AT(padding, 168, 24);
-    AT(dilation, 192, 24); AT(result, 216, 4); AT(dtype, 220, 4); AT(force, 224, 8);
+    AT(dilation, 192, 24); AT(result, 216, 4); AT(dtype, 220, 4); AT(force, 224, 8); AT(tier, 232, 4);
+    AT(channels_last, 236, 4); AT(piece, 240, 8);
 }
 
 TEST(scan_keeps_its_layout) {
@@ -223,7 +224,7 @@ TEST(gated_keeps_its_layout) {
     typedef SgbGated Struct;
     AT(size, 0, 8); AT(out, 8, 8); AT(gate, 16, 8); AT(up, 24, 8); AT(grad, 32, 8); AT(dgate, 40, 8);
     AT(dup, 48, 8); AT(rows, 56, 8); AT(length, 64, 8); AT(ld, 72, 8); AT(activation, 80, 4);
-    AT(dtype, 84, 4); AT(force, 88, 8);
+    AT(dtype, 84, 4); AT(force, 88, 8); AT(activated, 96, 8);
 }
 
 TEST(rope_keeps_its_layout) {
@@ -231,7 +232,7 @@ TEST(rope_keeps_its_layout) {
     AT(size, 0, 8); AT(q_out, 8, 32); AT(q, 40, 32); AT(k_out, 72, 32); AT(k, 104, 32); AT(cos, 136, 32);
     AT(sin, 168, 32); AT(batch, 200, 8); AT(heads, 208, 8); AT(num_kv_heads, 216, 8); AT(positions, 224, 8);
     AT(head_dim, 232, 8); AT(rotary_dim, 240, 8); AT(dtype, 248, 4); AT(out_dtype, 252, 4);
-    AT(table_dtype, 256, 4); AT(reserved, 260, 4);
+    AT(table_dtype, 256, 4); AT(style, 260, 4);
 }
 
 TEST(log_probs_keeps_its_layout) {
@@ -382,6 +383,22 @@ TEST(fp8_product_keeps_its_layout) {
     AT(out_dtype, 124, 4); AT(bias_dtype, 128, 4); AT(format, 132, 4); AT(force, 136, 8);
 }
 
+TEST(fused_norm_keeps_its_layout) {
+    typedef SgbFusedNorm Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(x, 16, 8); AT(addend, 24, 8); AT(sum, 32, 8); AT(weight, 40, 8);
+    AT(bias, 48, 8); AT(mean, 56, 8); AT(rstd, 64, 8); AT(cos, 72, 8); AT(sin, 80, 8); AT(grads, 88, 24);
+    AT(residual_grad, 112, 8); AT(dx, 120, 8); AT(dweight, 128, 8); AT(dbias, 136, 8); AT(rows, 144, 8);
+    AT(length, 152, 8); AT(heads, 160, 8); AT(positions, 168, 8); AT(operation, 176, 4); AT(dtype, 180, 4);
+    AT(normalized_dtype, 184, 4); AT(epsilon, 188, 4);
+}
+
+TEST(mix_keeps_its_layout) {
+    typedef SgbMix Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(results, 16, 8); AT(places, 24, 8); AT(weights, 32, 8);
+    AT(grad, 40, 8); AT(dresults, 48, 8); AT(dweights, 56, 8); AT(tokens, 64, 8); AT(top_k, 72, 8);
+    AT(length, 80, 8); AT(dtype, 88, 4); AT(weights_dtype, 92, 4);
+}
+
 TEST(cell_keeps_its_layout) {
     typedef SgbCell Struct;
     AT(size, 0, 8); AT(out, 8, 8); AT(memory, 16, 8); AT(input, 24, 8); AT(hidden, 32, 8); AT(state, 40, 8);
@@ -493,6 +510,9 @@ TEST(constants_keep_their_values) {
     IS(SGB_ROW_LAYER_NORM, 3); IS(SGB_ROW_SOFTMAX, 4); IS(SGB_ROW_LOG_SOFTMAX, 5);
     IS(SGB_CONTRACT, 2); IS(SGB_ATTENTION_MAX_DEPTH, 512); IS(SGB_ATTENTION_2_MAX_DEPTH, 512);
     IS(SGB_MASK_NONE, 0); IS(SGB_MASK_BOOLEAN, 1); IS(SGB_MASK_ADDITIVE, 2);
+    IS(SGB_CONTINUED, 8); IS(SGB_FAMILY_FUSED_ROWS, 0x20000000); IS(SGB_ROPE_INTERLEAVED, 1);
+    IS(SGB_ROPE_PAIR_TABLES, 2); IS(SGB_ROPE_UNROUNDED, 4); IS(SGB_CHANNELS_LAST_MAPS, 1);
+    IS(SGB_CHANNELS_LAST_IMAGES, 2); IS(SGB_CHANNELS_LAST_WEIGHT, 4);
 }
 // clang-format on
 
@@ -557,6 +577,8 @@ int main(void) {
         cmocka_unit_test(experts_keeps_its_layout),
         cmocka_unit_test(fp8_encoding_keeps_its_layout),
         cmocka_unit_test(fp8_product_keeps_its_layout),
+        cmocka_unit_test(fused_norm_keeps_its_layout),
+        cmocka_unit_test(mix_keeps_its_layout),
         cmocka_unit_test(cell_keeps_its_layout),
         cmocka_unit_test(wide_operand_keeps_its_layout),
         cmocka_unit_test(doubles_keeps_its_layout),

@@ -105,6 +105,10 @@ TEST(the_general_product_checks_every_field) {
     PRODUCT_REFUSED(p.c_shape = 3, SGB_ERR_INVALID_ARG, "c_shape is 3");
     PRODUCT_REFUSED(p.tier = 2, SGB_ERR_INVALID_ARG, "tier is 2");
     PRODUCT_REFUSED(p.flags = 0x80, SGB_ERR_INVALID_ARG, "flags is 0x80");
+    PRODUCT_REFUSED(p.flags = SGB_CONTINUED | SGB_TRANSPOSE_A, SGB_ERR_INVALID_ARG, "an f32 matrix C");
+    PRODUCT_REFUSED(p.flags = SGB_CONTINUED; p.c = p.out, SGB_ERR_INVALID_ARG, "needs SGB_TRANSPOSE_A");
+    PRODUCT_REFUSED(p.flags = SGB_CONTINUED | SGB_TRANSPOSE_A; p.c = p.out;
+                    p.segment = 64, SGB_ERR_INVALID_ARG, "one segment");
     PRODUCT_REFUSED(p.c = p.out + 4, SGB_ERR_INVALID_ARG, "overlaps c");
     PRODUCT_REFUSED(p.c = p.out; p.c_shape = SGB_ADDEND_ROW, SGB_ERR_INVALID_ARG, "overlaps c");
     PRODUCT_REFUSED(p.c = p.out; p.ldc = 8, SGB_ERR_INVALID_ARG, "overlaps c");

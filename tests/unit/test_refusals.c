@@ -121,11 +121,79 @@ TEST(rows_attention_and_groups) {
     INVALID(GROUPED_PRODUCT, d->grouped.groups = -1, "groups is -1");
 }
 
+// `change` is statements that spoil `d`, which is a copy of `valid`.
+#define SPOILT(Type, run, change, status, text)                                                              \
+    do {                                                                                                     \
+        Type d = valid;                                                                                      \
+        change;                                                                                              \
+        assert_refused(run(subject.engine, &d, NULL), status, text);                                         \
+    } while (0)
+
+static uint64_t buffer(int index) {
+    return memory.device + (uint64_t)index * BUFFER_BYTES;
+}
+
+TEST(fused_norms) {
+    const SgbFusedNorm valid = {sizeof valid,      buffer(0), buffer(1),    .weight = buffer(2),
+                                .rstd = buffer(3), .rows = 2, .length = 24, .operation = SGB_ROW_RMS_NORM,
+                                .dtype = SGB_BF16};
+    assert_ok(sgb_engine_load(subject.engine, SGB_FAMILY_FUSED_ROWS));
+    SPOILT(SgbFusedNorm, sgb_fused_norm, d.length = 20, SGB_ERR_INVALID_ARG, "length is 20");
+    SPOILT(SgbFusedNorm, sgb_fused_norm, d.dtype = SGB_F32, SGB_ERR_DTYPE, "dtype is 0");
+    SPOILT(SgbFusedNorm, sgb_fused_norm, d.x += 8, SGB_ERR_INVALID_ARG, "not on 16 bytes");
+    SPOILT(SgbFusedNorm, sgb_fused_norm, d.addend = d.x, SGB_ERR_INVALID_ARG, "sum is NULL");
+    SPOILT(SgbFusedNorm, sgb_fused_norm, d.bias = d.weight, SGB_ERR_INVALID_ARG, "for the layer norm");
+    SPOILT(SgbFusedNorm, sgb_fused_norm, d.cos = d.sin = d.x, SGB_ERR_INVALID_ARG, "a power of two");
+    SPOILT(SgbFusedNorm, sgb_fused_norm_backward, d.grads[2] = d.x, SGB_ERR_INVALID_ARG, "a gap");
+    SPOILT(SgbFusedNorm, sgb_fused_norm_backward, d.grads[0] = d.dx = d.x, SGB_ERR_INVALID_ARG, "overlaps x");
+}
+
+TEST(mixing) {
+    const SgbMix valid = {sizeof valid, buffer(0),  buffer(1),   buffer(2),
+                          .tokens = 2,  .top_k = 2, .length = 8, .dtype = SGB_BF16};
+    assert_ok(sgb_engine_load(subject.engine, SGB_FAMILY_FUSED_ROWS));
+    SPOILT(SgbMix, sgb_mix, d.top_k = 17, SGB_ERR_INVALID_ARG, "top_k is 17");
+    SPOILT(SgbMix, sgb_mix, d.weights_dtype = SGB_F16, SGB_ERR_DTYPE, "weights_dtype is 2");
+    SPOILT(SgbMix, sgb_mix_backward, d.grad = d.results;
+           d.dresults = d.out, SGB_ERR_INVALID_ARG, "weights is NULL");
+}
+
+TEST(convolutions_on_tensor_cores) {
+    const SgbConvolution valid = {sizeof valid,
+                                  buffer(0),
+                                  buffer(1),
+                                  buffer(2),
+                                  .batch = 2,
+                                  1,
+                                  1,
+                                  1,
+                                  {1, 1, 8},
+                                  {1, 1, 8},
+                                  {1, 1, 3},
+                                  {1, 1, 1},
+                                  {0, 0, 1},
+                                  {1, 1, 1},
+                                  .dtype = SGB_BF16,
+                                  .tier = SGB_TIER_TENSOR};
+    assert_ok(sgb_engine_load(subject.engine, SGB_FAMILY_CONVOLUTION));
+    SPOILT(SgbConvolution, sgb_convolution, d.dtype = SGB_F32, SGB_ERR_DTYPE, "SGB_F32");
+    SPOILT(SgbConvolution, sgb_convolution, d.channels_last = 8, SGB_ERR_INVALID_ARG, "channels_last is 0x8");
+    SPOILT(SgbConvolution, sgb_convolution, d.channels_last = 1;
+           d.tier = SGB_TIER_SCALAR, SGB_ERR_INVALID_ARG, "for tensor cores");
+    SPOILT(SgbConvolution, sgb_convolution, d.piece = 12, SGB_ERR_INVALID_ARG, "piece is 12");
+    SPOILT(SgbConvolution, sgb_convolution, d.taps[2] = 31, SGB_ERR_UNCOVERED, "31 taps meet an edge");
+    SPOILT(SgbConvolution, sgb_convolution, d.batch = 1 << 28, SGB_ERR_UNCOVERED, "2147483648 elements");
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(every_operation_checks_its_size_and_its_workspace),
                                        cmocka_unit_test(quantised_weights),
-                                       cmocka_unit_test(one_bit_operands), cmocka_unit_test(qr),
-                                       cmocka_unit_test(rows_attention_and_groups)};
+                                       cmocka_unit_test(one_bit_operands),
+                                       cmocka_unit_test(qr),
+                                       cmocka_unit_test(rows_attention_and_groups),
+                                       cmocka_unit_test(fused_norms),
+                                       cmocka_unit_test(mixing),
+                                       cmocka_unit_test(convolutions_on_tensor_cores)};
     subject_open(argc, argv);
     return subject_close(cmocka_run_group_tests(tests, set_up, tear_down));
 }

@@ -71,6 +71,33 @@ static bool make_norm(Case *c, Draw *draw) {
     return true;
 }
 
+// An RMS norm of a sum, on M rows of length K.
+static bool make_timed(Case *c, Draw *draw) {
+    const bool backward = draw->index % 2;
+    const int64_t rows = draw->shape.m, length = draw->shape.k;
+    SgbFusedNorm *n = case_start(
+        c, backward ? "fused_norm_backward" : "fused_norm",
+        &(SgbFusedNorm){.rows = rows, length, .operation = SGB_ROW_RMS_NORM, SGB_BF16, SGB_BF16, 1e-5F});
+    const Part parts[] = {{"x", &n->x, rows},
+                          {"weight", &n->weight, 1},
+                          {"out", &n->out, rows, true},
+                          {"addend", backward ? &n->residual_grad : &n->addend, rows},
+                          {"sum", backward ? &n->dx : &n->sum, rows, true},
+                          {"grads[0]", &n->grads[0], backward * rows},
+                          {"dweight", &n->dweight, backward, true}};
+    case_describe(c, "%d x %d", (int)rows, (int)length);
+    add(c, parts, SGB_COUNT(parts), SGB_BF16, length, VALUES_ORDINARY);
+    add(c, &(Part){"rstd", &n->rstd, 1, !backward}, 1, SGB_F32, rows, VALUES_ORDINARY);
+    c->label = (Label){backward ? "add_norm_bwd" : "add_norm",
+                       SGB_BF16,
+                       SGB_TIER_SCALAR,
+                       rows,
+                       length,
+                       1,
+                       .bytes = case_bytes(c)};
+    return true;
+}
+
 // Some places lie outside the results.
 static bool make_mix(Case *c, Draw *draw) {
     uint64_t fixed = (uint64_t)draw->index, *random = draw->row->use == DIGESTED ? &fixed : &draw->random;
@@ -107,4 +134,5 @@ const Row fused_rows_rows[] = {
     {"mixing", COMPARED, make_mix, 80, 17},
     {"digest", DIGESTED, make_norm, 48},
     {"digest", DIGESTED, make_mix, 16},
+    {"fused_rows", TIMED, make_timed, 2, .shapes = (const Shape[]){{8192, 1024, 1}, {8192, 4096, 1}, {0}}},
     {NULL}};
