@@ -1,6 +1,7 @@
 """A loss that never holds all the logits has the bits of one that does. They can still be read."""
 
 import copy
+import io
 import pickle
 
 import pytest
@@ -150,6 +151,40 @@ def test_logits_may_be_part_of_the_loss(both_ways, read):
 
     rows = both_ways(lambda *given: step(*given) + step(*given))
     assert sum(rows) == (4 if both_ways.in_pieces else 2) * TOKENS  # the second step expects it
+
+
+def saved_and_loaded(x):
+    torch.save(x, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+READERS = [
+    lambda x: x.narrow(1, 2, 3),
+    lambda x: x.data,
+    lambda x: x.mT,
+    lambda x: x.mul_(2),
+    lambda x: torch.cat([x, x]),
+    lambda x: torch.stack(list(x)),
+    lambda x: torch.tensor(x.tolist()),
+    lambda x: torch.from_numpy(x.float().numpy()),
+    lambda x: torch.zeros_like(x).copy_(x),
+    lambda x: torch.tensor(list(repr(x).encode())),
+    lambda x: pickle.loads(pickle.dumps(x)),
+    copy.deepcopy,
+    saved_and_loaded,
+]
+
+
+def test_logits_are_read_as_any_tensor_is(both_ways):
+    @torch.no_grad()
+    def work(model, tokens):
+        results = [read(model(tokens, labels=tokens).logits) for read in READERS]
+        assert {type(each) for each in results} == {torch.Tensor}
+        return results
+
+    both_ways(work)
+    own = {*vars(lazy.LazyLogits), *lazy.LazyLogits.__annotations__}
+    assert [name for name in own if hasattr(torch.Tensor, name) and name[0] != "_"] == []
 
 
 def test_logits_have_a_gradient_of_their_own(both_ways):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from .timer import Case, Options, Suite, beside_stock, random
@@ -31,6 +32,10 @@ def layers() -> list[tuple[int, int, int, int, int]]:
     return list(dict.fromkeys(found))
 
 
+def _both_passes(forward: Callable[[], Tensor], leaves: list[Tensor], grad: Tensor) -> None:
+    torch.autograd.grad(forward(), leaves, grad)
+
+
 def resnet(layout: torch.memory_format, options: Options) -> Iterator[Case]:
     """Both passes. The network's own input gets no gradient."""
     for side, channels, filters, taps, stride in layers():
@@ -45,11 +50,7 @@ def resnet(layout: torch.memory_format, options: Options) -> Iterator[Case]:
         leaves = [each.requires_grad_() for each in (weight, x)[: 1 + (channels > 3)]]
         forward = partial(functional.conv2d, x, weight, stride=stride, padding=taps // 2)
         name = f"{taps} x {taps}, {channels} to {filters} on {side} x {side}, stride {stride}"
-        yield beside_stock(
-            name,
-            "graph",
-            lambda f=forward, each=leaves, dy=grad: torch.autograd.grad(f(), each, dy),
-        )  # type: ignore[misc]
+        yield beside_stock(name, "graph", partial(_both_passes, forward, leaves, grad))
 
 
 SUITES: dict[str, Suite] = {

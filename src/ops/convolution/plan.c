@@ -210,8 +210,8 @@ static void describe_axes(SgbImplicitArgs *gemm) {
     const SgbConvolutionArgs *args = &gemm->convolution;
     for (int i = 0, bits = 0; i < 3; i++) {
         const SgbAxis *axis = &args->axes[i];
-        int64_t divisor = axis->stride.value; // the greatest that it has in common with the dilation
-        for (int64_t other = axis->dilation, rest = 0; other; divisor = other, other = rest)
+        int64_t divisor = axis->dilation; // the greatest that it has in common with the stride
+        for (int64_t other = axis->stride.value, rest = 0; other; divisor = other, other = rest)
             rest = divisor % other;
         gemm->axes[i] =
             (SgbGemmAxis){sgb_divisor(axis->dilation), sgb_divisor(extent_of(args, axis)),

@@ -88,7 +88,7 @@ int32_t sgb_cpu_fused_norm_backward(const SgbCpu *cpu, const void *problem) {
 
 // Of `count` terms that lie `step` apart, which it spoils.
 static inline float fold(float *terms, int count, int step) {
-    for (int half = (int)sgb_power_of_two_from(count) / 2; half; count = half, half /= 2)
+    for (int half = (int)sgb_power_of_two_from(count) / 2; half; count = (int)sgb_min(count, half), half /= 2)
         for (int i = 0; i + half < count; i++)
             terms[(ptrdiff_t)i * step] += terms[(ptrdiff_t)(i + half) * step];
     return terms[0] + 0.0F;
@@ -129,18 +129,18 @@ static void differentiate_choice(const void *problem, int64_t choice) {
     const SgbMixingArgs *args = problem;
     const int64_t offset = sgb_mixed_offset(args, choice);
     const float weight = sgb_row_value(args->weight_type, args->weights, choice, 0.0F);
+    const int length = args->length;
     float terms[4 * LONGEST];
     terms[0] = 0.0F; // the compiler cannot tell that a row has elements
-    load_result(args, offset, 0, args->length, terms);
-    for (int i = 0; i < args->length; i++) {
-        const float grad =
-            sgb_row_value(args->type, args->grad, choice / args->top_k * args->length + i, 0.0F);
+    load_result(args, offset, 0, length, terms);
+    for (int i = 0; i < length; i++) {
+        const float grad = sgb_row_value(args->type, args->grad, choice / args->top_k * length + i, 0.0F);
         terms[i] = sgb_rounded_to(args->weight_type, terms[i] * grad);
         if (offset >= 0)
             sgb_store(args->type, args->out + (uint64_t)(offset + 2LL * i), grad * weight);
     }
     sgb_store(args->weight_type, args->dweights + (uint64_t)(choice * sgb_type_size(args->weight_type)),
-              fold(terms, args->length, 1));
+              fold(terms, length, 1));
 }
 
 int32_t sgb_cpu_mix(const SgbCpu *cpu, const void *problem) {

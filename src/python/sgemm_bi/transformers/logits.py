@@ -83,27 +83,38 @@ class LazyLogits(Tensor):
     """They have their own place in autograd's graph, but no memory until they are read."""
 
     source: Source
-    narrow: LazyLogits | None  # those that `float()` made these of
+    unwidened: LazyLogits | None  # those that `float()` made these of
     filled: Tensor | None
 
     @classmethod
     def of(
-        cls, source: Source, shape: tuple[int, ...], like: Tensor, narrow: LazyLogits | None = None
+        cls,
+        source: Source,
+        shape: tuple[int, ...],
+        like: Tensor,
+        unwidened: LazyLogits | None = None,
     ) -> LazyLogits:
         logits: LazyLogits = private.hollow_tensor(
-            cls, shape, like.dtype if narrow is None else torch.float32, like.device
+            cls, shape, like.dtype if unwidened is None else torch.float32, like.device
         )
-        logits.source, logits.narrow, logits.filled = source, narrow, None
+        logits.source, logits.unwidened, logits.filled = source, unwidened, None
         return logits
+
+    def widened(self) -> Any:
+        make = partial(self.of, self.source, self.shape, self, self)
+        return self if self.dtype == torch.float32 else _pass_gradient(self, make)
+
+    def expect_reading(self) -> None:
+        self.source.use.is_read = True
 
     def read(self) -> Tensor:
         if self.filled is None:
-            self.source.use.is_read = True
+            self.expect_reading()
             with torch.inference_mode(False), private.no_subclass_functions():
                 values = (
                     self.source.unpadded().view(self.shape)
-                    if self.narrow is None
-                    else self.narrow.read().float()
+                    if self.unwidened is None
+                    else self.unwidened.read().float()
                 )
                 self.filled = _pass_gradient(self, values.detach)
         return self.filled
@@ -112,34 +123,27 @@ class LazyLogits(Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, name, first = kwargs or {}, name_of(function), args[0] if args else None
+        kwargs, name = kwargs or {}, name_of(function)
         with private.no_subclass_functions():
-            if name in DESCRIBING:
+            if name == "float" and len(args) == 1 and not kwargs and args[0].filled is None:
+                return args[0].widened()
+            if name in _ABOUT_GRADIENTS and not _is_fsdps_hook(args[-1]):
+                private.tree_map_only(cls, cls.expect_reading, (args, kwargs))
+            if name in DESCRIBING or name in _ABOUT_GRADIENTS:
                 return function(*args, **kwargs)
-            if name == "float" and len(args) == 1 and not kwargs and first.filled is None:
-                widened = partial(cls.of, first.source, first.shape, first, first)
-                return first if first.dtype == torch.float32 else _pass_gradient(first, widened)
-            if name not in _ABOUT_GRADIENTS:
-                args, kwargs = private.tree_map_only(cls, cls.read, (args, kwargs))
-            elif not getattr(args[-1], "__module__", "").startswith(
-                "torch.distributed"
-            ):  # FSDP2's hook
-                private.tree_map_only(
-                    cls, lambda each: setattr(each.source.use, "is_read", True), (args, kwargs)
-                )
-                return function(*args, **kwargs)
-            else:
-                return function(*args, **kwargs)
+            args, kwargs = private.tree_map_only(cls, cls.read, (args, kwargs))
         return function(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:  # type: ignore[override]
-        args, kwargs = private.tree_map_only(
-            cls, lambda each: each.read().detach(), (args, kwargs or {})
-        )
+    ) -> Any:
+        args, kwargs = private.tree_map_only(cls, lambda x: x.read().detach(), (args, kwargs or {}))
         return function(*args, **kwargs)
+
+
+def _is_fsdps_hook(argument: object) -> bool:
+    return getattr(argument, "__module__", "").startswith("torch.distributed")
 
 
 class _PassGradient(torch.autograd.Function):

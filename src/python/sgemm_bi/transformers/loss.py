@@ -55,7 +55,7 @@ def _lazy_loss(logits: Any, tokens: Tensor, count: Tensor | int) -> Tensor:
         guess = (torch.full((), gradient, dtype=torch.float32, device=tokens.device) / count).neg()
     loss = score(logits, Request(tokens, guess=guess))[0].neg().sum() / count
     if learns:
-        loss.register_hook(habits.note)  # type: ignore[no-untyped-call]
+        loss.register_hook(habits.note)
     return loss
 
 

@@ -32,7 +32,7 @@ class Request(NamedTuple):
 
 def is_unread(logits: Tensor) -> bool:
     """Whether `score` takes them: within the model's call, and as its head gave them."""
-    if not isinstance(logits, LazyLogits) or logits.narrow is not None:
+    if not isinstance(logits, LazyLogits) or logits.unwidened is not None:
         return False
     return (
         logits.source.values is None
@@ -95,17 +95,9 @@ class _Scores(torch.autograd.Function):
                 request, head, logits := source.computed(), _ALL
             )
         entropy = [described[0][:, 0].clone()] if described else []
-        ctx.request, ctx.source, ctx.use, ctx.shape = (
-            request,
-            weakref.ref(source),
-            source.use,
-            lazy.shape,
-        )
-        ctx.tensor_cores, ctx.by_pieces, ctx.is_overwritten = (
-            head.tensor_cores,
-            source.by_pieces,
-            False,
-        )
+        ctx.request, ctx.source, ctx.use = request, weakref.ref(source), source.use
+        ctx.shape, ctx.tensor_cores = lazy.shape, head.tensor_cores
+        ctx.by_pieces, ctx.is_overwritten = source.by_pieces, False
         ctx.save_for_backward(hidden, weight, logits, statistics, *entropy)
         ctx.mark_non_differentiable(*described)
         ctx.set_materialize_grads(False)
@@ -129,36 +121,23 @@ class _Scores(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         if dscores is None and dentropy is None:
             return (None,) * 5
-        hidden, weight, logits, statistics, entropy = (*ctx.saved_tensors, None)[:5]
-        head, request, grads = (
-            Head(hidden, weight, ctx.tensor_cores),
-            ctx.request,
-            (dscores, dentropy),
-        )
+        hidden, weight, logits, statistics, *rest = ctx.saved_tensors
+        head, request = Head(hidden, weight, ctx.tensor_cores), ctx.request
+        entropy, grads = rest[0] if rest else None, (dscores, dentropy)
         found, ctx.guessed = ctx.guessed, None
         if ctx.by_pieces and not (ctx.use.is_read or torch.is_grad_enabled()):
             if not (
-                found
-                and dscores is not None
-                and torch.equal(dscores, request.guess.expand_as(dscores))
+                found and dscores is not None and dscores.equal(request.guess.expand_as(dscores))
             ):
                 del found  # before its memory is needed again
                 found = Gradients(head, ctx.needs_input_grad[1:3])
                 for rows in head.pieces():
-                    found.add(
-                        head,
-                        rows,
-                        _logits_gradient(
-                            request,
-                            head,
-                            head.logits(rows),
-                            rows,
-                            True,
-                            statistics[rows],
-                            entropy,
-                            grads,
-                        ),
+                    piece = head.logits(rows)
+                    piece = _logits_gradient(
+                        request, head, piece, rows, True, statistics[rows], entropy, grads
                     )
+                    found.add(head, rows, piece)
+                    del piece
             return None, found.dhidden, found.dweight, None, None
         del found
         if torch.is_grad_enabled():

@@ -98,11 +98,9 @@ class Convolution:
             else each.contiguous()
             for i, each in enumerate(given)
         ]
-        bias, rows, height = (
-            None if bias is None else dense(bias),
-            self._rows_in_piece(maps),
-            maps.shape[2],
-        )
+        bias = None if bias is None else dense(bias)
+        rows, height = self._rows_in_piece(maps), maps.shape[2]
+        piece = math.prod(maps.shape[3:]) * (rows if rows < height else rows - rows % height)
         call = _c.convolution(
             maps=arrays[0].data_ptr(),
             images=arrays[1].data_ptr(),
@@ -122,9 +120,7 @@ class Convolution:
             dtype=DTYPES[out.dtype],
             tier=_c.TIER_TENSOR if is_gemm else _c.TIER_SCALAR,
             channels_last=sum(each << i for i, each in enumerate(last)),
-            piece=is_gemm
-            * math.prod(maps.shape[3:])
-            * (rows if rows < height else rows - rows % height),
+            piece=piece if is_gemm else 0,
         )
         launch(out, call)
         return out if arrays[result] is out else out.copy_(arrays[result])
@@ -155,9 +151,8 @@ class Convolution:
                 strict=True,
             )
         )
-        if (
-            result == _c.CONVOLUTION_IMAGES
-        ):  # where each pixel has one tap, few channels leave most of a tile empty
+        if result == _c.CONVOLUTION_IMAGES:
+            # Where each pixel has one tap, few channels leave most of a tile empty.
             edge_taps = (
                 sum(taps)
                 if self.weight.shape[1] >= 16 or any(span > step for _, _, span, step, _ in dims)

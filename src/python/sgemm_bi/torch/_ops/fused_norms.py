@@ -137,7 +137,7 @@ def _backward(
     return tuple(each for each in (dx, out, dweight, dbias) if each is not None)
 
 
-def _norm_gradients(norm: Norm, wanted: Sequence[bool], *tensors: Tensor | None) -> list[Any]:
+def _norm_gradients(norm: Norm, wanted: tuple[bool, bool, bool], *tensors: Any) -> list[Any]:
     """dx, and the forward pass's result, dweight and dbias, or None for those."""
     results = iter(_backward(norm.centred, norm.rounding, *wanted, *tensors))
     return [next(results) if each else None for each in (True, *wanted)]
@@ -191,10 +191,9 @@ class _NormAndLayers(torch.autograd.Function):
             )
             return None, None, dx, dx if ctx.adds else None, *others
         used = [(2 * i, ctx.layers[i], grad) for i, grad in enumerate(grads) if grad is not None]
-        terms = [
-            layer.input_gradient(grad, rest[i]) for i, layer, grad in reversed(used)
-        ]  # as autograd adds them
-        wanted = any(needs[6::2]), *needs[4:6]
+        # In the order in which autograd would add them.
+        terms = [layer.input_gradient(grad, rest[i]) for i, layer, grad in reversed(used)]
+        wanted = any(needs[6::2]), needs[4], needs[5]
         dx, y, *own = _norm_gradients(
             ctx.norm, wanted, statistics, x, weight, bias, None, None, residual, *(terms or [dy])
         )

@@ -56,8 +56,8 @@ def _branch_of(x: Any, y: Any) -> Branch | None:
         else:
             return None
         after.insert(0, step or 0)
-    given = (*enumerate(body.operands[1:]), *body.named.items())
-    sources: Any = tuple(_source_of(*each, normed) for each in given)
+    given: Any = (*enumerate(body.operands[1:]), *body.named.items())
+    sources: Any = tuple(_source_of(place, value, normed) for place, value in given)
     norm, name = normed.called(CHILD), body.called(CHILD)
     return Branch(norm, name, sources, tuple(after)) if norm and name and all(sources) else None
 

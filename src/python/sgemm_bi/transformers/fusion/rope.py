@@ -122,7 +122,7 @@ def _fused_rotation(stock: Callable[..., Any]) -> Callable[..., Any] | None:
             return stock(*args, **kwargs)
         q, k, cos, sin = args
         if isinstance(q, Unnormalised):
-            fused = [each.fused(cos, sin) for each in (q, k)]
+            fused: list[Any] = [each.fused(cos, sin) for each in (q, k)]
             if all(fused) and q.x.dtype == k.x.dtype and whole[q.x.dtype, cos.dtype] is _by_halves:
                 return tuple(fused_norms.norm_and_rope(*each).transpose(1, 2) for each in fused)
             q, k = q.normalised(), k.normalised()
