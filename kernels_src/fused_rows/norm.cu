@@ -156,7 +156,7 @@ struct Row : Place {
     }
 
     SGB_METHOD void forward() {
-        const Held cos = load_table(args->cos), sin = load_table(args->sin);
+        [[maybe_unused]] const Held cos = load_table(args->cos), sin = load_table(args->sin);
         if (added_array())
             x.store(in(args->sum), length);
         make_passes();

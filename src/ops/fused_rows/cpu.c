@@ -88,7 +88,10 @@ int32_t sgb_cpu_fused_norm_backward(const SgbCpu *cpu, const void *problem) {
 
 // Of `count` terms that lie `step` apart, which it spoils.
 static inline float fold(float *terms, int count, int step) {
-    for (int half = (int)sgb_power_of_two_from(count) / 2; half; count = (int)sgb_min(count, half), half /= 2)
+    int half = 1;
+    while (2 * half < count)
+        half *= 2;
+    for (; count > 1; count = half, half /= 2)
         for (int i = 0; i + half < count; i++)
             terms[(ptrdiff_t)i * step] += terms[(ptrdiff_t)(i + half) * step];
     return terms[0] + 0.0F;
@@ -104,7 +107,7 @@ static inline void load_result(const SgbMixingArgs *args, int64_t offset, int co
 
 static void mix_token(const void *problem, int64_t token) {
     const SgbMixingArgs *args = problem;
-    float terms[SGB_MOST_MIXED * SGB_CPU_RUN];
+    float terms[SGB_MOST_MIXED * SGB_CPU_RUN] = {0};
     for (int column = 0; column < args->length; column += SGB_CPU_RUN) {
         const int count = (int)sgb_min(args->length - column, SGB_CPU_RUN);
         for (int64_t j = 0; j < args->top_k; j++) {
