@@ -6,7 +6,8 @@
 enum { MOST_PARTIAL_BYTES = 128 << 20, MOST_SPLITS = 65535 }; // under split-K
 enum { FEW_ROWS = 32 };    // of a KV head, which make a call one of decoding
 enum { FEW_SEGMENTS = 4 }; // which a block that decodes may take in turn
-enum { MOST_STORED_BYTES = 1280 << 20 };
+// Stored ds takes at most this many times q's memory, so a call's still grows only with its length.
+enum { MOST_STORED_BYTES = 1280 << 20, MOST_STORED_QS = 20 };
 enum { MOST_WAVES = 16, MOST_EXTRA_STAGES = 5 };
 _Static_assert(sizeof(SgbTmaAttentionArgs) <= SGB_MAX_ARGS_BYTES, "a step holds them");
 
@@ -183,7 +184,11 @@ static int64_t stored_bytes(const SgbAttentionArgs *args) {
 // launch needs enough of those. Times count GEMMs on one tile of queries and keys.
 static void choose_storing(SgbPlanner *planner, const SgbAttentionArgs *args, Choice *choice) {
     const int64_t bytes = stored_bytes(args), all = (int64_t)args->batch * args->num_kv_heads;
-    const int64_t most = sgb_min(sgb_spare_bytes(planner), MOST_STORED_BYTES) / sgb_max(bytes, 1);
+    const bool named = planner->force.variants && !planner->force.by_backend;
+    const int64_t linear =
+        named ? INT64_MAX : sgb_times(sgb_attention_rows(args), 2LL * MOST_STORED_QS * args->head_dim);
+    const int64_t most =
+        sgb_min(sgb_spare_bytes(planner), sgb_min(linear, MOST_STORED_BYTES)) / sgb_max(bytes, 1);
     if (choice->variant->tilings[SGB_PASS_DKV].wide || !most || !all || !bytes)
         return;
     const int64_t launches = sgb_ceil_div(all, most), units = sgb_ceil_div(all, launches);
@@ -194,7 +199,7 @@ static void choose_storing(SgbPlanner *planner, const SgbAttentionArgs *args, Ch
                          (args->lookahead == 0 && seen == args->queries ? 2 : 1) /
                          planner->device->multiprocessors;
     const double storing = 4.3 * fmax(share, (double)launches * longest) + 1.3 * share + 8 * (double)launches;
-    if (storing < fmax(7 * share, 4 * longest) || (planner->force.variants && !planner->force.by_backend)) {
+    if (storing < fmax(7 * share, 4 * longest) || named) {
         choice->stored_units = (int32_t)units;
         choice->partials = sgb_reserve(planner, units * bytes);
     }
