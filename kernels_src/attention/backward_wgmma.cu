@@ -39,7 +39,7 @@ struct Block {
         high = OF_KEYS ? top - s.diagonal + args.window : top + s.diagonal + args.lookahead + 1;
     }
 
-    SGB_METHOD bool stores() const { return OF_KEYS && KEY_SIDES == 1 && all.stored; }
+    SGB_METHOD bool stores() const { return OF_KEYS && SGB_MAY_STORE && all.stored; }
     SGB_METHOD int kept_rows() const { return OF_KEYS ? s.keys : s.queries; }
     SGB_METHOD int streamed_rows() const { return OF_KEYS ? s.queries : s.keys; }
     SGB_METHOD int kv_head(int head) const { return (int)sgb_divide(head, &args.group); }

@@ -147,6 +147,7 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     sgb_define(spec, "SHARED_BYTES", spec->info.shared_bytes);
     if (v->kind == SGB_WGMMA_KIND) {
         sgb_define(spec, "OPTIONS", v->options);
+        sgb_define(spec, "MAY_STORE", sgb_may_store_ds(v));
         sgb_define(spec, "BOX", sgb_attention_box_rows(v, pass));
         sgb_define(spec, "DKV_STEP", v->tilings[SGB_PASS_DKV].step);
         sgb_define(spec, "DKV_STAGES", v->tilings[SGB_PASS_DKV].stages);

@@ -34,6 +34,11 @@ static inline int sgb_attention_slice(const SgbAttentionVariant *v, SgbAttention
     return (int)sgb_min(v->head_dim, v->tilings[pass].wide ? 256 : 128);
 }
 
+// For narrow heads without options, computing ds again takes no longer than moving it.
+static inline bool sgb_may_store_ds(const SgbAttentionVariant *v) {
+    return !v->tilings[SGB_PASS_DKV].wide && (v->head_dim > 64 || v->options);
+}
+
 int sgb_attention_slot(const SgbAttentionVariant *v, SgbAttentionPass pass, int type);
 int sgb_attention_threads(const SgbAttentionVariant *v, SgbAttentionPass pass);
 int sgb_attention_shared_bytes(const SgbAttentionVariant *v, SgbAttentionPass pass);

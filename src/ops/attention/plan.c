@@ -189,7 +189,7 @@ static void choose_storing(SgbPlanner *planner, const SgbAttentionArgs *args, Ch
         named ? INT64_MAX : sgb_times(sgb_attention_rows(args), 2LL * MOST_STORED_QS * args->head_dim);
     const int64_t most =
         sgb_min(sgb_spare_bytes(planner), sgb_min(linear, MOST_STORED_BYTES)) / sgb_max(bytes, 1);
-    if (choice->variant->tilings[SGB_PASS_DKV].wide || !most || !all || !bytes)
+    if (!sgb_may_store_ds(choice->variant) || !most || !all || !bytes)
         return;
     const int64_t launches = sgb_ceil_div(all, most), units = sgb_ceil_div(all, launches);
     const int64_t seen = sgb_min(args->queries, (int64_t)args->window + args->lookahead + 128);
