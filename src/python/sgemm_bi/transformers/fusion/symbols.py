@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dis
-import sys
+import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -53,7 +53,7 @@ class Symbol:
 
     def __iter__(self) -> Iterator[Symbol]:
         """Only an assignment to several names says how many items there are."""
-        caller = sys._getframe(1)
+        caller = cast(Any, inspect.currentframe()).f_back
         step = next(
             each for each in dis.get_instructions(caller.f_code) if each.offset == caller.f_lasti
         )
