@@ -153,6 +153,16 @@ def test_logits_may_be_part_of_the_loss(both_ways, read):
     assert sum(rows) == (4 if both_ways.in_pieces else 2) * TOKENS  # the second step expects it
 
 
+def test_logits_outlast_a_change_to_the_hidden_states(both_ways):
+    @torch.no_grad()
+    def work(model, tokens):
+        outputs = model(tokens, labels=tokens, output_hidden_states=True)
+        outputs.hidden_states[-1].zero_()
+        return [outputs.logits.clone()]
+
+    both_ways(work)
+
+
 def saved_and_loaded(x):
     torch.save(x, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()))

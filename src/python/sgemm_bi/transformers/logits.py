@@ -73,10 +73,11 @@ class Source:
         return self.computed()[:, : self.vocabulary].contiguous()
 
     def outlive_call(self) -> None:
-        """An optimiser may change the weight before the logits are read."""
+        """The caller may change the weight or the hidden states before it reads the logits."""
         head, self.head, self.is_outlived = self.head, None, True
         if head and self.values is None:
-            self.head = Head(head.hidden.detach(), head.weight.detach().clone(), head.tensor_cores)
+            hidden, weight = (each.detach().clone() for each in head[:2])
+            self.head = Head(hidden, weight, head.tensor_cores)
 
 
 class LazyLogits(Tensor):
