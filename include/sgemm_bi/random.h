@@ -30,4 +30,20 @@ typedef struct SgbRandom {
 SGB_API int32_t sgb_random(const SgbEngine *engine, const SgbRandom *call, const SgbLaunch *launch);
 SGB_API int32_t sgb_random_plan(const SgbEngine *engine, const SgbRandom *call, SgbPlan **plan);
 
+/* Draws the mask as SGB_RANDOM_BERNOULLI does with the probability `keep`. out is x * mask * scale. */
+typedef struct SgbDropout {
+    uint64_t size;
+    uint64_t out, x; /* [count] */
+    uint64_t mask;   /* SGB_BOOL [count], which is written */
+    uint64_t seed;
+    uint64_t seed_address; /* optional, as in SgbRandom */
+    int64_t count;
+    float keep, scale;
+    int32_t dtype;
+    int32_t reserved; /* must be 0 */
+} SgbDropout;
+
+SGB_API int32_t sgb_dropout(const SgbEngine *engine, const SgbDropout *call, const SgbLaunch *launch);
+SGB_API int32_t sgb_dropout_plan(const SgbEngine *engine, const SgbDropout *call, SgbPlan **plan);
+
 #endif

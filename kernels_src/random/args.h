@@ -17,6 +17,17 @@ typedef struct {
     uint64_t positions, seed_address;
 } SgbRandomArgs;
 
+typedef struct {
+    SgbRandomArgs mask;
+    uint64_t out, x;
+    int32_t type;
+    float scale;
+} SgbDropoutArgs;
+
+SGB_INLINE float sgb_dropped_out(const SgbDropoutArgs *args, float x, uint32_t word) {
+    return x * (word < args->mask.range ? 1.0F : 0.0F) * args->scale;
+}
+
 SGB_INLINE uint64_t sgb_seed(const SgbRandomArgs *args) {
     return args->seed_address ? *(const uint64_t *)sgb_pointer(args->seed_address) : args->seed;
 }

@@ -84,12 +84,27 @@ def test_dropout_keeps_its_share_and_scales_it(device, mode):
     assert y.unique().tolist() == [0, 1.25] and abs(y.mean() - 1) < 0.005
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("p", [0, 0.1, 0.7, 1 - 2**-30, 1])
+def test_dropout_in_one_kernel_is_a_draw_and_a_product(device, dtype, p, mode):
+    x = torch.randn(37, 29, dtype=dtype, device=device)
+    x[:4] = torch.tensor([[math.inf], [math.nan], [-0.0], [torch.finfo(dtype).max]])
+    results = []
+    for each in x, x.T.contiguous().T:
+        torch.manual_seed(1)
+        results.append((*torch.native_dropout(each, p, True), torch.get_rng_state()))
+    assert_all_same(*results)
+    torch.manual_seed(1)
+    assert_same(results[0][1], torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p))
+
+
 def test_bad_arguments_are_refused(mode):
     x = torch.zeros(3)
     for bad in (
         lambda: x.uniform_(1, 0),
         lambda: x.normal_(0, -1),
         lambda: x.bernoulli_(2),
+        lambda: torch.native_dropout(x, 2, True),
         lambda: x.random_(3, 3),
         lambda: x.multinomial(1),
         lambda: x.byte().random_(300),

@@ -161,6 +161,12 @@ TEST(random_keeps_its_layout) {
     AT(positions, 72, 8); AT(seed_address, 80, 8);
 }
 
+TEST(dropout_keeps_its_layout) {
+    typedef SgbDropout Struct;
+    AT(size, 0, 8); AT(out, 8, 8); AT(x, 16, 8); AT(mask, 24, 8); AT(seed, 32, 8); AT(seed_address, 40, 8);
+    AT(count, 48, 8); AT(keep, 56, 4); AT(scale, 60, 4); AT(dtype, 64, 4); AT(reserved, 68, 4);
+}
+
 TEST(scatter_keeps_its_layout) {
     typedef SgbScatter Struct;
     AT(size, 0, 8); AT(out, 8, 8); AT(x, 16, 8); AT(targets, 24, 8); AT(sources, 32, 8);
@@ -541,6 +547,7 @@ int main(void) {
         cmocka_unit_test(operand_keeps_its_layout),
         cmocka_unit_test(elementwise_keeps_its_layout),
         cmocka_unit_test(random_keeps_its_layout),
+        cmocka_unit_test(dropout_keeps_its_layout),
         cmocka_unit_test(scatter_keeps_its_layout),
         cmocka_unit_test(scan_keeps_its_layout),
         cmocka_unit_test(adam_keeps_its_layout),

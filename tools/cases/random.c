@@ -1,4 +1,4 @@
-// The cases of the random numbers.
+// The cases of the random numbers and of dropout.
 #include "harness/table.h"
 
 // The digest depends on this number, so a later distribution needs rows of its own.
@@ -32,9 +32,28 @@ static bool make(Case *c, Draw *draw) {
     return true;
 }
 
+static bool make_dropout(Case *c, Draw *draw) {
+    const int dtype = draw->index % 3, size = sgb_type_size(dtype), offset = draw->index / 3 % 2;
+    uint64_t *random = &draw->random;
+    SgbDropout *d = case_start(c, "dropout", &(SgbDropout){.dtype = dtype});
+    d->seed = random_bits(random);
+    d->count = random_size(random, 13);
+    d->keep = (float)random_between(random, 0, 10) / 10;
+    d->scale = d->keep > 0 ? 1 / d->keep : 0;
+    case_describe(c, "dropout of %d %s, keeping %g", (int)d->count, type_name(dtype), d->keep);
+    fill_matrix(c, case_input(c, "x", &d->x, d->count * size, offset * size), dtype, 1, d->count, d->count,
+                random_values(random), (uint64_t)draw->index);
+    case_output(c, "out", &d->out, d->count * size, offset * size);
+    case_output(c, "mask", &d->mask, d->count, offset);
+    if (random_one_in(random, 4))
+        fill_bytes(c, case_input(c, "seed", &d->seed_address, 8, 0), 8, random_bits(random));
+    return true;
+}
+
 const Row random_rows[] = {
     {"random lengths", EACH_VARIANT, make, 30 * DISTRIBUTIONS, 41},
     {"positions and stored seeds", COMPARED, make, 12 * DISTRIBUTIONS, 21, .option = 1},
+    {"dropout", COMPARED, make_dropout, 72, 13},
     {"digest", DIGESTED, make, 10 * DISTRIBUTIONS},
     {"random", TIMED, make, DISTRIBUTIONS, .shapes = (const Shape[]){{4096, 4096, 1}, {0}}},
     {NULL}};

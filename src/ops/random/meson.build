@@ -1,2 +1,2 @@
 op_sources += files('calls.c')
-op_kernels = ['args.h', 'random.cu']
+op_kernels = ['args.h', 'dropout.cu', 'random.cu']

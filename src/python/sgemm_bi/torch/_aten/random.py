@@ -14,14 +14,13 @@ from sgemm_bi.torch._aten.elementwise import narrowed
 from sgemm_bi.torch._aten.forms import each_overload, every_form
 from sgemm_bi.torch._aten.overrides import Override, is_ordinary, require_real_type
 from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.cached_calls import cached
 from sgemm_bi.torch._core.checks import DTYPES, BadInputError, fit_out
 from sgemm_bi.torch._core.launch import LARGEST_SINGLE, single
 from sgemm_bi.torch._core.reports import NotCovered, is_inside_report
 from sgemm_bi.torch._core.seeds import next_seed
 from sgemm_bi.torch._core.settings import Settings
 from sgemm_bi.torch._ops.elementwise import Formula, Operand, evaluate
-from sgemm_bi.torch._ops.random import fill
+from sgemm_bi.torch._ops.random import drop_out, fill
 
 _INT64 = torch.iinfo(torch.int64)
 
@@ -222,20 +221,23 @@ def _apply_mask(x: Tensor, mask: Tensor, scale: float) -> Tensor:
     return evaluate(Formula(_c.FUNCTION_MUL, (x, mask), x.dtype, scale))
 
 
-_cached_apply_mask = cached(_apply_mask)
-
-
 def _dropout_and_mask(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         raise NotCovered
+    scale = 1 / (1 - p) if p < 1 else 0
+    if 0 <= p <= 1 and (both := drop_out(x, 1 - p, scale)):
+        return both
     mask = _bernoulli(torch.empty_like(x, dtype=torch.bool), 1 - p)
-    apply = _cached_apply_mask if x.dtype in DTYPES and private.are_plain(x) else _apply_mask
-    return apply(x, mask, 1 / (1 - p) if p < 1 else 0), mask
+    return _apply_mask(x, mask, scale), mask
+
+
+def takes_native_dropout(x: Tensor, p: float, train: bool) -> bool:
+    return train and 0 < p < 1 and is_ordinary(x) and x.is_floating_point() and x.numel() > 0
 
 
 def _dropout(settings: Settings, x: Tensor, p: float, train: bool) -> Tensor:
     """The one operator that PyTorch picks on a GPU."""
-    if not (train and 0 < p < 1 and is_ordinary(x) and x.is_floating_point() and x.numel()):
+    if not takes_native_dropout(x, p, train):
         raise NotCovered
     return torch.native_dropout(x, p, True)[0]
 

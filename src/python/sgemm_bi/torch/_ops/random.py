@@ -1,4 +1,4 @@
-"""Random numbers on tensors."""
+"""Random numbers and dropout on tensors."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch import Generator, Tensor
 
 from sgemm_bi import _c
 from sgemm_bi.torch._core.checks import DTYPES
+from sgemm_bi.torch._core.compiling_ahead import elementwise_call
 from sgemm_bi.torch._core.launch import address, is_aligned, launch
 from sgemm_bi.torch._core.reports import NotCovered
 from sgemm_bi.torch._core.seeds import next_seed
@@ -31,6 +32,11 @@ def drawing_at(positions: Tensor | None) -> Iterator[None]:
         _positions.reset(token)
 
 
+def _seed_fields(beside: Tensor, generator: Generator | None) -> tuple[int, int]:
+    seed = next_seed(beside, generator)
+    return (seed, 0) if isinstance(seed, int) else (0, seed.data_ptr())
+
+
 def fill(
     out: Tensor, dtype: torch.dtype, generator: Generator | None, **distribution: Any
 ) -> Tensor:
@@ -40,14 +46,40 @@ def fill(
         raise NotCovered("a draw of another shape than its DTensor's")
     direct = out.dtype == dtype and out.is_contiguous() and is_aligned(out)
     values = out if direct else out.new_empty(out.shape, dtype=dtype)
-    seed = next_seed(out, generator)
-    distribution |= {"seed": seed} if isinstance(seed, int) else {"seed_address": seed.data_ptr()}
+    seed, seed_address = _seed_fields(out, generator)
     call = _c.random(
         out=values.data_ptr(),
         positions=address(positions),
         count=out.numel(),
         dtype=_TYPES[dtype],
+        seed=seed,
+        seed_address=seed_address,
         **distribution,
     )
     launch(out, call)
     return out if direct else out.copy_(values)
+
+
+def _dropout_gradient_calls() -> list[_c.Call]:
+    return [elementwise_call(_c.FUNCTION_MUL)]
+
+
+def drop_out(x: Tensor, keep: float, scale: float) -> tuple[Tensor, Tensor] | None:
+    """The result and the mask, or None unless one kernel can make both."""
+    if not (x.dtype in DTYPES and x.is_contiguous() and is_aligned(x) and _positions.get() is None):
+        return None
+    out, mask = torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
+    seed, seed_address = _seed_fields(x, None)
+    call = _c.dropout(
+        out=out.data_ptr(),
+        x=x.data_ptr(),
+        mask=mask.data_ptr(),
+        seed=seed,
+        seed_address=seed_address,
+        count=x.numel(),
+        keep=keep,
+        scale=scale,
+        dtype=DTYPES[x.dtype],
+    )
+    launch(x, call, _dropout_gradient_calls)
+    return out, mask
