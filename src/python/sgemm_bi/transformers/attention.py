@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sgemm_bi.torch._core.checks import DTYPES, BadInputError, needs_gradient
 from sgemm_bi.torch._core.reports import LENGTH
-from sgemm_bi.torch._ops.attention import Arrays, Inputs, Options, attend
+from sgemm_bi.torch._ops.attention import Arrays, Inputs, Options, attend, modes_dropout_seed
 from sgemm_bi.transformers import outside_cache, pages
 from sgemm_bi.transformers.limits import report_limit, require_mode
 from sgemm_bi.transformers.masks import LazyMask, made_dense
@@ -21,6 +21,10 @@ def _packed(x: Tensor, order: Order | None) -> Tensor:
     return reordered(x.transpose(1, 2).flatten(0, 1), order)[None].transpose(1, 2)
 
 
+def _attend(x: Inputs, options: Options) -> Tensor:
+    return attend(x, options, None, False, modes_dropout_seed)[0].transpose(1, 2)
+
+
 def _run(x: Inputs, options: Options, rule: Rule, layout: Layout) -> Tensor:
     """Gives [batch, queries, heads, head_dim]."""
     batch, _, queries, _ = x.q.shape
@@ -29,7 +33,7 @@ def _run(x: Inputs, options: Options, rule: Rule, layout: Layout) -> Tensor:
     )
     x = x.with_arrays(**layout.arrays) if layout.arrays else x
     if x.arrays.cu_seqlens_q is None:
-        return attend(x, options, None, False)[0].transpose(1, 2)
+        return _attend(x, options)
     options = options._replace(
         most_queries=options.most_queries or layout.longest or queries,
         most_keys=options.most_keys or layout.longest or x.k.shape[2],
@@ -37,7 +41,7 @@ def _run(x: Inputs, options: Options, rule: Rule, layout: Layout) -> Tensor:
     x = x._replace(
         q=_packed(x.q, layout.queries), k=_packed(x.k, layout.keys), v=_packed(x.v, layout.keys)
     )
-    out = attend(x, options, None, False)[0].transpose(1, 2).squeeze(0)
+    out = _attend(x, options).squeeze(0)
     back = None if layout.queries is None else Order(*reversed(layout.queries))
     return reordered(out, back).view(batch, queries, *out.shape[1:])
 
@@ -59,7 +63,7 @@ def _with_dense_mask(
     mask = mask if bias is None else bias
     if mask is not None and mask.dtype not in (torch.bool, torch.float32):
         mask = mask.to(x.q.dtype)
-    return attend(x._replace(mask=mask), options, None, False)[0].transpose(1, 2)
+    return _attend(x._replace(mask=mask), options)
 
 
 def _of_given_lengths(

@@ -19,7 +19,7 @@ from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch._core.reports import NotCovered
 from sgemm_bi.torch._core.settings import Settings
 from sgemm_bi.torch._core.sharded import is_sharded, on_shards, sharded_dims
-from sgemm_bi.torch._ops.attention import Inputs, Options, attend, check_mask
+from sgemm_bi.torch._ops.attention import Inputs, Options, attend, check_mask, modes_dropout_seed
 
 
 def _holds(condition: Any) -> bool:
@@ -105,7 +105,7 @@ def _sdpa(
         if not v.shape[3]:  # the kernels need a column, which is then cut off
             return run_op(q, k, functional.pad(v, (0, 1)), mask, order)[..., :0]
         options = Options(factor, causal, dropout=dropout, tensor_cores=settings.tensor_cores)
-        return attend(Inputs(q, k, v, mask), options, order, False)[0]
+        return attend(Inputs(q, k, v, mask), options, order, False, modes_dropout_seed)[0]
 
     if (
         q.dim() == k.dim() == v.dim() == 4

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Iterator
@@ -11,8 +12,8 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.reports import NotCovered, inside_report
+from sgemm_bi.torch._core import private, private_dispatcher
+from sgemm_bi.torch._core.reports import NotCovered
 
 _OFFSET_STEP = 4  # the least that a CUDA generator can advance
 _MOST_TWINS, _MOST_SKIPPED = 256, 1 << 20
@@ -22,27 +23,43 @@ _MOST_IN_GRAPH = 1 << 14
 _twins: dict[tuple[int, int], Generator] = {}
 _drawing = threading.Lock()
 
+# PyTorch's own kernel, taken before the mode can have replaced it.
+_stock_random = functools.partial(
+    private_dispatcher.computed_kernel(torch.ops.aten.random_.default, "CPU").call_boxed,
+    torch.DispatchKeySet(torch.DispatchKey.CPU),
+)
+
+
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        with private.without_modes():
+            self.number = torch.empty((), dtype=torch.int64, device="cpu")
+
+
+_scratch = _Scratch()
+
 
 def _twin_of(seed: int, offset: int) -> Generator:
     if (seed, offset) in _twins:
         return _twins.pop((seed, offset))
     twin, draws = Generator().manual_seed(seed), offset // _OFFSET_STEP
-    with inside_report():
-        for done in range(0, draws, _MOST_SKIPPED):
-            count = min(draws - done, _MOST_SKIPPED)
-            torch.empty(count, dtype=torch.int64, device="cpu").random_(generator=twin)
+    for done in range(0, draws, _MOST_SKIPPED):
+        count = min(draws - done, _MOST_SKIPPED)
+        _stock_random(torch.empty(count, dtype=torch.int64, device="cpu"), generator=twin)
     return twin
 
 
 def _draw(generator: Generator | None) -> int:
     """PyTorch's own draw on a CPU. A CUDA generator gives what a CPU one with its seed would."""
-    number = torch.empty((), dtype=torch.int64, device="cpu")
-    if generator is None or generator.device.type == "cpu":
-        return int(number.random_(generator=generator))
+    number = _scratch.number
+    if generator is None:
+        return int(_stock_random(number))
+    if generator.device.type == "cpu":
+        return int(_stock_random(number, generator=generator))
     with _drawing:
         seed, offset = generator.initial_seed(), generator.get_offset()
         twin = _twin_of(seed, offset)
-        number.random_(generator=twin)
+        _stock_random(number, generator=twin)
         generator.set_offset(offset + _OFFSET_STEP)
         _twins[seed, offset + _OFFSET_STEP] = twin
         if len(_twins) > _MOST_TWINS:

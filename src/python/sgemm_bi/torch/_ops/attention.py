@@ -6,6 +6,7 @@ Packed sequences are a batch of one, and a paged cache has a page for each entry
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,7 +28,10 @@ from sgemm_bi.torch._core.custom_ops import quick_op
 from sgemm_bi.torch._core.launch import dense, launch, launch_checked, tier
 from sgemm_bi.torch._ops.dense import as_rows
 from sgemm_bi.torch._ops.heads import BY_POSITION, empty_heads, heads_of, rows_of
+from sgemm_bi.torch._ops.random import fill
 from sgemm_bi.torch._ops.rows import reduce_op
+
+_SEEDS = 1 << 62
 
 
 class Arrays(NamedTuple):
@@ -97,8 +101,16 @@ def dropout_seed(beside: Tensor) -> Tensor:
     if beside.is_cuda and (
         torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing()
     ):
-        return torch.randint(1 << 62, (), device=beside.device).view(1)
-    return torch.randint(1 << 62, (), device="cpu").view(1).to(beside.device, non_blocking=True)
+        return torch.randint(_SEEDS, (), device=beside.device).view(1)
+    return torch.randint(_SEEDS, (), device="cpu").view(1).to(beside.device, non_blocking=True)
+
+
+def modes_dropout_seed(beside: Tensor) -> Tensor:
+    """What that gives in the mode, in a fraction of the host's time if the tensor is plain."""
+    if not private.are_plain(beside):
+        return dropout_seed(beside)
+    seed = beside.new_empty(1, dtype=torch.int64)
+    return fill(seed, torch.int64, None, distribution=_c.RANDOM_INTEGERS, most=_SEEDS - 1)
 
 
 def _count_sequences(x: Inputs) -> int:
@@ -392,13 +404,17 @@ _gradients_op = quick_op(
 
 
 def attend(
-    x: Inputs, options: Options, order: list[int] | None = None, wants_lse: bool = True
+    x: Inputs,
+    options: Options,
+    order: list[int] | None = None,
+    wants_lse: bool = True,
+    draw_seed: Callable[[Tensor], Tensor] = dropout_seed,
 ) -> tuple[Tensor, Tensor | None]:
     """Gives the result and the log-sum-exp. New keys and values are first written to the cache."""
     if not 0 <= options.dropout <= 1:
         raise BadInputError(f"dropout_p is {options.dropout}, outside 0 to 1")
     if options.dropout:
-        x = x.with_arrays(dropout_seed=dropout_seed(x.q))
+        x = x.with_arrays(dropout_seed=draw_seed(x.q))
     plain = private.are_plain(*x[:-1], *x.arrays)
     if plain and not (wants_lse or needs_gradient(x.q, x.k, x.v, x.mask, x.sinks)):
         return _attend_alone(x, options, order or BY_POSITION), None
