@@ -105,6 +105,25 @@ def test_a_hook_is_obeyed(part):
     assert not torch.equal(model(tokens).logits, before)
 
 
+def test_changes_to_dropout_are_obeyed(monkeypatch):
+    model, tokens = model_and_tokens("gpt2", "cpu", resid_pdrop=0.2, attn_pdrop=0.2)
+    first, second = model.transformer.h[:2]
+    dropout, seen = nn.functional.dropout, []
+    for change in (
+        lambda: None,
+        lambda: setattr(first.mlp.dropout, "p", 0.6),
+        lambda: setattr(first.attn.resid_dropout, "p", 1.0),
+        second.mlp.dropout.eval,
+        lambda: second.attn.resid_dropout.register_forward_hook(lambda *given: given[2] * 2),
+        lambda: monkeypatch.setattr(nn.functional, "dropout", lambda *given: dropout(*given) * 2),
+    ):
+        change()
+        assert "NormAndLayers" in compare(model, lambda: model(tokens, labels=tokens).loss)
+        torch.manual_seed(1)
+        seen.append(model(tokens).logits)
+    assert not any(map(torch.equal, seen, seen[1:]))
+
+
 def test_changed_code_is_obeyed(monkeypatch):
     model, tokens = model_and_tokens("qwen3", "cpu")
     layer = model.model.layers[0]

@@ -21,7 +21,7 @@ _LAYERS = [[Linear(cores, by_outputs) for by_outputs in (False, True)] for cores
 
 
 @functools.cache
-def _is_from(function: Callable[..., Any], module: str) -> bool:
+def is_from(function: Callable[..., Any], module: str) -> bool:
     return (
         getattr(getattr(function, "__code__", None), "co_filename", "")
         == sys.modules[module].__file__
@@ -35,7 +35,7 @@ def is_untouched(module: Any, *kinds: type[nn.Module]) -> bool:
         kind in kinds
         and "forward" not in module.__dict__
         and not private.has_hooks(module)
-        and _is_from(kind.forward, kind.__module__)
+        and is_from(kind.forward, kind.__module__)
         and not hasattr(functional.linear, "__code__")
     )
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from sgemm_bi.torch._core import private
 from sgemm_bi.transformers.fusion.rope import ROTATE
 from sgemm_bi.transformers.fusion.symbols import CHILD, GLOBAL, INPUT, Symbol, trace_of
 
@@ -30,6 +31,7 @@ class Opening(NamedTuple):
 
     readers: tuple[str, ...] = ()  # all that read the norm's result, in order
     head_norms: tuple[str, ...] = ()  # whose results are only transposed and rotated
+    dropouts: tuple[str, ...] = ()  # which are called once, and have no other use
 
 
 def _source_of(place: int | str, value: Any, normed: Symbol) -> Source | None:
@@ -111,7 +113,9 @@ def opening_of(
         if each.called(GLOBAL) == ROTATE and len(each.operands) == 5 and not each.named
     ]
     norms = [_head_norm_before(each) for rotation in rotations for each in rotation.operands[1:3]]
+    called = [each.called(CHILD) or "" for each in trace if each.is_only_call()]
     return Opening(
         tuple(each.called(CHILD) or "" for each in normed.readers) if is_plain else (),
         tuple(filter(None, norms)) if all(norms) else (),
+        tuple(name for name in called if isinstance(private.child_of(body, name), nn.Dropout)),
     )
