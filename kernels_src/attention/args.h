@@ -51,15 +51,13 @@ typedef struct {
     int32_t key_blocks;        // of the backward pass, for dk and dv. Any for dq follow.
     int32_t first_unit, units; // of this launch. A unit is one KV head of one sequence.
     int32_t triangular;        // no query sees a key past its own index
+    uint32_t head_tiles;       // of stored ds
+    uint32_t row_tiles;        // likewise, unless they make a triangle
     uint64_t stored; // in the workspace: ds, for dq's own kernel. Without it, dq's blocks compute ds again.
 } SgbTmaAttentionArgs;
 
-// ds is stored in tiles of 128 queries and 128 keys. These are one head's, before a tile of queries.
+// ds is stored in tiles of 128 queries and 128 keys, by heads and then by rows of tiles.
 enum { SGB_STORED_TILE_BYTES = 128 * 128 * 2 };
-
-SGB_INLINE int64_t sgb_stored_tiles(const SgbAttentionArgs *args, int triangular, int64_t query_tile) {
-    return triangular ? query_tile * (query_tile + 1) / 2 : query_tile * ((args->keys + 127) / 128);
-}
 
 typedef struct {
     int32_t number, first_query, queries, first_key, keys;

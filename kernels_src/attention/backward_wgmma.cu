@@ -6,6 +6,9 @@
 
 constexpr int KEPT_GAP = ROWS * 128, KEPT_TILE = ATOMS * KEPT_GAP, STAGES_AT = 2 * KEPT_TILE;
 constexpr int BARRIERS_AT = SGB_SHARED_BYTES - 256, KEY_SIDES = ATOMS > 2 ? 2 : 1;
+// Dropout's bits, in 16 for each thread. Steps take two such arrays in turn.
+constexpr int SWAPPED_AT = BARRIERS_AT - SGB_OPTIONS * 4 * THREADS;
+static_assert(!SGB_OPTIONS || (SGB_DKV_STAGES % 2 == 0 && SGB_DKV_STEP <= 64 && STEP <= 64));
 
 // The facts of streamed queries that a stage holds, each as an array. They are adjacent in SgbQueryFacts too.
 enum { MAXIMUM, NORMALISER, DELTA, FACTS };
@@ -16,7 +19,7 @@ struct Block {
     // NOLINTNEXTLINE(bugprone-branch-clone): some variants have as many of each
     static constexpr int STAGES = OF_KEYS ? SGB_DKV_STAGES : SGB_STAGES;
     static constexpr int GAP = COUNT * 128, TILE = ATOMS * GAP, FACTS_AT = STAGES_AT + STAGES * 2 * TILE;
-    static_assert(FACTS_AT + OF_KEYS * STAGES * FACTS * COUNT * 4 <= BARRIERS_AT,
+    static_assert(FACTS_AT + OF_KEYS * STAGES * FACTS * COUNT * 4 <= SWAPPED_AT,
                   "the planner must reserve them");
 
     const SgbTmaAttentionArgs &all;
@@ -143,8 +146,8 @@ struct Consumer : Block<OF_KEYS> {
     // Of the query of scores[i]. What is not used is not loaded.
     SGB_METHOD SgbQueryFacts facts_at(int i) const {
         const auto fact = [&](int kind) {
-            const auto pair = shared_at<const Vector<float, 2>>(this->facts(kind, i / 4 * 8 + lane_column()));
-            return pair.at[i % 2];
+            const uint32_t first = opaque(this->facts(0, lane_column())); // or each address takes a register
+            return shared_at<const Vector<float, 2>>(first + 4 * (kind * COUNT + i / 4 * 8)).at[i % 2];
         };
         return OF_KEYS ? SgbQueryFacts{{}, fact(MAXIMUM), fact(NORMALISER), fact(DELTA)} : own[i / 2 % 2];
     }
@@ -194,48 +197,75 @@ struct Consumer : Block<OF_KEYS> {
         }
     }
 
-    // Bit i / 2 of mask i % 2 is set if scores[i] is dropped. Half of each draw is for other keys. With kept
-    // keys, lanes whose keys are neighbours draw for different queries, and swap.
-    SGB_METHOD void draw(int head, int row, uint32_t (&masks)[2]) const {
-        const Dropout dropout(args);
-        const int own = (int)pinned(lane_row()), odd = own % 2; // so that nothing is hoisted
+    // Bit 16 (i % 2) + place_of(i) of a mask is set if scores[i] is kept.
+    SGB_INLINE int place_of(int i) {
+        return OF_KEYS ? i / (COUNT / 4) * 8 + i % (COUNT / 4) / 2 : i / 2;
+    }
+
+    // Half of each draw is for keys of another step or place.
+    SGB_METHOD uint32_t draw_for_queries(const Dropout &dropout, int head, int row) const {
+        const int own = (int)pinned(lane_row()); // so that nothing is hoisted
+        uint32_t mask = 0;
 #pragma unroll(SGB_HEAD_DIM > 64 ? 2 : 4)
         for (int i = 0; i < COUNT / 8; i++) {
-            const int key = OF_KEYS ? top + own : row + i / 2 * 16 + lane_column();
-            const int query = OF_KEYS ? row + 8 * i + lane_column() + odd : top + own + i % 2 * 8;
-            const SgbWords drawn = dropout.draw(s, {head, query}, key);
+            const int key = row + i / 2 * 16 + lane_column();
+            const SgbWords drawn = dropout.draw(s, {head, top + own + i % 2 * 8}, key);
+#pragma unroll
+            for (int j = 0; j < 2; j++)
+                mask |= (dropout.keeps(key & 16 ? drawn.at[2 + j] : drawn.at[j]) & PAIR_SIGNS) >>
+                        (15 - (i / 2 * 4 + 2 * j + i % 2));
+        }
+        return mask;
+    }
+
+    // A draw's eight keys lie in two neighbouring rows of two neighbouring warps. Each of those four lanes
+    // draws for a quarter of their queries. The warps swap through shared memory, and then the rows swap.
+    SGB_METHOD uint32_t draw_for_keys(const Dropout &dropout, int head, int row) const {
+        const uint32_t thread = thread_index(), second = thread / 32 % 2, odd = thread / 4 % 2;
+        const int key = top + (int)(thread / 32 * 16 + thread % 32 / 4);
+        const int first = row + (int)(second * COUNT / 2 + thread % 4 * 2 + odd);
+        uint32_t bits = 0; // in bytes: for the even row of each warp, and then for the odd one
+#pragma unroll(SGB_HEAD_DIM > 64 ? 2 : 4)
+        for (int i = 0; i < COUNT / 16; i++) {
+            const SgbWords drawn = dropout.draw(s, {head, first + 8 * i}, key);
 #pragma unroll
             for (int j = 0; j < 4; j++)
-                if (dropout.drops(key & 16 ? drawn.at[2 + j / 2] : drawn.at[j / 2], j % 2))
-                    masks[j % 2] |= 1U << (OF_KEYS ? 2 * i + j / 2 : i / 2 * 4 + j / 2 * 2 + i % 2);
+                bits |= (dropout.keeps(drawn.at[j]) & PAIR_SIGNS) >> (15 - (j / 2 * 8 + 2 * i + j % 2));
         }
-        if constexpr (OF_KEYS) {
-            const uint32_t taken = __shfl_xor_sync(~0U, odd ? masks[0] : masks[1], 4);
-            masks[0] = odd ? taken : masks[0];
-            masks[1] = odd ? masks[1] : taken;
-        }
+        const uint32_t swapped = shared_start() + SWAPPED_AT + ring.stage % 2 * 2 * THREADS;
+        shared_at<uint16_t>(swapped + 2 * thread) = (uint16_t)__byte_perm(bits, 0, second ? 0x20 : 0x31);
+        NamedBarrier<64>{1 + (int)thread / 64}.sync();
+        bits = __byte_perm(bits, shared_at<uint16_t>(swapped + 2 * (thread ^ 32)), second ? 0x3514 : 0x5240);
+        return __byte_perm(bits, __shfl_xor_sync(~0U, bits, 4), odd ? 0x3276 : 0x5410);
     }
 
     // `scores` becomes p and `along` becomes ds, with dropout and a soft cap.
     SGB_METHOD void find_terms(int head, int row, bool near) {
-        uint32_t masks[2] = {};
+        uint32_t mask = ~0U;
         if (sgb_dropout_threshold(&args))
-            draw(head, row, masks);
+            mask = OF_KEYS ? draw_for_keys(Dropout(args), head, row)
+                           : draw_for_queries(Dropout(args), head, row);
         const float scale = sgb_dropout_scale(&args);
-        const auto is_dropped = [&](int i) { return (masks[i % 2] & 1U << i / 2) != 0; };
+        const auto is_dropped = [&](int i) { return (mask & 1U << (i % 2 * 16 + place_of(i))) == 0; };
         await_wgmma<0>();
         settle(scores);
         settle(along);
         if (args.softcap != 0.0F) {
             const SgbScoring scoring = sgb_scoring(&args);
 #pragma unroll
-            for (int i = 0; i < COUNT / 2; i++) {
-                const SgbQueryFacts facts = facts_at(i);
-                const SgbTerms terms = sgb_terms(&args, ON_GRID, &facts, sgb_capped(&scoring, {scores[i]}),
-                                                 along[i], is_dropped(i), scale);
-                scores[i] = terms.p;
-                along[i] = WITH_DS ? terms.ds : 0.0F;
-            }
+            for (int first = 0; first < COUNT / 2; first += 8)
+                rarely(true,
+                       [&](int) { // without branches, the assembler starts on so many at once that they spill
+#pragma unroll
+                           for (int i = first; i < first + 8; i++) {
+                               const SgbQueryFacts facts = facts_at(i);
+                               const SgbTerms terms =
+                                   sgb_terms(&args, ON_GRID, &facts, sgb_capped(&scoring, {scores[i]}),
+                                             along[i], is_dropped(i), scale);
+                               scores[i] = terms.p;
+                               along[i] = WITH_DS ? terms.ds : 0.0F;
+                           }
+                       });
             return;
         }
         find_probabilities(near);
@@ -253,15 +283,15 @@ struct Consumer : Block<OF_KEYS> {
         const int number = s.number * args.heads + head - all.first_unit * this->heads;
         const uint32_t thread = thread_index(), key = thread / 32 * 16 + thread % 32 / 4;
         const uint32_t own = key / 64 * STORED_HALF + swizzled<64>((int)key % 64, (int)thread % 4 * 16);
+        const uint64_t to = stored_tile(all, number, row, top) + ((uint32_t)row / 32 % 4 * STORED_ATOM + own);
+        static_assert(!SGB_MAY_STORE || !OF_KEYS || 128 % COUNT == 0, "a step lies in one tile");
 #pragma unroll
         for (int atom = 0; atom < COUNT / 32; atom++) {
-            const uint32_t query = row + 32 * atom, *words = ds + 8 * atom;
-            const uint64_t to =
-                stored_tile(all, number, (int)query, top) + query / 32 % 4 * STORED_ATOM + own;
+            const uint32_t *words = ds + 8 * atom;
 #pragma unroll
             for (int half = 0; half < 2; half++)
-                if ((int)query < s.queries)
-                    global_at<Chunk>(to + half * 8 * 64) = {
+                if (atom == 0 || row + 32 * atom < s.queries)
+                    global_at<Chunk>(to + atom * STORED_ATOM + half * 8 * 64) = {
                         {words[half], words[2 + half], words[4 + half], words[6 + half]}};
         }
     }

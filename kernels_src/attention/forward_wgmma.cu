@@ -78,6 +78,12 @@ SGB_INLINE void produce(const SgbTmaAttentionArgs &all, bool values) {
     }
 }
 
+// Fills each half with its sign.
+SGB_INLINE uint32_t spread_signs(uint32_t pair) {
+    asm("prmt.b32 %0, %0, 0, 0xBB99;" : "+r"(pair));
+    return pair;
+}
+
 struct Consumer {
     const SgbAttentionArgs &args;
     int side;
@@ -193,9 +199,8 @@ struct Consumer {
             const SgbWords drawn = dropout.draw(unit.sequence, unit.row(args, lane_row() + i % 2 * 8),
                                                 key + i / 2 * 32 + lane_column());
 #pragma unroll
-            for (int j = 0; j < 8; j++)
-                if (dropout.drops(drawn.at[j / 2], j % 2))
-                    weights[i / 2 * 8 + j / 2 * 2 + i % 2] &= j % 2 ? 0xFFFFU : 0xFFFF0000U;
+            for (int j = 0; j < 4; j++)
+                weights[i / 2 * 8 + 2 * j + i % 2] &= spread_signs(dropout.keeps(drawn.at[j]));
         }
     }
 

@@ -95,26 +95,31 @@ struct Feeder {
     }
 };
 
-// For a probability below 1. A drawn word decides on two neighbouring keys.
+// For a threshold above 0 and a probability below 1. A drawn word decides on two neighbouring keys.
 struct Dropout {
     uint64_t seed;
-    uint32_t threshold;
+    uint32_t rests; // what the threshold lacks to 2^16, in both halves
 
     SGB_METHOD explicit Dropout(const SgbAttentionArgs &args)
-        : seed(global_at<const uint64_t>(args.dropout_seed)), threshold(sgb_dropout_threshold(&args) << 16) {}
+        : seed(global_at<const uint64_t>(args.dropout_seed)),
+          rests((0x10000U - sgb_dropout_threshold(&args)) * 0x10001U) {}
 
     SGB_METHOD SgbWords draw(const SgbSequence &s, SgbRow row, int key) const {
         return sgb_philox(seed, sgb_dropout_counter(&s, row, 0, key));
     }
-    SGB_METHOD bool drops(uint32_t word, int odd) const { return (odd ? word : word << 16) < threshold; }
+
+    // Each half's sign is set if its key is kept, which is when adding the rest would carry.
+    SGB_METHOD uint32_t keeps(uint32_t word) const {
+        const uint32_t sum = (word & ~PAIR_SIGNS) + (rests & ~PAIR_SIGNS);
+        return (word & rests) | (sum & (word | rests));
+    }
 };
 
 // Where the tile of ds for these queries and keys lies. It has two halves of 64 keys, each of which has four
 // atoms of 32 queries, with 64 swizzled bytes for each key. `head` counts from the launch's first.
-SGB_INLINE uint64_t stored_tile(const SgbTmaAttentionArgs &all, int head, int query, int key) {
-    const int64_t each = sgb_stored_tiles(&all.args, all.triangular, ceil_div(all.args.queries, 128));
-    return all.stored + (head * each + sgb_stored_tiles(&all.args, all.triangular, query / 128) + key / 128) *
-                            SGB_STORED_TILE_BYTES;
+SGB_INLINE uint64_t stored_tile(const SgbTmaAttentionArgs &all, uint32_t head, uint32_t query, uint32_t key) {
+    const uint32_t row = query / 128, before = row * (all.triangular ? row + 1 : 2 * all.row_tiles) / 2;
+    return all.stored + (uint64_t)(head * all.head_tiles + before + key / 128) * SGB_STORED_TILE_BYTES;
 }
 constexpr int STORED_HALF = SGB_STORED_TILE_BYTES / 2, STORED_ATOM = STORED_HALF / 4;
 

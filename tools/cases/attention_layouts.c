@@ -131,7 +131,8 @@ static void add_cache(const Sample *s) {
 
 static void add_dropout(const Sample *s) {
     const uint64_t seed = random_bits(s->random);
-    s->a->dropout = 0.3F;
+    static const float SHARES[] = {0.3F, 0.1F, 0.5F, 0.8F, 0x1p-16F, 0x1p-17F, 1 - 0x1p-16F};
+    s->a->dropout = SHARES[s->dropped_or_capped ? seed % SGB_COUNT(SHARES) : 0];
     add_array(s, "dropout_seed", &s->a->dropout_seed, &seed, sizeof seed);
 }
 

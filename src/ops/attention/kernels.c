@@ -67,7 +67,7 @@ static int wgmma_bytes(const SgbAttentionVariant *v, SgbAttentionPass pass) {
     }
     if (pass == SGB_PASS_STORED)
         return 4 * (SGB_STORED_TILE_BYTES + 64 * pitch) + barriers;
-    return 2 * rows * pitch + barriers +
+    return 2 * rows * pitch + barriers + v->options * 4 * 32 * t.warps +
            (int)sgb_max(t.stages * t.step * 2 * pitch, keys.stages * keys.step * (2 * pitch + 12));
 }
 
@@ -145,6 +145,8 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
     sgb_define(spec, "STEP", v->tilings[pass].step);
     sgb_define(spec, "STAGES", v->tilings[pass].stages);
     sgb_define(spec, "SHARED_BYTES", spec->info.shared_bytes);
+    if (v->kind == SGB_PORTABLE_KIND)
+        sgb_define(spec, "PLAIN_PRODUCTS", 1);
     if (v->kind == SGB_WGMMA_KIND) {
         sgb_define(spec, "OPTIONS", v->options);
         sgb_define(spec, "MAY_STORE", sgb_may_store_ds(v));

@@ -175,9 +175,14 @@ static bool is_triangular(const SgbAttentionArgs *args) {
            args->diagonal + (args->end_aligned ? args->keys - args->queries : 0) <= 0;
 }
 
+// Of one head.
+static int64_t count_stored_tiles(const SgbAttentionArgs *args) {
+    const int64_t rows = sgb_ceil_div(args->queries, 128);
+    return is_triangular(args) ? rows * (rows + 1) / 2 : rows * sgb_ceil_div(args->keys, 128);
+}
+
 static int64_t stored_bytes(const SgbAttentionArgs *args) {
-    const int64_t tiles = sgb_stored_tiles(args, is_triangular(args), sgb_ceil_div(args->queries, 128));
-    return sgb_times(tiles, (int64_t)args->group.value * SGB_STORED_TILE_BYTES);
+    return sgb_times(count_stored_tiles(args), (int64_t)args->group.value * SGB_STORED_TILE_BYTES);
 }
 
 // Storing ds spares two of seven GEMMs. But dq's blocks can no longer fill the gaps that dk's leave, so each
@@ -339,6 +344,8 @@ static void emit_wgmma(SgbSink *sink, const SgbAttentionArgs *args, const Choice
                   each = chosen->stored_units ? chosen->stored_units : units;
     SgbTmaAttentionArgs all = {.args = *args,
                                .triangular = is_triangular(args),
+                               .head_tiles = (uint32_t)count_stored_tiles(args),
+                               .row_tiles = (uint32_t)sgb_ceil_div(args->keys, 128),
                                .stored = chosen->stored_units ? args->partials : 0};
     if (!backward)
         emit_with_maps(sink, &all, v, SGB_PASS_FORWARD, count_persistent(sink->device, args, v));
