@@ -1,5 +1,6 @@
 // Either pass of a fused norm. A team takes several rows in turn. A thread has one run in each half of the
-// padded row, so that RoPE's pairs lie within it.
+// padded row, so that RoPE's pairs lie within it. With more SGB_RUNS, the team is a warp and needs no
+// barrier.
 //
 // It loads each row while it works on the one before. But a forward kernel that is compiled for SGB_LENGTH
 // needs so few registers that more blocks hide the loads better.
@@ -14,8 +15,13 @@ constexpr int OPERATION = SGB_OPERATION, FORWARD = OPERATION % SGB_SUM_BACK, BAC
 constexpr int PARAMETERS = FORWARD == SGB_LAYER ? 2 : 1;
 constexpr int EARLY_TERMS =
     SGB_ROTATES || FORWARD == SGB_LAYER ? 1 : SGB_NORM_TERMS; // that registers can await
+constexpr int RUNS = SGB_RUNS, ELEMENTS = 8 * RUNS, TEAM = RUNS > 2 ? 32 : SGB_LENGTH / 16;
+static_assert(RUNS == 2 || (SGB_LENGTH == TEAM * ELEMENTS && !SGB_ROTATES));
 constexpr bool LOADS_AHEAD = !SGB_LENGTH || BACKWARD;
-constexpr int BLOCKS = SGB_LENGTH                             ? (BACKWARD ? 2 : 5 - SGB_ROTATES)
+constexpr int BLOCKS = RUNS > 2                               ? (BACKWARD   ? 1
+                                                                 : RUNS > 3 ? 2
+                                                                            : 3)
+                       : SGB_LENGTH                           ? (BACKWARD ? 2 : 5 - SGB_ROTATES)
                        : OPERATION == SGB_RMS && !SGB_ROTATES ? 2
                                                               : 1;
 
@@ -26,14 +32,14 @@ SGB_INLINE void for_each(int count, Body body) {
         body(i);
 }
 
-// A thread's sixteen elements of a row, as they lie in memory.
+// A thread's elements of a row, as they lie in memory.
 struct Held {
-    alignas(16) uint32_t pairs[8];
+    alignas(16) uint32_t pairs[4 * RUNS];
 
     // Those past the length are zeros.
     SGB_INLINE Held at(uint64_t row, int length) {
         Held held = {};
-        for_each(2, [&](int run) {
+        for_each(RUNS, [&](int run) {
             load_if(Runs::column_of(run) < length, reinterpret_cast<Chunk &>(held.pairs[4 * run]),
                     row + 2 * Runs::column_of(run));
         });
@@ -44,12 +50,13 @@ struct Held {
     template <class Value>
     SGB_INLINE Held of(Value value) {
         Held held;
-        for_each(8, [&](int i) { held.pairs[i] = round_pair<SGB_TYPE>(value(2 * i), value(2 * i + 1)); });
+        for_each(4 * RUNS,
+                 [&](int i) { held.pairs[i] = round_pair<SGB_TYPE>(value(2 * i), value(2 * i + 1)); });
         return held;
     }
 
     SGB_METHOD void store(uint64_t row, int length) const {
-        for_each(2, [&](int run) {
+        for_each(RUNS, [&](int run) {
             if (Runs::column_of(run) < length)
                 global_at<Chunk>(row + 2 * Runs::column_of(run)) =
                     reinterpret_cast<const Chunk &>(pairs[4 * run]);
@@ -59,7 +66,7 @@ struct Held {
     SGB_METHOD float operator[](int i) const { return Packed<SGB_TYPE, 2>{{{pairs[i / 2]}}}[i % 2]; }
 
     SGB_METHOD void add(const Held &more) {
-        for_each(8, [&](int i) { pairs[i] = add_pairs<SGB_TYPE>(pairs[i], more.pairs[i]); });
+        for_each(4 * RUNS, [&](int i) { pairs[i] = add_pairs<SGB_TYPE>(pairs[i], more.pairs[i]); });
     }
 
     // As sgb_rotated() does.
@@ -131,10 +138,13 @@ struct Row : Place {
 #pragma unroll
         for (int pass = 0; pass < sgb_row_passes(OPERATION); pass++) {
             Floats sums = {};
-            for_each(16, [&](int i) {
-                const float term = sgb_row_term(OPERATION, pass, 0, &state, {x[i], grad[i], weight[i]});
+            const auto term = [&](int i) {
+                return sgb_row_term(OPERATION, pass, 0, &state, {x[i], grad[i], weight[i]});
+            };
+            for_each(16, [&](int i) { // runs 0 and 1 first take in runs 2 and 3
+                const float own = i + 16 < ELEMENTS ? term(i) + term(i + 16) : term(i);
                 if (Runs::column_of(i / 8) < length)
-                    sums[i % 8] = i < 8 ? term : sums[i % 8] + term;
+                    sums[i % 8] = i < 8 ? own : sums[i % 8] + own;
             });
             sgb_row_end_pass(OPERATION, pass, &args->row, fold_team(false, 0, sums), &state);
         }
@@ -143,8 +153,9 @@ struct Row : Place {
     SGB_METHOD Held normalised() const {
         if (FORWARD == SGB_RMS && args->row.normalised_type == SGB_TYPE) {
             Held unit = Held::of([&](int i) { return sgb_normalised(&state, x[i]); });
-            for_each(
-                8, [&](int i) { unit.pairs[i] = multiply_pairs<SGB_TYPE>(unit.pairs[i], weight.pairs[i]); });
+            for_each(4 * RUNS, [&](int i) {
+                unit.pairs[i] = multiply_pairs<SGB_TYPE>(unit.pairs[i], weight.pairs[i]);
+            });
             return unit;
         }
         const Held bias =
@@ -166,7 +177,7 @@ struct Row : Place {
     }
 
     // Gives the row's terms of the parameters' gradients.
-    SGB_METHOD void backward(float (&terms)[16 * PARAMETERS]) {
+    SGB_METHOD void backward(float (&terms)[ELEMENTS * PARAMETERS]) {
         if (!SGB_ROTATES && args->row.out)
             normalised().store(in(args->row.out), length);
         make_passes();
@@ -177,29 +188,29 @@ struct Row : Place {
         if (added_array())
             dx.add(residual_grad);
         dx.store(in(args->dx), length);
-        for_each(16, [&](int i) {
-            terms[16 * (PARAMETERS - 1) + i] = grad[i];
+        for_each(ELEMENTS, [&](int i) {
+            terms[ELEMENTS * (PARAMETERS - 1) + i] = grad[i];
             terms[i] = sgb_row_term(SGB_WEIGHT_GRADIENT, 0, 0, &state, {x[i], grad[i], 1.0F});
         });
     }
 };
 
 // Takes a row's terms in, like the carries of a counter. After the last row, `sums` has the team's.
-SGB_INLINE void carry(uint32_t step, int depth, float (&sums)[16 * PARAMETERS]) {
+SGB_INLINE void carry(uint32_t step, int depth, float (&sums)[ELEMENTS * PARAMETERS]) {
+    constexpr int PARTS = ELEMENTS * PARAMETERS / 4;
     const auto kept = [&](int level, int part) -> Four & {
-        return shared_at<Four>(
-            shared_start() +
-            16 * ((4 + 4 * PARAMETERS * level + part) * blockDim.x * blockDim.y + own_thread()));
+        return shared_at<Four>(shared_start() +
+                               16 * ((4 + PARTS * level + part) * blockDim.x * blockDim.y + own_thread()));
     };
     int level = 0;
 #pragma unroll 1
     for (; step >> level & 1; level++)
-        for_each(4 * PARAMETERS, [&](int part) {
+        for_each(PARTS, [&](int part) {
             const Four earlier = kept(level, part);
             for_each(4, [&](int i) { sums[4 * part + i] += earlier.at[i]; });
         });
     if (level < depth)
-        for_each(4 * PARAMETERS, [&](int part) {
+        for_each(PARTS, [&](int part) {
             kept(level,
                  part) = {{sums[4 * part], sums[4 * part + 1], sums[4 * part + 2], sums[4 * part + 3]}};
         });
@@ -209,9 +220,9 @@ extern "C" __global__ void __launch_bounds__(SGB_THREADS, BLOCKS)
     SGB_KERNEL(const __grid_constant__ SgbFusedNormArgs args) {
 #if SGB_LENGTH
     __builtin_assume(args.row.length == SGB_LENGTH);
-    __builtin_assume(blockDim.x == SGB_LENGTH / 16);
-    __builtin_assume(blockDim.y == 16 * SGB_THREADS / SGB_LENGTH);
-    __builtin_assume(threadIdx.x < SGB_LENGTH / 16);
+    __builtin_assume(blockDim.x == TEAM);
+    __builtin_assume(blockDim.y == SGB_THREADS / TEAM);
+    __builtin_assume(threadIdx.x < TEAM);
 #endif
     const int sharing = ceil_div(32, (int)blockDim.x), classes = (int)gridDim.x * sharing,
               length = (int)args.row.length;
@@ -219,7 +230,7 @@ extern "C" __global__ void __launch_bounds__(SGB_THREADS, BLOCKS)
               place = (int)threadIdx.y / sharing;
     const int lap = (int)(gridDim.x * blockDim.y), first = own_class + classes * place;
     const bool sums_rows = BACKWARD && (args.dparameters[0] || args.dparameters[1]);
-    float sums[16 * PARAMETERS];
+    float sums[ELEMENTS * PARAMETERS];
     const auto row_at = [&](uint32_t step) {
         return step >> args.depth ? (int)args.row.rows
                                   : first + lap * (int)(__brev(step) >> 1 >> (31 - args.depth));
@@ -238,16 +249,16 @@ extern "C" __global__ void __launch_bounds__(SGB_THREADS, BLOCKS)
         if (sums_rows)
             carry(step, args.depth, sums);
     }
-    for_each(BACKWARD * 2 * PARAMETERS, [&](int part) {
-        const int column = Runs::column_of(part % 2);
+    for_each(BACKWARD * RUNS * PARAMETERS, [&](int part) {
+        const int column = Runs::column_of(part % RUNS);
         Floats &run = reinterpret_cast<Floats &>(sums[8 * part]);
-        if (!args.dparameters[part / 2])
+        if (!args.dparameters[part / RUNS])
             return;
         __syncthreads();
         fold_threads(false, run, place, blockDim.y / sharing, 1, blockDim.x * sharing);
         if (place == 0 && column < length)
             store_eight<WHOLE_RUN>(SGB_TYPE_F32,
-                                   args.dparameters[part / 2] + 4 * ((int64_t)own_class * length + column), 4,
-                                   8, run);
+                                   args.dparameters[part / RUNS] + 4 * ((int64_t)own_class * length + column),
+                                   4, 8, run);
     });
 }

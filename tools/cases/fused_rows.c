@@ -21,11 +21,15 @@ static void add(Case *c, const Part *parts, size_t count, int type, int64_t leng
 
 enum { MANY_ROWS = 1, COMMON_LENGTH = 2 }; // a row's options. With the first, teams take several rows each.
 
+// With RoPE, then three of RMS norms, and two of layer norms.
+static const int COMMON_LENGTHS[] = {128, 1024, 2048, 4096, 768, 1024};
+
 static bool make_norm(Case *c, Draw *draw) {
     uint64_t fixed = (uint64_t)draw->index, *random = draw->row->use == DIGESTED ? &fixed : &draw->random;
     const bool backward = draw->index % 2, common = draw->row->option & COMMON_LENGTH;
-    const bool rotates = common ? draw->index / 2 % 4 == 3 : draw->index / 4 % 3 == 1,
-               layer = !common && draw->index / 4 % 3 == 2;
+    const int place = draw->index / 2 % (int)SGB_COUNT(COMMON_LENGTHS);
+    const bool rotates = common ? place == 0 : draw->index / 4 % 3 == 1,
+               layer = common ? place > 3 : draw->index / 4 % 3 == 2;
     const bool brief = draw->small || draw->row->use == DIGESTED;
     SgbFusedNorm *n = case_start(c, backward ? "fused_norm_backward" : "fused_norm",
                                  &(SgbFusedNorm){.operation = layer ? SGB_ROW_LAYER_NORM : SGB_ROW_RMS_NORM,
@@ -36,7 +40,7 @@ static bool make_norm(Case *c, Draw *draw) {
     if (common) {
         n->dtype = SGB_BF16;
         n->normalized_dtype = n->normalized_dtype == SGB_F32 ? SGB_F32 : SGB_BF16;
-        n->length = rotates ? 128 : 1024 << draw->index / 2 % 4 % 3;
+        n->length = COMMON_LENGTHS[place];
     }
     n->rows = draw->row->option & MANY_ROWS && !brief
                   ? random_between(random, 2 << 20, backward ? 6 << 20 : 12 << 20) / n->length
@@ -129,8 +133,8 @@ static bool make_mix(Case *c, Draw *draw) {
 const Row fused_rows_rows[] = {
     {"norms", COMPARED, make_norm, 240, 49},
     {"norms of many rows", COMPARED, make_norm, 36, 5, .option = MANY_ROWS},
-    {"common lengths", COMPARED, make_norm, 64, 8, .option = COMMON_LENGTH},
-    {"many rows of those", COMPARED, make_norm, 16, 3, .option = COMMON_LENGTH | MANY_ROWS},
+    {"common lengths", COMPARED, make_norm, 96, 12, .option = COMMON_LENGTH},
+    {"many rows of those", COMPARED, make_norm, 24, 3, .option = COMMON_LENGTH | MANY_ROWS},
     {"mixing", COMPARED, make_mix, 80, 17},
     {"digest", DIGESTED, make_norm, 48},
     {"digest", DIGESTED, make_mix, 16},

@@ -12,7 +12,9 @@ enum { MOST_LEVEL_BYTES = 104 << 10 };              // which lets two blocks sha
 // The commonest norms in bf16 have kernels of their own, whose slots come last.
 static const struct {
     int job, length;
-} COMMON[] = {{ROTATED_RMS, 128}, {RMS, 1024}, {RMS, 2048}, {RMS, 4096}};
+    int runs; // of a thread. With more than 2 a team is one warp.
+} COMMON[] = {{ROTATED_RMS, 128, 2}, {RMS, 1024, 2},  {RMS, 2048, 2},
+              {RMS, 4096, 2},        {LAYER, 768, 3}, {LAYER, 1024, 4}};
 
 typedef struct {
     int depth;
@@ -27,6 +29,10 @@ static int slot_of(int job, bool backward, int type) {
 
 static int count_slots(void) {
     return FIRST_COMMON + 2 * (int)SGB_COUNT(COMMON);
+}
+
+static int count_runs(int slot) {
+    return slot < FIRST_COMMON ? 2 : COMMON[(slot - FIRST_COMMON) / 2].runs;
 }
 
 static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
@@ -49,6 +55,7 @@ static bool describe(const SgbDevice *device, int slot, SgbKernelSpec *spec) {
              backward ? "_backward" : "", length > 0, "_", length, f16 ? "f16" : "bf16");
     sgb_define(spec, "THREADS", spec->info.threads = job == MIX || length ? THREADS : LARGEST_TEAM);
     sgb_define(spec, "LENGTH", length);
+    sgb_define(spec, "RUNS", count_runs(slot));
     sgb_define(spec, "LAYOUT", 1);
     sgb_define(spec, "TYPE", f16 ? SGB_TYPE_F16 : SGB_TYPE_BF16);
     sgb_define(spec, "BACKWARD", backward);
@@ -73,7 +80,8 @@ static int slot_of_norm(const SgbFusedNormArgs *args) {
 }
 
 static int64_t count_team(const SgbFusedNormArgs *args) {
-    return sgb_power_of_two_from(sgb_ceil_div(args->row.length, 2L * RUN));
+    return sgb_power_of_two_from(
+        sgb_ceil_div(args->row.length, (int64_t)count_runs(slot_of_norm(args)) * RUN));
 }
 
 static int64_t count_teams(const SgbFusedNormArgs *args) {
@@ -85,8 +93,8 @@ static bool sums_rows(const SgbFusedNormArgs *args) {
 }
 
 static int64_t shared_bytes(const SgbFusedNormArgs *args, int depth) {
-    return (2 + sums_rows(args) * 2 * depth * (1 + is_layer_norm(args))) * count_team(args) *
-           count_teams(args) * RUN * 4;
+    return (2 + sums_rows(args) * count_runs(slot_of_norm(args)) * depth * (1 + is_layer_norm(args))) *
+           count_team(args) * count_teams(args) * RUN * 4;
 }
 
 static int64_t count_partials(const SgbFusedNormArgs *args, const Choice *choice) {
@@ -96,12 +104,13 @@ static int64_t count_partials(const SgbFusedNormArgs *args, const Choice *choice
 // Where rows are summed, blocks are a power of two, and few enough to run at once.
 int32_t sgb_choose_fused_norm(SgbPlanner *planner, const void *problem, void *choice) {
     const SgbFusedNormArgs *args = problem;
+    // Such a block has a multiprocessor to itself in the backward pass.
+    const bool by_warps = count_runs(slot_of_norm(args)) > 2;
     const int64_t room =
-        sgb_min(planner->device->shared_bytes, MOST_LEVEL_BYTES << (count_team(args) > THREADS));
+        sgb_min(planner->device->shared_bytes, MOST_LEVEL_BYTES << (by_warps || count_team(args) > THREADS));
     const int64_t all = sgb_ceil_div(args->row.rows, count_teams(args)), padded = sgb_power_of_two_from(all);
-    const int64_t enough = planner->device->multiprocessors * (!sums_rows(args) ? 16LL
-                                                               : all == padded  ? 2
-                                                                                : 4);
+    const int64_t enough =
+        planner->device->multiprocessors * (!sums_rows(args) ? 16LL : (all == padded ? 2 : 4) >> by_warps);
     Choice *chosen = choice;
     *chosen = (Choice){.blocks = sums_rows(args) ? padded : all};
     for (; chosen->blocks > enough && shared_bytes(args, chosen->depth + 1) <= room; chosen->depth++)
