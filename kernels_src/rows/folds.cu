@@ -82,10 +82,20 @@ extern "C" __global__ void __launch_bounds__(SGB_THREADS, 1)
             pair.take(count, terms);
         });
     fold_threads(maximum, sums, threadIdx.y, blockDim.y, 1, blockDim.x);
-    if (threadIdx.y == 0 && launch.classes > 1)
-        store_eight(SGB_TYPE_F32, launch.partials + 4 * (row * cells + cell), 4, own, sums);
+    if (threadIdx.y != 0)
+        return;
+    if (launch.classes > 1)
+        return store_eight(SGB_TYPE_F32, launch.partials + 4 * (row * cells + cell), 4, own, sums);
+    // For plain sums, finish() would only add 0 and store, one at a time.
+    if (SGB_OPERATION >= 0 && (args.operation == SGB_SUM || args.operation == SGB_WEIGHT_GRADIENT)) {
+        const int size = sgb_type_size(args.out_type);
+#pragma unroll
+        for (float &sum : sums)
+            sum += 0.0F;
+        return store_eight(args.out_type, args.out + (row * cells + cell) * size, size, own, sums);
+    }
 #pragma unroll 1
-    for (int i = 0; threadIdx.y == 0 && launch.classes == 1 && i < own; i++) {
+    for (int i = 0; i < own; i++) {
         finish(launch, row * cells + cell + i, sums[0]);
 #pragma unroll
         for (int later = 1; later < 8; later++)

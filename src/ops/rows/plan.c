@@ -21,7 +21,8 @@ enum {
     MOST_DEPTH = 5,
     LARGE_TEAM = 1024,
     LARGE_DEPTH = 3,
-    FOLD_DEPTH = 2
+    FOLD_DEPTH = 2,
+    FEW_RUNS = 1 << 21
 };
 
 // Without workspace one block takes a whole sum, so it needs more levels, and has room for fewer threads.
@@ -128,8 +129,10 @@ static Share share_fold(const SgbRowArgs *args, int64_t length, bool in_one_fold
         return (Share){DEEP_FOLD, 1, depth_for(terms / DEEP_FOLD), 1};
     const bool splits = terms > most * (in_one_fold ? 4 << MOST_FOLD_DEPTH : each);
     const int64_t threads = splits ? 8 : sgb_min(sgb_max(terms / 4, 1), most);
-    const int64_t classes = splits ? terms / threads / each : 1;
-    return (Share){threads, classes, depth_for(splits ? each : terms / threads), THREADS / threads};
+    // A launch that could not fill a GPU gets twice the threads, if the next one can still finish the sums.
+    const bool doubles = splits && items <= FEW_RUNS / terms && 2 * terms / threads / each <= most * each;
+    const int64_t classes = splits ? terms / threads / each << doubles : 1;
+    return (Share){threads, classes, depth_for(terms / threads / classes), THREADS / threads};
 }
 
 static int64_t count_fold_blocks(const SgbRowArgs *args, Share share) {
