@@ -56,6 +56,7 @@ bool sgb_begin_call(SgbTensorCall *call, const void *callee) {
         return false;
     call->count = call->key.count = 0;
     call->key.hash = 0;
+    call->seeded = false;
     call->launches = own->launches;
     sgb_add_word(call, generation);
     sgb_add_word(call, (uintptr_t)callee);
@@ -102,10 +103,10 @@ static SgbCachedCall **slot_of(const SgbKey *key) {
     return own->slots[(key->hash >> 40) % SLOTS];
 }
 
-const SgbCachedCall *sgb_find_call(const SgbTensorCall *call) {
+SgbCachedCall *sgb_find_call(const SgbTensorCall *call) {
     const SgbKey *key = &call->key;
     for (int i = 0; i < 2; i++) {
-        const SgbCachedCall *cached = slot_of(key)[i];
+        SgbCachedCall *cached = slot_of(key)[i];
         if (cached && cached->key.count == key->count &&
             memcmp(cached->key.words, key->words, sizeof *key->words * (size_t)key->count) == 0)
             return cached;
@@ -173,6 +174,17 @@ static bool find_addresses(const SgbTensorCall *call, SgbCachedCall *cached) {
     return true;
 }
 
+// False unless just one of the descriptor's words is the seed.
+static bool find_seed(uint64_t seed, SgbCachedCall *cached) {
+    int matches = 0;
+    for (size_t at = 0; at < cached->plan.operation->descriptor->size; at += sizeof seed)
+        if (sgb_word_at(cached->plan.descriptor, at) == seed) {
+            cached->seed_offset = at;
+            matches++;
+        }
+    return matches == 1;
+}
+
 bool sgb_cache_call(const SgbTensorCall *call, const SgbResults *results) {
     const bool repeats = results->stock || (own->launches == call->launches + 1 && own->plan &&
                                             wrote_results(call, results) && suits_device(call, results));
@@ -185,7 +197,7 @@ bool sgb_cache_call(const SgbTensorCall *call, const SgbResults *results) {
     if (!results->stock) {
         cached->plan = *own->plan;
         cached->pool = own->pool;
-        if (!find_addresses(call, cached)) {
+        if (!find_addresses(call, cached) || (call->seeded && !find_seed(call->seed, cached))) {
             free(cached);
             return false;
         }
@@ -231,7 +243,7 @@ static bool run_plan(const SgbCachedCall *cached, const uint64_t *bases) {
     return ran;
 }
 
-bool sgb_repeat(const SgbCachedCall *cached, const SgbTensorCall *call, SgbTensor *results) {
+bool sgb_repeat(SgbCachedCall *cached, const SgbTensorCall *call, SgbTensor *results) {
     uint64_t bases[SGB_MOST_INPUTS + SGB_MOST_RESULTS];
     int made = 0;
     bool ready = true;
@@ -246,6 +258,8 @@ bool sgb_repeat(const SgbCachedCall *cached, const SgbTensorCall *call, SgbTenso
             made++;
         }
     }
+    if (cached->seed_offset)
+        memcpy((char *)cached->plan.descriptor + cached->seed_offset, &call->seed, sizeof call->seed);
     if (ready && run_plan(cached, bases))
         return true;
     while (made > 0)
@@ -253,7 +267,7 @@ bool sgb_repeat(const SgbCachedCall *cached, const SgbTensorCall *call, SgbTenso
     return false;
 }
 
-void sgb_repeat_aside(const SgbCachedCall *cached, const SgbTensorCall *call) {
+void sgb_repeat_aside(SgbCachedCall *cached, const SgbTensorCall *call) {
     aside.generation = generation;
     aside.count = cached->results.stock ? 0 : cached->results.count;
     aside.waits = cached->results.stock || sgb_repeat(cached, call, aside.results);

@@ -21,6 +21,8 @@ typedef struct {
 typedef struct {
     SgbKey key;
     uint64_t launches; // of its thread, before it
+    bool seeded;
+    uint64_t seed; // which is no part of the key
     int count;
     SgbTensorLayout inputs[SGB_MOST_INPUTS];
 } SgbTensorCall;
@@ -38,6 +40,7 @@ typedef struct {
     SgbResults results;
     SgbPlan plan;
     SgbPool *pool;
+    size_t seed_offset; // in the descriptor, or 0
     int count;
     struct {
         size_t offset; // in the descriptor
@@ -55,19 +58,19 @@ void sgb_add_word(SgbTensorCall *call, uint64_t word);
 bool sgb_add_tensor(SgbTensorCall *call, SgbTensor tensor);
 
 // Among this thread's, or NULL.
-const SgbCachedCall *sgb_find_call(const SgbTensorCall *call);
+SgbCachedCall *sgb_find_call(const SgbTensorCall *call);
 
 // Caches the call that has just run in Python, if it can be repeated.
 bool sgb_cache_call(const SgbTensorCall *call, const SgbResults *results);
 
 // Gives new tensors, and notes the launch. After a false, run Python, which meets the same fault and names
 // it.
-bool sgb_repeat(const SgbCachedCall *cached, const SgbTensorCall *call, SgbTensor *results);
+bool sgb_repeat(SgbCachedCall *cached, const SgbTensorCall *call, SgbTensor *results);
 
 // While it is set, Python runs every call. One that is cached is repeated aside first, for Python to compare.
 extern atomic_bool sgb_checks_calls;
 
-void sgb_repeat_aside(const SgbCachedCall *cached, const SgbTensorCall *call);
+void sgb_repeat_aside(SgbCachedCall *cached, const SgbTensorCall *call);
 
 // Hands over what this thread repeated aside, and gives the number of tensors. That is 0 for a call that was
 // left to PyTorch's own kernel, and -1 if there was no call since the mode was last switched.

@@ -5,7 +5,7 @@
 enum { DEEPEST = 4 }; // tuples and lists within each other
 
 static struct {
-    PyObject *tensor, *parameter, *dtype;
+    PyObject *tensor, *parameter, *dtype, *seed;
     PyObject *implementation; // the name of the attribute that has the address of a TensorImpl
 } known;
 
@@ -39,6 +39,10 @@ static bool add_argument(SgbTensorCall *call, PyObject *argument, int depth) {
     sgb_add_word(call, (uintptr_t)(unique ? argument : type == known.parameter ? known.tensor : type));
     if (unique)
         return true;
+    if (type == known.seed && !call->seeded) {
+        call->seed = PyLong_AsUnsignedLongLongMask(argument);
+        return call->seeded = true;
+    }
     if (PyLong_CheckExact(argument)) {
         int overflow = 0;
         sgb_add_word(call, (uint64_t)PyLong_AsLongLongAndOverflow(argument, &overflow));
@@ -91,7 +95,7 @@ static PyObject *call_or_repeat(PyObject *function, PyObject *arguments) {
     const bool described = sgb_begin_call(&call, function) && add_argument(&call, arguments, 0);
     if (PyErr_Occurred())
         return NULL;
-    const SgbCachedCall *cached = described ? sgb_find_call(&call) : NULL;
+    SgbCachedCall *cached = described ? sgb_find_call(&call) : NULL;
     if (cached && sgb_checks_calls) {
         sgb_repeat_aside(cached, &call);
     } else if (cached) {
@@ -116,12 +120,14 @@ PyObject *sgb_wrap_repeated(void) {
     return count < 0 ? Py_NewRef(Py_None) : wrap(&PyList_Type, tensors, count);
 }
 
-PyObject *sgb_caching_function(PyObject *function, PyObject *tensor, PyObject *parameter, PyObject *dtype) {
+PyObject *sgb_caching_function(PyObject *function, PyObject *tensor, PyObject *parameter, PyObject *dtype,
+                               PyObject *seed) {
     static PyMethodDef definition = {"cached", call_or_repeat, METH_VARARGS};
     if (!known.implementation) {
         known.tensor = Py_NewRef(tensor);
         known.parameter = Py_NewRef(parameter);
         known.dtype = Py_NewRef(dtype);
+        known.seed = Py_NewRef(seed);
         known.implementation = PyUnicode_InternFromString("_cdata");
     }
     sgb_forget_calls(); // of a function that once had this address

@@ -5,8 +5,9 @@
 
 #include <Python.h>
 
-// Gives a function that stands for `function`. The others are PyTorch's classes.
-PyObject *sgb_caching_function(PyObject *function, PyObject *tensor, PyObject *parameter, PyObject *dtype);
+// Gives a function that stands for `function`. The others are classes: PyTorch's, and our Seed.
+PyObject *sgb_caching_function(PyObject *function, PyObject *tensor, PyObject *parameter, PyObject *dtype,
+                               PyObject *seed);
 
 // sgb_take_repeated() as a list, or None.
 PyObject *sgb_wrap_repeated(void);

@@ -40,7 +40,7 @@ static bool describe(SgbTensorCall *call, const void *functor, uint64_t keys, co
 }
 
 // Leaves the result alone on the stack.
-static bool repeat(const SgbCachedCall *cached, const SgbTensorCall *call, SgbStack *stack) {
+static bool repeat(SgbCachedCall *cached, const SgbTensorCall *call, SgbStack *stack) {
     SgbTensor result = NULL;
     if (!sgb_repeat(cached, call, &result))
         return false;
@@ -72,7 +72,7 @@ static void kernel(void *functor, const void *operation, uint64_t keys, SgbStack
     SgbTensorCall call;
     const int arguments = (int)(stack->end - stack->first);
     const bool described = describe(&call, functor, keys, stack);
-    const SgbCachedCall *cached = described ? sgb_find_call(&call) : NULL;
+    SgbCachedCall *cached = described ? sgb_find_call(&call) : NULL;
     if (cached && sgb_checks_calls) {
         sgb_repeat_aside(cached, &call);
         python_kernel(functor, operation, keys, stack);

@@ -313,10 +313,10 @@ static PyObject *take_repeated(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
 }
 
 static PyObject *caching_function(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *function = NULL, *tensor = NULL, *parameter = NULL, *dtype = NULL;
-    if (!PyArg_ParseTuple(arguments, "OOOO", &function, &tensor, &parameter, &dtype))
+    PyObject *function = NULL, *tensor = NULL, *parameter = NULL, *dtype = NULL, *seed = NULL;
+    if (!PyArg_ParseTuple(arguments, "OOOOO", &function, &tensor, &parameter, &dtype, &seed))
         return NULL;
-    return sgb_caching_function(function, tensor, parameter, dtype);
+    return sgb_caching_function(function, tensor, parameter, dtype, seed);
 }
 
 static PyObject *caching_kernel(PyObject *Py_UNUSED(module), PyObject *arguments) {

@@ -9,12 +9,13 @@ import sgemm_bi
 import sgemm_bi.flash_attn
 import torch
 from sgemm_bi import _c, _native
-from sgemm_bi.torch._core.cached_calls import cached
+from sgemm_bi.torch._core.cached_calls import Seed, cached
 from sgemm_bi.torch._core.launch import launch
 from sgemm_bi.torch._ops.gated import gated
+from sgemm_bi.torch._ops.random import draw_integer
 from sgemm_bi.torch._ops.rope import rope
 from sgemm_bi.torch._ops.rows import rms_norm, rms_norm_op
-from support import assert_same, randn
+from support import assert_all_same, assert_same, randn
 from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -261,6 +262,34 @@ def test_a_function_that_does_more_than_fill_new_results_is_not_cached(device):
         lambda x, y: (activate(x, x.new_empty(8)), None),
     ):
         assert count_second_launches(function)
+
+
+def test_a_repeated_dropout_draws_afresh(device):
+    x = randn(9, 40, device=device)
+
+    def draw():
+        return [*torch.native_dropout(x, 0.5, True), draw_integer(x, 1 << 40)]
+
+    torch.manual_seed(3)
+    expected = [first_call(draw) for _ in range(3)]
+    torch.manual_seed(3)
+    with sgemm_bi.set_batch_invariant_mode(strict=True):
+        results = [count_launches(draw) for _ in range(3)]
+    assert [launches for _, launches in results] == [2, 0, 0]
+    for (result, _), wanted in zip(results, expected, strict=True):
+        assert_all_same(result, wanted)
+    assert not any(map(torch.equal, *expected[:2]))
+
+
+def test_a_seed_is_not_taken_for_an_equal_number(device):
+    def draw(x, seed):
+        out = torch.empty_like(x)
+        launch(x, _c.random(out=out.data_ptr(), count=8, seed=seed, q=1))
+        return out
+
+    x, quick = torch.ones(8, device=device), cached(draw)
+    for seed in 0, 8, 5, 8, 0, 2**63 - 1:
+        assert_same(quick(x, Seed(seed)), draw(x, seed))
 
 
 def test_a_repeated_function_holds_no_tensor(device):

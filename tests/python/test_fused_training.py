@@ -57,7 +57,7 @@ FUSED = {
     "phi3": {"NormAndLayers", "GateAndLayer"},
     "gemma2": {"GateAndLayer"},
     "glm4": {"NormAndLayers", "styled_rope"},
-    "gpt2": {"NormAndLayers"},
+    "gpt2": {"NormAndLayers", "LayerAndDropout"},
     "qwen3_moe": {"NormAndLayers", "NormAndRope", "Mix"},
     "mixtral": {"NormAndLayers", "Mix"},
 }
@@ -114,6 +114,8 @@ def test_changes_to_dropout_are_obeyed(monkeypatch):
         lambda: setattr(first.mlp.dropout, "p", 0.6),
         lambda: setattr(first.attn.resid_dropout, "p", 1.0),
         second.mlp.dropout.eval,
+        lambda: setattr(first.attn.resid_dropout, "p", 0.0),
+        lambda: first.mlp.c_proj.register_forward_hook(lambda *given: given[2] * 2),
         lambda: second.attn.resid_dropout.register_forward_hook(lambda *given: given[2] * 2),
         lambda: monkeypatch.setattr(nn.functional, "dropout", lambda *given: dropout(*given) * 2),
     ):

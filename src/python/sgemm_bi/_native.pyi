@@ -81,7 +81,7 @@ def do_not_cache() -> None:
     """Keeps every call that is under way on this thread from being cached."""
 
 def caching_function(
-    function: Callable[..., Any], tensor: type, parameter: type, dtype: type, /
+    function: Callable[..., Any], tensor: type, parameter: type, dtype: type, seed: type, /
 ) -> Callable[..., Any]:
     """See cached_functions.h."""
 

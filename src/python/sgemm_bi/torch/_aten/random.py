@@ -14,13 +14,13 @@ from sgemm_bi.torch._aten.elementwise import narrowed
 from sgemm_bi.torch._aten.forms import each_overload, every_form
 from sgemm_bi.torch._aten.overrides import Override, is_ordinary, require_real_type
 from sgemm_bi.torch._core import private
-from sgemm_bi.torch._core.checks import DTYPES, BadInputError, fit_out
+from sgemm_bi.torch._core.checks import BadInputError, fit_out
 from sgemm_bi.torch._core.launch import LARGEST_SINGLE, single
 from sgemm_bi.torch._core.reports import NotCovered, is_inside_report
 from sgemm_bi.torch._core.seeds import next_seed
 from sgemm_bi.torch._core.settings import Settings
-from sgemm_bi.torch._ops.elementwise import Formula, Operand, evaluate
-from sgemm_bi.torch._ops.random import drop_out, fill
+from sgemm_bi.torch._ops.elementwise import Formula, Operand
+from sgemm_bi.torch._ops.random import apply_mask, drop_out, dropout_scale, fill, suits_dropout
 
 _INT64 = torch.iinfo(torch.int64)
 
@@ -215,29 +215,18 @@ def _multinomial(
     return torch.where(scores < torch.finfo(wide).tiny, logarithms, scores).topk(count).indices
 
 
-def _apply_mask(x: Tensor, mask: Tensor, scale: float) -> Tensor:
-    if x.dtype not in DTYPES:
-        return x * mask * scale
-    return evaluate(Formula(_c.FUNCTION_MUL, (x, mask), x.dtype, scale))
-
-
 def _dropout_and_mask(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         raise NotCovered
-    scale = 1 / (1 - p) if p < 1 else 0
-    if 0 <= p <= 1 and (both := drop_out(x, 1 - p, scale)):
-        return both
+    if 0 <= p <= 1 and suits_dropout(x):
+        return drop_out(x, p)
     mask = _bernoulli(torch.empty_like(x, dtype=torch.bool), 1 - p)
-    return _apply_mask(x, mask, scale), mask
-
-
-def takes_native_dropout(x: Tensor, p: float, train: bool) -> bool:
-    return train and 0 < p < 1 and is_ordinary(x) and x.is_floating_point() and x.numel() > 0
+    return apply_mask(x, mask, dropout_scale(p)), mask
 
 
 def _dropout(settings: Settings, x: Tensor, p: float, train: bool) -> Tensor:
     """The one operator that PyTorch picks on a GPU."""
-    if not takes_native_dropout(x, p, train):
+    if not (train and 0 < p < 1 and is_ordinary(x) and x.is_floating_point() and x.numel()):
         raise NotCovered
     return torch.native_dropout(x, p, True)[0]
 
@@ -256,5 +245,5 @@ def overrides() -> Iterator[Override]:
     yield from each_overload("geometric_", _geometric)
     yield from every_form("multinomial", _multinomial)
     yield from every_form("native_dropout", _dropout_and_mask)
-    yield from every_form("native_dropout_backward", _apply_mask, cached=True)
+    yield from every_form("native_dropout_backward", apply_mask, cached=True)
     yield Override("dropout", _dropout, composite=True)

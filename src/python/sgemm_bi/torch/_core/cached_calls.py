@@ -24,9 +24,15 @@ do_not_cache = _native.do_not_cache
 compared: Counter[str] = Counter()  # how often SGB_FAST_PATHS=check has confirmed each function
 
 
+class Seed(int):
+    """An argument that must go into the launch unchanged. C then repeats the call with others."""
+
+    __slots__ = ()
+
+
 def _caching(function: Function) -> Function:
     return cast(
-        Function, _native.caching_function(function, Tensor, torch.nn.Parameter, torch.dtype)
+        Function, _native.caching_function(function, Tensor, torch.nn.Parameter, torch.dtype, Seed)
     )
 
 

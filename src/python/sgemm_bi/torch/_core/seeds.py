@@ -13,6 +13,7 @@ import torch
 from torch import Generator, Tensor
 
 from sgemm_bi.torch._core import private, private_dispatcher
+from sgemm_bi.torch._core.cached_calls import Seed
 from sgemm_bi.torch._core.reports import NotCovered
 
 _OFFSET_STEP = 4  # the least that a CUDA generator can advance
@@ -112,10 +113,10 @@ def watching_captures() -> Iterator[None]:
         yield
 
 
-def next_seed(beside: Tensor, generator: Generator | None) -> int | Tensor:
+def next_seed(beside: Tensor, generator: Generator | None) -> Seed | Tensor:
     """In a capture, it is a tensor that has no value until a replay."""
     if not (beside.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return _draw(generator)
+        return Seed(_draw(generator))
     if beside.get_device() not in _capturing:
         raise NotCovered("a CUDA graph capture that began outside the mode")
     return _capturing[beside.get_device()].add(generator)

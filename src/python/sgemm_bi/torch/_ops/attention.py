@@ -28,7 +28,7 @@ from sgemm_bi.torch._core.custom_ops import quick_op
 from sgemm_bi.torch._core.launch import dense, launch, launch_checked, tier
 from sgemm_bi.torch._ops.dense import as_rows
 from sgemm_bi.torch._ops.heads import BY_POSITION, empty_heads, heads_of, rows_of
-from sgemm_bi.torch._ops.random import fill
+from sgemm_bi.torch._ops.random import draw_integer
 from sgemm_bi.torch._ops.rows import reduce_op
 
 _SEEDS = 1 << 62
@@ -107,10 +107,7 @@ def dropout_seed(beside: Tensor) -> Tensor:
 
 def modes_dropout_seed(beside: Tensor) -> Tensor:
     """What that gives in the mode, in a fraction of the host's time if the tensor is plain."""
-    if not private.are_plain(beside):
-        return dropout_seed(beside)
-    seed = beside.new_empty(1, dtype=torch.int64)
-    return fill(seed, torch.int64, None, distribution=_c.RANDOM_INTEGERS, most=_SEEDS - 1)
+    return draw_integer(beside, _SEEDS) if private.are_plain(beside) else dropout_seed(beside)
 
 
 def _count_sequences(x: Inputs) -> int:

@@ -11,11 +11,13 @@ import torch
 from torch import Generator, Tensor
 
 from sgemm_bi import _c
+from sgemm_bi.torch._core.cached_calls import cached
 from sgemm_bi.torch._core.checks import DTYPES
 from sgemm_bi.torch._core.compiling_ahead import elementwise_call
 from sgemm_bi.torch._core.launch import address, is_aligned, launch
 from sgemm_bi.torch._core.reports import NotCovered
 from sgemm_bi.torch._core.seeds import next_seed
+from sgemm_bi.torch._ops.elementwise import Formula, evaluate
 
 _TYPES = {**DTYPES, torch.bool: _c.BOOL, torch.int64: _c.I64}
 
@@ -32,9 +34,8 @@ def drawing_at(positions: Tensor | None) -> Iterator[None]:
         _positions.reset(token)
 
 
-def _seed_fields(beside: Tensor, generator: Generator | None) -> tuple[int, int]:
-    seed = next_seed(beside, generator)
-    return (seed, 0) if isinstance(seed, int) else (0, seed.data_ptr())
+def _field_of(seed: int | Tensor) -> dict[str, Any]:
+    return {"seed": seed} if isinstance(seed, int) else {"seed_address": seed.data_ptr()}
 
 
 def fill(
@@ -46,40 +47,63 @@ def fill(
         raise NotCovered("a draw of another shape than its DTensor's")
     direct = out.dtype == dtype and out.is_contiguous() and is_aligned(out)
     values = out if direct else out.new_empty(out.shape, dtype=dtype)
-    seed, seed_address = _seed_fields(out, generator)
+    seed = next_seed(out, generator)
     call = _c.random(
         out=values.data_ptr(),
         positions=address(positions),
         count=out.numel(),
         dtype=_TYPES[dtype],
-        seed=seed,
-        seed_address=seed_address,
+        **_field_of(seed),
         **distribution,
     )
     launch(out, call)
     return out if direct else out.copy_(values)
 
 
-def _dropout_gradient_calls() -> list[_c.Call]:
-    return [elementwise_call(_c.FUNCTION_MUL)]
+@cached
+def _integer(gpu: int, seed: int | Tensor, most: int) -> Tensor:
+    out = torch.empty(1, dtype=torch.int64, device=gpu if gpu >= 0 else "cpu")
+    kind = {"distribution": _c.RANDOM_INTEGERS, "dtype": _c.I64, "most": most}
+    launch(out, _c.random(out=out.data_ptr(), count=1, **kind, **_field_of(seed)))
+    return out
 
 
-def drop_out(x: Tensor, keep: float, scale: float) -> tuple[Tensor, Tensor] | None:
-    """The result and the mask, or None unless one kernel can make both."""
-    if not (x.dtype in DTYPES and x.is_contiguous() and is_aligned(x) and _positions.get() is None):
-        return None
+def draw_integer(beside: Tensor, end: int) -> Tensor:
+    """The mode's `torch.randint(end, (1,))` on the device of a plain tensor, but sooner."""
+    return _integer(beside.get_device(), next_seed(beside, None), end - 1)
+
+
+@cached
+def _dropped_out(x: Tensor, seed: int | Tensor, keep: float, scale: float) -> tuple[Tensor, Tensor]:
     out, mask = torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
-    seed, seed_address = _seed_fields(x, None)
     call = _c.dropout(
         out=out.data_ptr(),
         x=x.data_ptr(),
         mask=mask.data_ptr(),
-        seed=seed,
-        seed_address=seed_address,
         count=x.numel(),
         keep=keep,
         scale=scale,
         dtype=DTYPES[x.dtype],
+        **_field_of(seed),
     )
-    launch(x, call, _dropout_gradient_calls)
+    launch(x, call, lambda: [elementwise_call(_c.FUNCTION_MUL)])
     return out, mask
+
+
+def dropout_scale(p: float) -> float:
+    return 1 / (1 - p) if p < 1 else 0.0
+
+
+def suits_dropout(x: Tensor) -> bool:
+    return x.dtype in DTYPES and x.is_contiguous() and is_aligned(x) and _positions.get() is None
+
+
+def drop_out(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    """The result and the mask from one kernel, if that `suits_dropout`."""
+    return _dropped_out(x, next_seed(x, None), 1 - p, dropout_scale(p))
+
+
+def apply_mask(x: Tensor, mask: Tensor, scale: float) -> Tensor:
+    if x.dtype not in DTYPES:
+        return x * mask * scale
+    return evaluate(Formula(_c.FUNCTION_MUL, (x, mask), x.dtype, scale))

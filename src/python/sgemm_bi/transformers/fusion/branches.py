@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -31,7 +33,7 @@ class Opening(NamedTuple):
 
     readers: tuple[str, ...] = ()  # all that read the norm's result, in order
     head_norms: tuple[str, ...] = ()  # whose results are only transposed and rotated
-    dropouts: tuple[str, ...] = ()  # which are called once, and have no other use
+    dropped: tuple[tuple[str, str], ...] = ()  # layers, each with the dropout that alone reads it
 
 
 def _source_of(place: int | str, value: Any, normed: Symbol) -> Source | None:
@@ -97,6 +99,18 @@ def _head_norm_before(heads: Any) -> str | None:
     )
 
 
+def _dropped_layers(
+    body: nn.Module, trace: list[Symbol], normed: Symbol
+) -> Iterator[tuple[str, str]]:
+    """The children in each `dropout(layer(x))`, unless x is the norm's result."""
+    for first, second in itertools.pairwise(trace):
+        if first.is_only_call() and second.is_only_call() and first.readers == [second]:
+            layer, dropout = (each.called(CHILD) or "" for each in (first, second))
+            is_dropout = isinstance(private.child_of(body, dropout), nn.Dropout)
+            if is_dropout and first.operands[1] is not normed and second.operands[1] is first:
+                yield layer, dropout
+
+
 def opening_of(
     body: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], place: int | str
 ) -> Opening:
@@ -113,9 +127,8 @@ def opening_of(
         if each.called(GLOBAL) == ROTATE and len(each.operands) == 5 and not each.named
     ]
     norms = [_head_norm_before(each) for rotation in rotations for each in rotation.operands[1:3]]
-    called = [each.called(CHILD) or "" for each in trace if each.is_only_call()]
     return Opening(
         tuple(each.called(CHILD) or "" for each in normed.readers) if is_plain else (),
         tuple(filter(None, norms)) if all(norms) else (),
-        tuple(name for name in called if isinstance(private.child_of(body, name), nn.Dropout)),
+        tuple(_dropped_layers(body, trace, normed)),
     )

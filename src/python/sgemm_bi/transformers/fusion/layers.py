@@ -23,7 +23,7 @@ from sgemm_bi.transformers.fusion.branches import (
     branches_of,
     opening_of,
 )
-from sgemm_bi.transformers.fusion.dropout import call_child
+from sgemm_bi.transformers.fusion.dropout import Postponed, after_layer
 from sgemm_bi.transformers.fusion.norms import is_norm, norm_of
 from sgemm_bi.transformers.fusion.snapshots import Snapshot
 from sgemm_bi.transformers.fusion.symbols import INPUT, kinds_of
@@ -123,7 +123,7 @@ def _run_branch(
     if not (is_trained_eagerly(x) and (fused := norm_of(norm, x))):
         x = x if addend is None else x + addend
         return x, _run_with(body, {}, *_arguments(branch, norm(x), given))
-    readers, head_norms, dropouts = _opening(findings, branch, body, x, given)
+    readers, head_norms, dropped = _opening(findings, branch, body, x, given)
     linears: Any = [linear_of(private.child_of(body, each), x, x.shape[-1]) for each in readers]
     if len(linears) > MOST_LAYERS or not all(linears):
         readers, linears = (), []
@@ -136,8 +136,9 @@ def _run_branch(
     }
     for name in head_norms:
         children[name] = partial(rope.Unnormalised, private.child_of(body, name))
-    for name in dropouts:
-        children[name] = partial(call_child, private.child_of(body, name))
+    for name, dropout in dropped:
+        children[name] = partial(Postponed, private.child_of(body, name))
+        children[dropout] = partial(after_layer, private.child_of(body, dropout))
     return x if total is None else total, _run_with(
         body, children, *_arguments(branch, normed, given)
     )
@@ -154,7 +155,7 @@ def _layer_forward(layer: nn.Module, findings: _Findings, *args: Any, **kwargs: 
     for branch in branches:
         x, y = _run_branch(layer, findings, branch, x, y, given)
         for step in branch.after:
-            y = y[step] if isinstance(step, int) else call_child(private.child_of(layer, step), y)
+            y = y[step] if isinstance(step, int) else private.child_of(layer, step)(y)
     return x + y
 
 
