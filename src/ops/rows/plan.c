@@ -132,7 +132,8 @@ static Share share_fold(const SgbRowArgs *args, int64_t length, bool in_one_fold
     // A launch that could not fill a GPU gets twice the threads, if the next one can still finish the sums.
     const bool doubles = splits && items <= FEW_RUNS / terms && 2 * terms / threads / each <= most * each;
     const int64_t classes = splits ? terms / threads / each << doubles : 1;
-    return (Share){threads, classes, depth_for(terms / threads / classes), THREADS / threads};
+    return (Share){threads, classes, depth_for(splits ? each >> doubles : terms / threads),
+                   THREADS / threads};
 }
 
 static int64_t count_fold_blocks(const SgbRowArgs *args, Share share) {
