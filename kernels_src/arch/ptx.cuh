@@ -132,7 +132,7 @@ SGB_INLINE void see_earlier_kernels() {
     asm volatile("fence.acq_rel.gpu;" ::: "memory");
 }
 
-// Byte i of the result is byte (selector >> 4i) % 8 of the pair, for selectors whose bits 4i + 3 are clear.
+// Byte i of the result is byte (selector >> 4i) % 8 of the pair, or its sign if bit 4i + 3 is set.
 SGB_INLINE uint32_t permuted(uint32_t low, uint32_t high, uint32_t selector) {
     uint32_t bytes;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));

@@ -233,10 +233,10 @@ struct Consumer : Block<OF_KEYS> {
                 bits |= (dropout.keeps(drawn.at[j]) & PAIR_SIGNS) >> (15 - (j / 2 * 8 + 2 * i + j % 2));
         }
         const uint32_t swapped = shared_start() + SWAPPED_AT + ring.stage % 2 * 2 * THREADS;
-        shared_at<uint16_t>(swapped + 2 * thread) = (uint16_t)__byte_perm(bits, 0, second ? 0x20 : 0x31);
+        shared_at<uint16_t>(swapped + 2 * thread) = (uint16_t)permuted(bits, 0, second ? 0x20 : 0x31);
         NamedBarrier<64>{1 + (int)thread / 64}.sync();
-        bits = __byte_perm(bits, shared_at<uint16_t>(swapped + 2 * (thread ^ 32)), second ? 0x3514 : 0x5240);
-        return __byte_perm(bits, __shfl_xor_sync(~0U, bits, 4), odd ? 0x3276 : 0x5410);
+        bits = permuted(bits, shared_at<uint16_t>(swapped + 2 * (thread ^ 32)), second ? 0x3514 : 0x5240);
+        return permuted(bits, __shfl_xor_sync(~0U, bits, 4), odd ? 0x3276 : 0x5410);
     }
 
     // `scores` becomes p and `along` becomes ds, with dropout and a soft cap.

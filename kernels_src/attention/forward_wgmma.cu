@@ -80,8 +80,7 @@ SGB_INLINE void produce(const SgbTmaAttentionArgs &all, bool values) {
 
 // Fills each half with its sign.
 SGB_INLINE uint32_t spread_signs(uint32_t pair) {
-    asm("prmt.b32 %0, %0, 0, 0xBB99;" : "+r"(pair));
-    return pair;
+    return permuted(pair, 0, 0xBB99);
 }
 
 struct Consumer {
