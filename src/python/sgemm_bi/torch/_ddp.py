@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from sgemm_bi.torch._core import gloo_threads
 from sgemm_bi.torch._core.checks import BadInputError
 
 _summed: weakref.WeakKeyDictionary[object, Collection[Tensor]] = weakref.WeakKeyDictionary()
@@ -47,4 +48,5 @@ def _take_over() -> None:
 def leave_to(owner: object, parameters: Collection[Tensor]) -> None:
     """For as long as the owner lives."""
     _take_over()
+    gloo_threads.let_them_finish()
     _summed[owner] = parameters

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from sgemm_bi import _c
+from sgemm_bi.torch._core import gloo_threads
 from sgemm_bi.torch._core.checks import BadInputError
 from sgemm_bi.torch._ops.dense import (
     as_matrix,
@@ -103,6 +104,7 @@ class RowParallelLinear(KeepsTypes):
         self.in_features, self.out_features = in_features, out_features
         self.segment, self.group, self.tensor_cores = segment, group, tensor_cores
         self._take(Linear(in_features, out_features, bias, device, dtype))
+        gloo_threads.let_them_finish()
 
     def _take(self, whole: Linear) -> None:
         weight, bias = whole.weight, whole.bias
@@ -146,6 +148,7 @@ def replicate_biases(model: nn.Module, group: dist.ProcessGroup | None = None) -
         parts = _gathered(grad.contiguous(), group)
         return sum(parts[1:], parts[0]) / len(parts)
 
+    gloo_threads.let_them_finish()
     layers = [module for module in model.modules() if isinstance(module, KeepsTypes)]
     biases = {layer.bias: None for layer in layers if isinstance(layer.bias, nn.Parameter)}
     for bias in biases:

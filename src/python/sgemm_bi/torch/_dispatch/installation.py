@@ -17,7 +17,7 @@ from sgemm_bi import _native
 from sgemm_bi.torch._aten.catalog import computing, decompositions, lasting
 from sgemm_bi.torch._aten.closed_world import of_other_libraries
 from sgemm_bi.torch._aten.overrides import COMPOSITE, Override, find_operator
-from sgemm_bi.torch._core import private, private_dispatcher, private_distributed
+from sgemm_bi.torch._core import gloo_threads, private, private_dispatcher, private_distributed
 from sgemm_bi.torch._core.launch import on_pytorchs_threads
 from sgemm_bi.torch._core.seeds import watching_captures
 from sgemm_bi.torch._core.settings import Settings
@@ -155,6 +155,7 @@ class Installation:
         self._undo.enter_context(drawing_by_global_position())
         self._undo.enter_context(norms_of_whole_tensors())
         self._undo.enter_context(private_distributed.watching_coalescing())
+        gloo_threads.let_them_finish()
         self._trace_with(dataclasses.replace(settings, tracing=True), chosen.values())
         return contested
 
