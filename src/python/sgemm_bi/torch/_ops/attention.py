@@ -350,11 +350,16 @@ def _sum_to(terms: Tensor, shape: tuple[int, ...]) -> Tensor:
     return terms
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    x, ctx.options, _ = split_arguments(inputs)
-    ctx.mark_non_differentiable(*output[1:])
+def _keep(ctx: Any, x: Inputs, options: Options, out: Tensor, statistics: Tensor) -> None:
+    ctx.options = options
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output[:2], x.q, x.k, x.v, x.mask, x.sinks, *x.arrays)
+    ctx.save_for_backward(out, statistics, *x[:5], *x.arrays)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    x, options, _ = split_arguments(inputs)
+    ctx.mark_non_differentiable(*output[1:])
+    _keep(ctx, x, options, output[0], output[1])
 
 
 def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
@@ -372,6 +377,28 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
         dsinks = _sum_to(dsinks, (1, dsinks.shape[1], 1)).flatten()
     optional = dmask if wants_dmask else None, dsinks if wants_dsinks else None
     return dq, dk, dv, *optional, *[None] * len(others)
+
+
+@cached
+def _attend_with_statistics(x: Inputs, options: Options, order: list[int]) -> tuple[Tensor, ...]:
+    return _attend(*_joined(x, options, order))
+
+
+class _Attention(torch.autograd.Function):
+    """For plain tensors. With one result and few arguments, it spares the host."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        """It takes the five tensors of `x` that can have gradients, `x`, options and an order."""
+        x, options, order = args[5:]
+        out, statistics, _ = _attend_with_statistics(x, options, order)
+        _keep(ctx, x, options, out, statistics)
+        return out
+
+    backward = staticmethod(_backward)
+
+
+_attend_and_save = private.plain_apply(_Attention)
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
@@ -412,9 +439,12 @@ def attend(
         raise BadInputError(f"dropout_p is {options.dropout}, outside 0 to 1")
     if options.dropout:
         x = x.with_arrays(dropout_seed=draw_seed(x.q))
-    plain = private.are_plain(*x[:-1], *x.arrays)
-    if plain and not (wants_lse or needs_gradient(x.q, x.k, x.v, x.mask, x.sinks)):
-        return _attend_alone(x, options, order or BY_POSITION), None
+    order = order or BY_POSITION
+    if not wants_lse and private.are_plain(*x[:-1], *x.arrays):
+        if not needs_gradient(*x[:5]):
+            return _attend_alone(x, options, order), None
+        if x.new_k is None and not private.is_transforming():
+            return _attend_and_save(*x[:5], x, options, order), None
     run = _attend_op if x.new_k is None else _append_op
-    out, _, lse = run(*_joined(x, options, order or BY_POSITION))
+    out, _, lse = run(*_joined(x, options, order))
     return out, lse
