@@ -66,22 +66,22 @@ def is_norm(module: nn.Module) -> bool:
 
 def norm_of(module: Any, x: Tensor) -> tuple[fused_norms.Norm, Tensor, Tensor | None] | None:
     """The norm, its weight and its bias, if a fused function may run it on x, which is trained."""
-    own = module.__dict__.get("forward")
+    own, device = module.__dict__.get("forward"), "cuda" if x.is_cuda else "cpu"
     if getattr(own, "function", None) is _norm_forward and not private.has_hooks(module):
         matched, _, form, types = own.options
         if form.adds_one or (x.dtype, x.dtype) not in types or not matched.holds(module):
             return None
         rounding = DTYPES[x.dtype] if form.rounds_first else _c.F32
         norm, bias = fused_norms.Norm(False, rounding, getattr(module, form.epsilon)), None
-    elif is_untouched(module, nn.LayerNorm) and not torch.is_autocast_enabled(x.device.type):
+    elif is_untouched(module, nn.LayerNorm) and not torch.is_autocast_enabled(device):
         norm, bias = (
             fused_norms.Norm(True, _c.F32, module.eps),
             private.parameter_of(module, "bias"),
         )
     else:
         return None
-    weight = private.parameter_of(module, "weight")
-    fits = weight is not None and weight.shape == x.shape[-1:] and fused_norms.fits(len(weight))
+    weight, width = private.parameter_of(module, "weight"), x.shape[-1]
+    fits = weight is not None and weight.shape == (width,) and fused_norms.fits(width)
     return (norm, weight, bias) if fits and are_like(x, weight, bias) else None
 
 
