@@ -164,7 +164,7 @@ def training(options: Options) -> Iterator[Case]:
             "wall",
             Contender(eager_step(prepared(config, options.device), inputs), mode),
             training_baselines(workload, inputs, options.device) if options.baselines else {},
-            rounds=3,
+            rounds=15,  # a step that waits for the host varies by a tenth
         )
 
 
