@@ -126,6 +126,24 @@ def test_changes_to_dropout_are_obeyed(monkeypatch):
     assert not any(map(torch.equal, seen, seen[1:]))
 
 
+@pytest.mark.parametrize("p", [0.0, 0.2])
+def test_changes_to_an_activation_before_dropout_are_obeyed(p):
+    model, tokens = model_and_tokens("gpt2", "cpu", resid_pdrop=p)
+    first, second = (each.mlp for each in model.transformer.h[:2])
+    seen = []
+    for change in (
+        lambda: None,
+        lambda: first.act.register_forward_hook(lambda *given: given[2] * 2),
+        lambda: setattr(first, "act", nn.Sequential(nn.ReLU(), nn.Dropout(0.5))),
+        lambda: second.c_proj.register_forward_pre_hook(lambda _, given: given[0] + 1),
+    ):
+        change()
+        compare(model, lambda: model(tokens, labels=tokens).loss)
+        torch.manual_seed(1)
+        seen.append(model(tokens).logits)
+    assert not any(map(torch.equal, seen, seen[1:]))
+
+
 def test_changed_code_is_obeyed(monkeypatch):
     model, tokens = model_and_tokens("qwen3", "cpu")
     layer = model.model.layers[0]
@@ -153,9 +171,13 @@ def test_changed_code_is_obeyed(monkeypatch):
         assert not torch.equal(*seen[-2:])
 
 
-def test_a_layer_saves_no_result_of_a_norm_or_a_gate():
-    model, tokens = model_and_tokens("qwen3", "cpu")
-    saved = []
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("qwen3", {}), *(("gpt2", {"n_inner": 96, "resid_pdrop": p}) for p in (0.0, 0.2))],
+)
+def test_a_layer_saves_no_result_of_a_norm_or_a_gate(name, settings):
+    model, tokens = model_and_tokens(name, "cpu", **settings)
+    saved, parameters = [], {each.data_ptr() for each in model.parameters()}
 
     def bytes_saved(context):
         saved.clear()
@@ -164,11 +186,9 @@ def test_a_layer_saves_no_result_of_a_norm_or_a_gate():
             torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x),
         ):
             model(tokens)
-        return sum(
-            {
-                each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in saved
-            }.values()
-        )
+        storages = (each.untyped_storage() for each in saved)
+        sizes = {each.data_ptr(): each.nbytes() for each in storages}
+        return sum(size for address, size in sizes.items() if address not in parameters)
 
     assert (
         bytes_saved(Separately) - bytes_saved(contextlib.nullcontext)

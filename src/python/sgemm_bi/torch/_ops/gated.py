@@ -1,5 +1,6 @@
 """Gated activations on tensors, such as SwiGLU. Callers check devices, types and shapes."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -108,9 +109,29 @@ gated = quick_op("gated", _gated, _empty_gated, save_for_gate, gate_backward)
 _gate_gradients_op = quick_op("gated_backward", _gate_gradients, _empty_gate_gradients)
 
 
-class _GateAndLayer(torch.autograd.Function):
-    """The gate's result is not saved: its backward kernel writes that again, for the layer's dW."""
+quick_gate = cached(_gated)  # for plain tensors, without autograd
 
+
+def gate_and_layer_gradients(
+    layer: Linear, options: tuple[int, bool], wants_dbias: bool, grad: Tensor, *inputs: Any
+) -> Sequence[Tensor | None]:
+    """Of the inputs, which are x, up, the weight and the bias.
+
+    The gate's result is not needed: its backward kernel writes that again, for the layer's dW.
+    """
+    x, up, weight, _ = inputs
+    if torch.is_grad_enabled():
+
+        def formula(x: Tensor, up: Tensor | None, *parameters: Any) -> list[Tensor]:
+            return [layer.as_operators(gated(x, up, *options), *parameters)]
+
+        return gradients_of_many(formula, inputs, [grad])
+    y, dx, dup = _result_and_gradients(layer.input_gradient(grad, weight), x, up, *options)
+    dbias = layer.bias_gradient(grad) if wants_dbias else None
+    return dx, None if up is None else dup, layer.weight_gradient(grad, y), dbias
+
+
+class _GateAndLayer(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -123,20 +144,12 @@ class _GateAndLayer(torch.autograd.Function):
     ) -> Tensor:
         ctx.layer, ctx.options = layer, options
         ctx.save_for_backward(x, up, weight, bias)
-        return layer.forward(gated(x, up, *options), weight, bias)
+        return layer.forward(quick_gate(x, up, *options), weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, up, weight, _), layer = (saved := ctx.saved_tensors), ctx.layer
-        if torch.is_grad_enabled():
-
-            def formula(x: Tensor, up: Tensor | None, *parameters: Any) -> list[Tensor]:
-                return [layer.as_operators(gated(x, up, *ctx.options), *parameters)]
-
-            return None, None, *gradients_of_many(formula, saved, [grad])
-        y, dx, dup = _result_and_gradients(layer.input_gradient(grad, weight), x, up, *ctx.options)
-        dbias = layer.bias_gradient(grad) if ctx.needs_input_grad[5] else None
-        return None, None, dx, None if up is None else dup, layer.weight_gradient(grad, y), dbias
+        settings = ctx.layer, ctx.options, ctx.needs_input_grad[5]
+        return None, None, *gate_and_layer_gradients(*settings, grad, *ctx.saved_tensors)
 
 
 # (layer, (activation, halves), x, up, weight, bias), for plain tensors and a trained weight.

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from sgemm_bi.torch._core import private
+from sgemm_bi.transformers.fusion.mlps import is_fused_activation
 from sgemm_bi.transformers.fusion.rope import ROTATE
 from sgemm_bi.transformers.fusion.symbols import CHILD, GLOBAL, INPUT, Symbol, trace_of
 
@@ -33,7 +34,7 @@ class Opening(NamedTuple):
 
     readers: tuple[str, ...] = ()  # all that read the norm's result, in order
     head_norms: tuple[str, ...] = ()  # whose results are only transposed and rotated
-    dropped: tuple[tuple[str, str], ...] = ()  # layers, each with the dropout that alone reads it
+    dropped: tuple[tuple[str, ...], ...] = ()  # chains: any activation, a layer and a dropout
 
 
 def _source_of(place: int | str, value: Any, normed: Symbol) -> Source | None:
@@ -101,14 +102,21 @@ def _head_norm_before(heads: Any) -> str | None:
 
 def _dropped_layers(
     body: nn.Module, trace: list[Symbol], normed: Symbol
-) -> Iterator[tuple[str, str]]:
-    """The children in each `dropout(layer(x))`, unless x is the norm's result."""
+) -> Iterator[tuple[str, ...]]:
+    """The children in each `dropout(layer(x))` or `dropout(layer(activation(x)))`.
+
+    x is not the norm's result.
+    """
+    chain: list[str] = []
     for first, second in itertools.pairwise(trace):
-        if first.is_only_call() and second.is_only_call() and first.readers == [second]:
-            layer, dropout = (each.called(CHILD) or "" for each in (first, second))
-            is_dropout = isinstance(private.child_of(body, dropout), nn.Dropout)
-            if is_dropout and first.operands[1] is not normed and second.operands[1] is first:
-                yield layer, dropout
+        is_link = first.is_only_call() and second.is_only_call() and first.readers == [second]
+        if not (is_link and first.operands[1] is not normed and second.operands[1] is first):
+            chain = []
+            continue
+        name, last = (each.called(CHILD) or "" for each in (first, second))
+        if isinstance(private.child_of(body, last), nn.Dropout):
+            yield *chain, name, last
+        chain = [name] if is_fused_activation(private.child_of(body, name)) else []
 
 
 def opening_of(

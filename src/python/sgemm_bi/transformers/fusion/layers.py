@@ -136,8 +136,9 @@ def _run_branch(
     }
     for name in head_norms:
         children[name] = partial(rope.Unnormalised, private.child_of(body, name))
-    for name, dropout in dropped:
-        children[name] = partial(Postponed, private.child_of(body, name))
+    for *names, dropout in dropped:
+        for name in names:
+            children[name] = partial(Postponed, private.child_of(body, name))
         children[dropout] = partial(after_layer, private.child_of(body, dropout))
     return x if total is None else total, _run_with(
         body, children, *_arguments(branch, normed, given)

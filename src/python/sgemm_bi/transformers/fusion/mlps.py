@@ -105,6 +105,18 @@ def _activation_forward(
     )
 
 
+def is_fused_activation(module: nn.Module) -> bool:
+    return getattr(module.__dict__.get("forward"), "function", None) is _activation_forward
+
+
+def fused_activation_of(module: Any, x: Tensor) -> int | None:
+    """Its kind, if calling it on x would only run our kernel."""
+    if not is_fused_activation(module) or private.has_hooks(module):
+        return None
+    matched, _, kind = module.forward.options
+    return kind if matched.holds(module) and _can_activate(kind, x) else None
+
+
 def _gate_experts(module: nn.Module, gate: _Gate, x: Tensor) -> Any:
     if not gate.holds(module):
         return getattr(type(module), _private.EXPERT_GATE)(module, x)
