@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -194,6 +195,42 @@ def test_a_layer_saves_no_result_of_a_norm_or_a_gate(name, settings):
         bytes_saved(Separately) - bytes_saved(contextlib.nullcontext)
         == 2 * tokens.numel() * (64 + 64 + 96) * 2
     )
+
+
+def observing(model, part):
+    hooks = contextlib.ExitStack()
+    for name, module in model.named_modules():
+        if name.endswith(part):
+            hooks.enter_context(module.register_forward_hook(lambda *given: None))
+    return hooks
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [
+        ("qwen3", ["self_attn", "k_proj", "q_norm", "layernorm", "act_fn", "down_proj"]),
+        ("gpt2", ["ln_2", "act", "c_proj", "dropout"]),
+        ("qwen3_moe", ["act_fn"]),
+    ],
+)
+def test_observers_may_come_and_go_between_a_checkpoints_passes(device, name, parts):
+    model, tokens = model_and_tokens(name, device)
+
+    def step(forward=contextlib.nullcontext, backward=contextlib.nullcontext):
+        torch.manual_seed(1)
+        with forward():
+            loss = model(tokens, labels=tokens, use_cache=False).loss
+        nodes = nodes_of(loss)
+        with backward():
+            return nodes, torch.autograd.grad(loss, list(model.parameters()))
+
+    expected = step()[1]
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    for observer in Separately, *(partial(observing, model, each) for each in parts):
+        assert_all_same(step(forward=observer)[1], expected)
+        nodes, gradients = step(backward=observer)
+        assert_all_same(gradients, expected)
+        assert nodes >= FUSED[name]
 
 
 def test_copies_are_fused_too():

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from sgemm_bi.torch._core import private
 from sgemm_bi.torch._ops.layers import Linear
 from sgemm_bi.torch.mode import current_settings
+from sgemm_bi.transformers.recomputation import are_plain, has_hooks
 
 _HALVES = torch.bfloat16, torch.float16
 _LAYERS = [[Linear(cores, by_outputs) for by_outputs in (False, True)] for cores in (False, True)]
@@ -34,7 +35,7 @@ def is_untouched(module: Any, *kinds: type[nn.Module]) -> bool:
     return (
         kind in kinds
         and "forward" not in module.__dict__
-        and not private.has_hooks(module)
+        and not has_hooks(module)
         and is_from(kind.forward, kind.__module__)
         and not hasattr(functional.linear, "__code__")
     )
@@ -42,7 +43,7 @@ def is_untouched(module: Any, *kinds: type[nn.Module]) -> bool:
 
 def is_trained_eagerly(x: Any) -> bool:
     """Whether x is a plain 16-bit tensor in the mode, whose type autocast would leave alone."""
-    if not (torch.is_grad_enabled() and isinstance(x, Tensor) and private.are_plain(x)):
+    if not (torch.is_grad_enabled() and isinstance(x, Tensor) and are_plain(x)):
         return False
     device = "cuda" if x.is_cuda else "cpu"
     return (
@@ -64,7 +65,7 @@ def are_like(x: Tensor, *others: Tensor | None) -> bool:
             each.dtype is not dtype
             or each.get_device() != gpu
             or each.is_meta
-            or not (type(each) is nn.Parameter or private.are_plain(each))
+            or not (type(each) is nn.Parameter or are_plain(each))
         ):
             return False
     return True

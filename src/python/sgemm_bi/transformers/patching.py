@@ -14,6 +14,7 @@ from torch import nn
 
 from sgemm_bi.torch._core import private
 from sgemm_bi.transformers import _private
+from sgemm_bi.transformers.recomputation import has_hooks
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -84,7 +85,7 @@ def replacement_of(module: nn.Module) -> Callable[..., Any] | None:
 def is_as_it_came(module: nn.Module) -> bool:
     """Whether calling it runs its class's `forward`, or ours for that, and nothing else."""
     own = vars(module).get("forward")
-    return (own is None or isinstance(own, Method)) and not private.has_hooks(module)
+    return (own is None or isinstance(own, Method)) and not has_hooks(module)
 
 
 def replace(module: nn.Module, name: str, function: Callable[..., Any], *options: Any) -> None:

@@ -205,6 +205,31 @@ def hooks_saved_tensors() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
+def current_checkpoint() -> object | None:
+    """One object for a first pass of `torch.utils.checkpoint` and for its recomputation."""
+    if torch.compiler.is_dynamo_compiling():
+        return None
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return None if hooks is None else _checkpoint_of(hooks[0])
+
+
+def _checkpoint_of(pack: Any) -> object | None:
+    pack = getattr(pack, "__wrapped__", pack)
+    if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
+        return None
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
+    frame: object = (
+        cells["frame"].cell_contents
+        if "frame" in cells
+        else cells["target_frame_ref"].cell_contents()
+    )
+    return frame
+
+
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def cast_by_autocast(weight: Tensor) -> Tensor:
     """The copy that autocast keeps of a weight that needs a gradient, which all its uses share."""
     node: Any = nn.functional.linear(

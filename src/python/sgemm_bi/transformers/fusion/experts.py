@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations import moe
 
-from sgemm_bi.torch._core import private
 from sgemm_bi.torch._ops import mix
 from sgemm_bi.transformers import _private
 from sgemm_bi.transformers.fusion.matching import (
@@ -21,6 +20,7 @@ from sgemm_bi.transformers.fusion.matching import (
 from sgemm_bi.transformers.fusion.snapshots import Snapshot
 from sgemm_bi.transformers.linears import are_like, is_trained_eagerly
 from sgemm_bi.transformers.patching import parameters_of, replace, stand_in
+from sgemm_bi.transformers.recomputation import are_plain
 
 _MATRICES = "gate_up_proj", "down_proj"
 
@@ -79,7 +79,7 @@ def _forward(
             and indices.shape == weights.shape == (len(x), indices.shape[1])
             and mix.fits(indices.shape[1], x.shape[1])
             and x.device == indices.device == weights.device
-            and private.are_plain(indices, weights)
+            and are_plain(indices, weights)
             and are_like(x, module.gate_up_proj, module.down_proj)
             and how == _private.experts_of(module)
             and matched.holds(module)

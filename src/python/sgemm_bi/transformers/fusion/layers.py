@@ -29,6 +29,7 @@ from sgemm_bi.transformers.fusion.snapshots import Snapshot
 from sgemm_bi.transformers.fusion.symbols import INPUT, kinds_of
 from sgemm_bi.transformers.linears import are_like, is_trained_eagerly, linear_of
 from sgemm_bi.transformers.patching import is_as_it_came, replace, replacement_of
+from sgemm_bi.transformers.recomputation import as_at_first
 
 Found = TypeVar("Found")
 
@@ -147,7 +148,8 @@ def _run_branch(
 
 def _layer_forward(layer: nn.Module, findings: _Findings, *args: Any, **kwargs: Any) -> Any:
     """The last sum stays apart in both passes: its other readers' gradients are added first."""
-    if not (args and is_trained_eagerly(args[0]) and activations.current.get(None) is None):
+    shares_codes = activations.current.get(None) is not None
+    if not (args and is_trained_eagerly(args[0])) or as_at_first("shares codes", shares_codes):
         return type(layer).forward(layer, *args, **kwargs)
     x, y, given = args[0], None, _Given(dict(enumerate(args), **kwargs), kinds_of(args, kwargs))
     branches = findings.about("", layer, given.kinds, partial(branches_of, layer, args, kwargs))

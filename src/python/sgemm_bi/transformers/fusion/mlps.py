@@ -18,6 +18,7 @@ from sgemm_bi.transformers.fusion.matching import agree, settings_of, suit_kerne
 from sgemm_bi.transformers.fusion.snapshots import Snapshot
 from sgemm_bi.transformers.linears import are_like, is_trained_eagerly, linear_of
 from sgemm_bi.transformers.patching import is_as_it_came, parameters_of, replace, stand_in
+from sgemm_bi.transformers.recomputation import has_hooks
 
 _ACTIVATIONS = (
     _c.ACTIVATION_SILU,
@@ -111,7 +112,7 @@ def is_fused_activation(module: nn.Module) -> bool:
 
 def fused_activation_of(module: Any, x: Tensor) -> int | None:
     """Its kind, if calling it on x would only run our kernel."""
-    if not is_fused_activation(module) or private.has_hooks(module):
+    if not is_fused_activation(module) or has_hooks(module):
         return None
     matched, _, kind = module.forward.options
     return kind if matched.holds(module) and _can_activate(kind, x) else None

@@ -24,6 +24,7 @@ from sgemm_bi.transformers.fusion.matching import (
 from sgemm_bi.transformers.fusion.snapshots import Snapshot
 from sgemm_bi.transformers.linears import are_like, is_untouched
 from sgemm_bi.transformers.patching import replace, replacement_of, stand_in
+from sgemm_bi.transformers.recomputation import has_hooks
 
 
 class _Norm(NamedTuple):
@@ -67,7 +68,7 @@ def is_norm(module: nn.Module) -> bool:
 def norm_of(module: Any, x: Tensor) -> tuple[fused_norms.Norm, Tensor, Tensor | None] | None:
     """The norm, its weight and its bias, if a fused function may run it on x, which is trained."""
     own, device = module.__dict__.get("forward"), "cuda" if x.is_cuda else "cpu"
-    if getattr(own, "function", None) is _norm_forward and not private.has_hooks(module):
+    if getattr(own, "function", None) is _norm_forward and not has_hooks(module):
         matched, _, form, types = own.options
         if form.adds_one or (x.dtype, x.dtype) not in types or not matched.holds(module):
             return None
