@@ -12,6 +12,7 @@ from sgemm_bi import prepare_model
 from support import assert_all_same, assert_same
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.usefixtures("mode")
 
@@ -195,6 +196,76 @@ def test_a_layer_saves_no_result_of_a_norm_or_a_gate(name, settings):
         bytes_saved(Separately) - bytes_saved(contextlib.nullcontext)
         == 2 * tokens.numel() * (64 + 64 + 96) * 2
     )
+
+
+def count_saved(model, tokens):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(0) or x, lambda x: x):
+        model.base_model(tokens, use_cache=False)
+    return len(saved)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("name", ["qwen3", "gpt2"])
+def test_a_checkpointed_layer_saves_only_its_inputs(name, reentrant):
+    model, tokens = model_and_tokens(name, "cpu")
+    whole = count_saved(model, tokens)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with Separately():
+        unfused = count_saved(model, tokens)
+    assert count_saved(model, tokens) == unfused < whole / 2
+    model.gradient_checkpointing_disable()
+    assert count_saved(model, tokens) == whole
+
+
+@pytest.mark.parametrize("part", ["", "self_attn", "mlp"])
+@pytest.mark.parametrize("context", ["no_grad", "autocast", "checkpoint"])
+def test_a_context_inside_a_forward_is_obeyed(context, part, monkeypatch):
+    plain, tokens = tiny("llama").train(), torch.stack(sequences_of(21, 21))
+    kind = type(plain.model.layers[0].get_submodule(part))
+    own = kind.forward
+
+    def forward(self, *args, **kwargs):
+        if context == "checkpoint":
+            return checkpoint(own, self, *args, use_reentrant=False, **kwargs)
+        with torch.no_grad() if context == "no_grad" else torch.autocast("cpu", torch.float16):
+            return own(self, *args, **kwargs)
+
+    monkeypatch.setattr(kind, "forward", forward)
+    model = prepare_model(copy.deepcopy(plain))
+    monkeypatch.setattr("sgemm_bi.transformers.fusion.fuse_layer", lambda module: None)
+    monkeypatch.setattr("sgemm_bi.transformers.fusion.fuse_mlp", lambda module: None)
+    results, counts = [], []
+    for each in model, prepare_model(plain):
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = each(tokens, use_cache=False).logits
+            counts.append(count_saved(each, tokens))
+        logits.float().sum().backward()
+        results.append([logits, *(it.grad for it in each.parameters() if it.grad is not None)])
+    assert_all_same(*results)
+    assert counts[0] <= counts[1]
+
+
+def test_a_setting_of_the_class_is_obeyed(monkeypatch):
+    model, tokens = model_and_tokens("qwen3", "cpu")
+    layer = model.model.layers[0]
+
+    def forward(self, x, **unused):
+        y = self.mlp(self.post_attention_layernorm(x))
+        return x + (y * 0.5 if self.halves else y)
+
+    monkeypatch.setattr(type(layer), "forward", forward)
+    seen = []
+    for owner, halves in (
+        (type(layer), False),
+        (type(layer), True),
+        (type(layer), False),
+        (layer, True),
+    ):
+        monkeypatch.setattr(owner, "halves", halves, raising=False)
+        compare(model, lambda: model(tokens, labels=tokens).loss)
+        seen.append(model(tokens).logits)
+    assert not any(map(torch.equal, seen, seen[1:]))
 
 
 def observing(model, part):

@@ -27,6 +27,14 @@ CHILD = "__child#"
 GROUPED_MM = "_grouped_mm"  # the operator that its experts call
 GROUPED_LINEAR = "_grouped_linear"  # their function around that
 
+CHECKPOINT = "_gradient_checkpointing_func"  # what a layer is checkpointed with
+
+
+def checkpoints_in_forward(layer: Any) -> bool:
+    """Whether its class has that in a wrapper around `forward`. In 5.17 it is in `__call__`."""
+    code = getattr(type(layer).forward, "__code__", None)
+    return code is not None and code.co_name == "forward_with_checkpointing"
+
 
 def planned_dtype(model: Any, name: str, dtype: Any) -> Any:
     """Of a tensor that `from_pretrained` keeps in another type than the model's, or else None."""

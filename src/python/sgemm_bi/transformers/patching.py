@@ -109,6 +109,13 @@ def stand_in(module: nn.Module, **members: Any) -> Any:
     return twin
 
 
+def with_members(module: nn.Module, members: dict[str, Any]) -> Any:
+    """A shallow copy, in which some plain members have other values."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), **members)
+    return twin
+
+
 def code_of(function: Callable[..., Any]) -> CodeType:
     """Beneath any decorators. What is not written in Python gives code that does nothing."""
     code: CodeType = getattr(inspect.unwrap(function), "__code__", (lambda: None).__code__)

@@ -230,6 +230,18 @@ def has_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def open_contexts() -> tuple[Any, ...]:
+    """What differs inside `no_grad`, `autocast`, a checkpoint, saved-tensor hooks or a mode."""
+    autocasts = torch.autocast_increment_nesting()
+    torch.autocast_decrement_nesting()
+    return (
+        torch.is_grad_enabled(),
+        autocasts,
+        torch._C._autograd._top_saved_tensors_default_hooks(False),
+        torch._C._len_torch_dispatch_stack(),
+    )
+
+
 def cast_by_autocast(weight: Tensor) -> Tensor:
     """The copy that autocast keeps of a weight that needs a gradient, which all its uses share."""
     node: Any = nn.functional.linear(

@@ -9,11 +9,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from sgemm_bi.torch._core import private
 from sgemm_bi.torch._ops.fused_norms import MOST_LAYERS, norm_and_layers
+from sgemm_bi.transformers import _private
 from sgemm_bi.transformers.fp8 import activations
 from sgemm_bi.transformers.fusion import mlps, rope
 from sgemm_bi.transformers.fusion.branches import (
@@ -28,7 +30,7 @@ from sgemm_bi.transformers.fusion.norms import is_norm, norm_of
 from sgemm_bi.transformers.fusion.snapshots import Snapshot
 from sgemm_bi.transformers.fusion.symbols import INPUT, kinds_of
 from sgemm_bi.transformers.linears import are_like, is_trained_eagerly, linear_of
-from sgemm_bi.transformers.patching import is_as_it_came, replace, replacement_of
+from sgemm_bi.transformers.patching import is_as_it_came, replace, replacement_of, with_members
 from sgemm_bi.transformers.recomputation import as_at_first
 
 Found = TypeVar("Found")
@@ -146,20 +148,47 @@ def _run_branch(
     )
 
 
-def _layer_forward(layer: nn.Module, findings: _Findings, *args: Any, **kwargs: Any) -> Any:
+def _is_checkpointed(layer: nn.Module) -> bool:
+    return bool(getattr(layer, "gradient_checkpointing", False))
+
+
+def _branches(layer: nn.Module, args: Any, kwargs: Any) -> tuple[Branch, ...]:
+    if _private.checkpoints_in_forward(layer):
+        layer = with_members(layer, {"gradient_checkpointing": False})
+    return branches_of(layer, args, kwargs)
+
+
+def _run_layer(
+    stock: Callable[..., Any], layer: nn.Module, findings: _Findings, /, *args: Any, **kwargs: Any
+) -> Any:
     """The last sum stays apart in both passes: its other readers' gradients are added first."""
     shares_codes = activations.current.get(None) is not None
     if not (args and is_trained_eagerly(args[0])) or as_at_first("shares codes", shares_codes):
-        return type(layer).forward(layer, *args, **kwargs)
+        return stock(layer, *args, **kwargs)
     x, y, given = args[0], None, _Given(dict(enumerate(args), **kwargs), kinds_of(args, kwargs))
-    branches = findings.about("", layer, given.kinds, partial(branches_of, layer, args, kwargs))
+    kinds = _is_checkpointed(layer), given.kinds
+    branches = findings.about("", layer, kinds, partial(_branches, layer, args, kwargs))
     if not branches:
-        return type(layer).forward(layer, *args, **kwargs)
+        return stock(layer, *args, **kwargs)
     for branch in branches:
         x, y = _run_branch(layer, findings, branch, x, y, given)
         for step in branch.after:
             y = y[step] if isinstance(step, int) else private.child_of(layer, step)(y)
     return x + y
+
+
+def _layer_forward(layer: nn.Module, findings: _Findings, *args: Any, **kwargs: Any) -> Any:
+    forward = type(layer).forward
+    if not (_is_checkpointed(layer) and _private.checkpoints_in_forward(layer)):
+        return _run_layer(forward, layer, findings, *args, **kwargs)
+    if torch.compiler.is_compiling() or not (layer.training and torch.is_grad_enabled()):
+        return forward(layer, *args, **kwargs)
+
+    def checkpoint(stock: partial[Any], *args: Any) -> Any:
+        fused = partial(_run_layer, stock.func, layer, findings, **stock.keywords)
+        return getattr(layer, _private.CHECKPOINT)(fused, *args)
+
+    return forward(with_members(layer, {_private.CHECKPOINT: checkpoint}), *args, **kwargs)
 
 
 def fuse_layer(module: nn.Module) -> None:

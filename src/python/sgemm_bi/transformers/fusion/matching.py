@@ -77,5 +77,5 @@ def settings_of(module: nn.Module) -> tuple[Any, ...]:
         if isinstance(each, bool | int | float | str)
     }
     code = Code(type(module), "forward")
-    members = *code.methods, *code.read
+    members = *code.members, *code.read
     return type(module), *(id(each) for *_, each in members), *sorted(numbers.items())

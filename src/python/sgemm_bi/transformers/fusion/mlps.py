@@ -150,6 +150,9 @@ class _Formula:
 
     def __init__(self, *parts: Any) -> None:
         self.tree: Any = tuple(each.tree if isinstance(each, _Formula) else each for each in parts)
+        self.contexts = private.open_contexts()
+        if any(isinstance(each, _Formula) and each.contexts != self.contexts for each in parts):
+            raise TypeError("a fused function would leave out a context such as no_grad")
 
     def __mul__(self, other: _Formula) -> _Formula:
         return _Formula("*", self, other)
@@ -158,6 +161,7 @@ class _Formula:
         return [_Formula((i, chunks, dim), self) for i in range(chunks)]
 
 
+@torch.enable_grad()
 def _formula_of(module: nn.Module, method: str) -> Any:
     children = {name: functools.partial(_Formula, name) for name, _ in module.named_children()}
     try:

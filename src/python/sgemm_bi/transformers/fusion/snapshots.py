@@ -55,21 +55,29 @@ def _is_method(kind: type, name: str) -> bool:
     return not hasattr(nn.Module, name) and isinstance(own, FunctionType | staticmethod)
 
 
+def _is_setting(value: object) -> bool:
+    return isinstance(value, bool | int | float | str | None)
+
+
 def _source_of(function: Any) -> tuple[str, int]:
     code = getattr(inspect.unwrap(function), "__code__", None)
     return getattr(function, "__module__", ""), code.co_firstlineno if code else 0
 
 
 class Code:
-    """A class's method, and the other methods, globals and modules' functions that it reads."""
+    """A class's method, and the other methods, constants, globals and functions that it reads."""
 
     def __init__(self, kind: type, method: str, sources: object = None) -> None:
         """It never holds if `sources` are given and are not its own."""
         self.kind, self.method = kind, method
         functions = _functions_run(kind, getattr(kind, method), [])
         self.names = {name for each in functions for name in each.__code__.co_names}
-        others = sorted(name for name in self.names - {method} if _is_method(kind, name))
-        self.methods = [(name, getattr(kind, name)) for name in (method, *others)]
+        others = sorted(
+            name
+            for name in self.names - {method}
+            if _is_method(kind, name) or _is_setting(inspect.getattr_static(kind, name, ()))
+        )
+        self.members = [(name, getattr(kind, name)) for name in (method, *others)]
         read = {
             (id(scope), name): (scope, name, scope[name])
             for each in functions
@@ -77,18 +85,18 @@ class Code:
         }
         self.read = list(read.values())
         self.sources = [
-            _source_of(each) for *_, each in (*self.methods, *self.read) if inspect.isroutine(each)
+            _source_of(each) for *_, each in (*self.members, *self.read) if inspect.isroutine(each)
         ]
         if sources not in (None, self.sources):
-            self.methods = [(method, None)]
+            self.members = [(method, None)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Code, (self.kind, self.method, self.sources if self.holds() else [])
 
     def holds(self) -> bool:
         """It runs several times in each layer of each step, and generators take twice as long."""
-        for name, value in self.methods:
-            if getattr(self.kind, name) is not value:
+        for name, value in self.members:
+            if getattr(self.kind, name, self) is not value:
                 return False
         for scope, name, value in self.read:  # noqa: SIM110
             if scope[name] is not value:
@@ -106,11 +114,15 @@ class Snapshot:
         self.settings = [
             (name, each)
             for name, each in vars(module).items()
-            if (isinstance(each, bool | int | float | str | None) or inspect.isroutine(each))
+            if (_is_setting(each) or inspect.isroutine(each))
             and name not in (*free, *_UNWATCHED)
             and (not name.startswith("_") or name in self.code.names)
         ]
-        self.settings += [(name, None) for name, _ in self.code.methods[1:]]  # not to be shadowed
+        self.settings += [
+            (name, None)  # not to be shadowed
+            for name, each in self.code.members[1:]
+            if not (_is_setting(each) and (name in vars(module) or name in free))
+        ]
 
     def holds(self, module: nn.Module) -> bool:
         own = module.__dict__

@@ -22,6 +22,7 @@ class Symbol:
     def __init__(self, trace: list[Symbol], operation: str, *operands: Any, **named: Any) -> None:
         self.trace, self.operation, self.operands, self.named = trace, operation, operands, named
         self.readers: list[Symbol] = []
+        self.contexts = private.open_contexts()
         for each in private.tree_leaves((operands, named)):
             if isinstance(each, Symbol):
                 each.readers.append(self)
@@ -100,7 +101,8 @@ def trace_of(
 ) -> tuple[list[Symbol], Any] | None:
     """Every symbol in order, and the result. `opaque` names globals that become symbols too.
 
-    It is None if the code needs values, or sets a member of the module.
+    It is None if the code needs values, sets a member of the module, or runs a step in a context
+    such as `no_grad` or a checkpoint, which a fused function would leave out.
     """
     trace: list[Symbol] = []
 
@@ -125,4 +127,5 @@ def trace_of(
     except Exception:  # it does something else
         return None
     is_unchanged = all(members.get(name, members) is each for name, each in vars(twin).items())
-    return (trace, result) if is_unchanged else None
+    is_direct = all(each.contexts == trace[0].contexts for each in trace)
+    return (trace, result) if is_unchanged and is_direct else None
