@@ -246,6 +246,22 @@ def test_a_context_inside_a_forward_is_obeyed(context, part, monkeypatch):
     assert counts[0] <= counts[1]
 
 
+@pytest.mark.parametrize("part", ["", "self_attn", "mlp"])
+def test_a_forward_may_keep_its_results(part, monkeypatch):
+    model, kept = tiny("llama").train(), []
+    kind = type(model.model.layers[0].get_submodule(part))
+    own = kind.forward
+
+    def forward(self, hidden_states, *args, **kwargs):
+        kept.append(y := own(self, hidden_states, *args, **kwargs))
+        return y
+
+    monkeypatch.setattr(kind, "forward", forward)
+    prepare_model(model)(torch.stack(sequences_of(21, 21)), use_cache=False)
+    results = [each[0] if isinstance(each, tuple) else each for each in kept]
+    assert [type(each) for each in results] == [torch.Tensor] * 2
+
+
 def test_a_setting_of_the_class_is_obeyed(monkeypatch):
     model, tokens = model_and_tokens("qwen3", "cpu")
     layer = model.model.layers[0]

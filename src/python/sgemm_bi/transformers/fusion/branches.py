@@ -11,7 +11,9 @@ from torch import nn
 from sgemm_bi.torch._core import private
 from sgemm_bi.transformers.fusion.mlps import is_fused_activation
 from sgemm_bi.transformers.fusion.rope import ROTATE
+from sgemm_bi.transformers.fusion.snapshots import calls_for_effect, has_side_effects
 from sgemm_bi.transformers.fusion.symbols import CHILD, GLOBAL, INPUT, Symbol, trace_of
+from sgemm_bi.transformers.patching import code_of
 
 NORMED, CONSTANT = "normed", "constant"
 _OPAQUE = ROTATE, "ALL_ATTENTION_FUNCTIONS"
@@ -71,6 +73,8 @@ def branches_of(
     layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Branch, ...]:
     """Those from its first argument to its result. There are none if it does anything else."""
+    if has_side_effects(type(layer), "forward"):
+        return ()
     trace, x = trace_of(layer, args, kwargs) or ([], None)
     branches: list[Branch] = []
     while isinstance(x, Symbol) and x.operation == "+":
@@ -123,6 +127,8 @@ def opening_of(
     body: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], place: int | str
 ) -> Opening:
     """`place` is that of the norm's result among the arguments."""
+    if calls_for_effect(code_of(type(body).forward)):  # which could keep a symbol
+        return Opening()
     trace, result = trace_of(body, args, kwargs, _OPAQUE) or ([], None)
     if not trace:
         return Opening()

@@ -15,7 +15,7 @@ from sgemm_bi.torch._ops.gated import gate_and_layer, gated
 from sgemm_bi.transformers import _private
 from sgemm_bi.transformers.fp8.activations import Source
 from sgemm_bi.transformers.fusion.matching import agree, settings_of, suit_kernels, trial_values
-from sgemm_bi.transformers.fusion.snapshots import Snapshot
+from sgemm_bi.transformers.fusion.snapshots import Snapshot, has_side_effects
 from sgemm_bi.transformers.linears import are_like, is_trained_eagerly, linear_of
 from sgemm_bi.transformers.patching import is_as_it_came, parameters_of, replace, stand_in
 from sgemm_bi.transformers.recomputation import has_hooks
@@ -163,6 +163,8 @@ class _Formula:
 
 @torch.enable_grad()
 def _formula_of(module: nn.Module, method: str) -> Any:
+    if has_side_effects(type(module), method):
+        return None
     children = {name: functools.partial(_Formula, name) for name, _ in module.named_children()}
     try:
         trees = {

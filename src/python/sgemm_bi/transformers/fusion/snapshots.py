@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
+import itertools
 from collections.abc import Iterator
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import nn
 
 _UNWATCHED = "training", "call_super_init", "dump_patches"
+_STORES = {"STORE_ATTR", "STORE_GLOBAL", "STORE_SLICE", "STORE_SUBSCR"}
 
 
 Scope = dict[str, Any]
@@ -57,6 +60,21 @@ def _is_method(kind: type, name: str) -> bool:
 
 def _is_setting(value: object) -> bool:
     return isinstance(value, bool | int | float | str | None)
+
+
+def calls_for_effect(code: CodeType) -> bool:
+    """Whether it drops the result of a call, as in `kept.append(y)`."""
+    pairs = itertools.pairwise(each.opname for each in dis.get_instructions(code))
+    return any(first.startswith("CALL") and second == "POP_TOP" for first, second in pairs)
+
+
+def has_side_effects(kind: type, method: str) -> bool:
+    """Whether it or its helpers do that, or store to anything but a local name."""
+    return any(
+        calls_for_effect(function.__code__)
+        or any(each.opname in _STORES for each in dis.get_instructions(function))
+        for function in _functions_run(kind, getattr(kind, method), [])
+    )
 
 
 def _source_of(function: Any) -> tuple[str, int]:
